@@ -1,0 +1,165 @@
+"""`convert`, from top to bottom."""
+
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from castplan.errors import CastplanError, ToleranceError, figure, summary
+from castplan.exporters.saving import Expected, Saved, save
+from castplan.files import PathLike
+from castplan.frontends.exported.capture import Captured, capture
+from castplan.frontends.exported.portable import Source
+from castplan.frontends.program import OpFailure
+from castplan.metrics import Metric
+from castplan.options import DEFAULT_TOLERANCE, Selectors, policy_from, saved_plan
+from castplan.planning.costs import byte_costs
+from castplan.planning.formats import FLOAT16
+from castplan.planning.plan import Plan
+from castplan.planning.planner import Planner, adopt
+from castplan.planning.policy import CUSTOM_METRIC, Policy
+from castplan.planning.selectors import select
+from castplan.progress import Progress
+from castplan.report.data import Report
+from castplan.torch_state import isolated
+from castplan.tuning.judge import Judge
+from castplan.tuning.native import tune_native
+from castplan.tuning.observe import Observed
+from castplan.tuning.summary import report_of
+from castplan.tuning.tune import Tuned, tune, verify
+
+_BATCHES_FOR_SAVING = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Conversion:
+    module: nn.Module = field(repr=False)
+    plan: Plan
+    report: Report = field(repr=False)
+    _source: Source = field(repr=False)
+    _expected: Expected = field(repr=False)
+
+    def save(self, path: PathLike, format: str | None = None, **options: Any) -> Saved:
+        """Write the model, reload it in a fresh process and compare it with FP32.
+
+        If any step fails, nothing is written and an older file at `path` stays whole. What the file's
+        loader needs to know is printed to standard error, and is also in the result's `notes`.
+        """
+        if options:
+            raise CastplanError(f"save() has no option {', '.join(options)} for this format. Leave it out.")
+        with isolated():
+            saved = save(self._source, self.plan, self._expected, Path(path), format)
+        for note in saved.notes:
+            print(f"{saved.path}: {note}", file=sys.stderr)
+        return saved
+
+
+def convert(
+    model: nn.Module | ExportedProgram | PathLike,
+    samples: Any,
+    *,
+    dtype: torch.dtype | str = "auto",
+    tolerance: float | None = DEFAULT_TOLERANCE,
+    metric: Metric = "auto",
+    keep_fp32: Selectors = (),
+    force_low: Selectors = (),
+    target: str = "generic",
+    io: str = "keep",
+    dynamic_shapes: Any = None,
+    plan: Plan | PathLike | None = None,
+    progress: bool | None = None,
+) -> Conversion:
+    """Convert an FP32 model to mixed precision, and check it against the original on the samples.
+
+    Args:
+        model: An `nn.Module`, an `ExportedProgram` or the path of a .pt2 file. It is not changed.
+        samples: Real inputs: one batch (a tensor, a tuple of arguments or a mapping of keyword arguments),
+            or a list or other iterable of batches, which is read once.
+        dtype: float16 or bfloat16. "auto" is float16 for `generic`, and the faster one for `native`.
+        tolerance: The largest error allowed on any batch. None applies the rules with no search.
+        metric: "l2", "logits", "auto", or a function of (reference outputs, outputs) where lower is better.
+        keep_fp32: What must stay FP32: module paths or globs, module classes or instances, or op names.
+        force_low: What must be low even if the rules or the numbers say otherwise; the same selectors.
+        target: "generic" for plain ATen ops that export, or "native" for this device's fastest kernels.
+        io: "keep" for inputs and outputs in their own dtypes, or "low" for low ones wherever the plan is.
+        dynamic_shapes: As for `torch.export`. By default every size that the model does not fix is free.
+        plan: A saved plan to apply and verify instead of searching.
+        progress: Whether to show progress bars; by default only on a terminal.
+
+    Raises:
+        CastplanError: For any bad input. It is a `ToleranceError` if the tolerance cannot be met.
+    """
+    policy = policy_from(model, dtype, tolerance, metric, keep_fp32, force_low, target, io)
+    if plan is not None:
+        plan = saved_plan(plan, policy, tolerance)
+        policy = plan.policy
+    metric = metric if policy.metric == CUSTOM_METRIC else policy.metric
+    bars = Progress(progress)
+
+    with isolated():
+        with bars.stage("Capturing the model"):
+            captured = capture(model, samples, dynamic_shapes)
+        program = captured.program
+        if plan is None:
+            select(program.graph, policy)  # a mistyped selector should fail before the long steps
+        observed = Observed(program, captured.batches, bars)
+        judge = Judge(
+            observed, metric, slow_kernels=policy.target == "generic" and program.device.type == "cpu"
+        )
+        tuned = _apply(plan, judge, bars) if plan is not None else _search(policy, judge, bars)
+        return _result(captured, judge, tuned, metric)
+
+
+def _search(policy: Policy, judge: Judge, bars: Progress) -> Tuned:
+    if policy.target == "native":
+        return tune_native(policy, judge, bars)
+    program, profile = judge.observed.program, judge.observed.profile
+    policy = replace(policy, dtype=FLOAT16.name) if policy.dtype == "auto" else policy
+    planner = Planner(
+        program.graph, profile, policy, program.fingerprints, byte_costs(program.graph, profile)
+    )
+    return tune(planner, judge, bars)
+
+
+def _apply(saved: Plan, judge: Judge, bars: Progress) -> Tuned:
+    program = judge.observed.program
+    plan = adopt(saved, program.graph, program.fingerprints)
+    again = "Convert without the plan to search again."
+    try:
+        verdict = verify(plan, judge, bars)
+    except OpFailure as failure:
+        where = failure.source if failure.op is None else program.graph.ops[failure.op]
+        raise CastplanError(
+            f"The plan fails at {where} ({summary(failure.__cause__ or failure)}). {again}"
+        ) from failure
+    if verdict.error > plan.policy.limit:
+        raise ToleranceError(
+            f"The plan's error on these samples is {figure(verdict.error)}, above the tolerance "
+            f"{figure(plan.policy.limit)}. {again}"
+        )
+    same_weights = saved.fingerprints.weights == plan.fingerprints.weights
+    note = "The plan was made for other values of the weights. It was verified on these, but its reasons may be old."
+    return Tuned(plan, verdict, held_out=(), notes=() if same_weights else (note,))
+
+
+def _result(captured: Captured, judge: Judge, tuned: Tuned, metric: Metric) -> Conversion:
+    program, observed, plan = captured.program, judge.observed, tuned.plan
+    converted = program.rewrite(plan)
+    module: nn.Module = converted
+    if plan.policy.target == "native" and not plan.lowers_anything:
+        # Nothing is surer to be as fast as the FP32 model than that model, with any fused paths it has.
+        original = program.original()
+        module = converted if original is None else original
+
+    cheapest = min(range(len(observed.facts)), key=lambda number: observed.facts[number].flops)
+    numbers = sorted(judge.affordable(), key=lambda number: -tuned.verdict.comparisons[number].error)
+    numbers = numbers[:_BATCHES_FOR_SAVING] or [cheapest]
+    expected = Expected(
+        [observed.batches[n] for n in numbers], [observed.reference(n) for n in numbers], metric
+    )
+    source = Source(converted, program.initial_state(), captured.example, expected.outputs[0])
+    return Conversion(module, plan, report_of(program, observed.profile, tuned), source, expected)

@@ -1,0 +1,32 @@
+"""The errors a user can cause, and helpers for wording them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class CastplanError(Exception):
+    """Bad input or an impossible request. The message names the cause and the way out."""
+
+
+class ToleranceError(CastplanError):
+    """The result is further from FP32 than the tolerance allows."""
+
+
+def did_you_mean(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that suggests near matches, with a leading space; empty if there are none."""
+    near = difflib.get_close_matches(wrong, sorted(set(known)), n=3, cutoff=0.6)
+    return " Did you mean " + " or ".join(f'"{name}"' for name in near) + "?" if near else ""
+
+
+def summary(error: BaseException) -> str:
+    """The first line of someone else's exception, for quoting in one of ours."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0].rstrip('. ')}" if lines else type(error).__name__
+
+
+def figure(number: float) -> str:
+    """Two digits with a short exponent: 1.6e5, 3.0e-4."""
+    mantissa, _, exponent = f"{number:.1e}".partition("e")
+    if not exponent:
+        return mantissa
+    return f"{mantissa}e{int(exponent)}" if number else "0"

@@ -1,0 +1,33 @@
+"""Writing files so that a failure leaves nothing half-written."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from castplan.errors import CastplanError
+
+PathLike = str | os.PathLike[str]
+
+
+def check_destination(path: Path) -> None:
+    if path.is_dir():
+        raise CastplanError(f"Cannot write {path}: it is a folder. Give a file name.")
+    if not path.parent.is_dir():
+        raise CastplanError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft path in a scratch folder beside `path`, and rename it to `path` if all goes well."""
+    check_destination(path)
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".castplan-") as scratch:
+            draft = Path(scratch, path.name)
+            yield draft
+            draft.replace(path)
+    except OSError as error:
+        raise CastplanError(
+            f"Cannot write {path}: {error.strerror or error}. Check the folder's permissions and free space."
+        ) from error

@@ -1,0 +1,1 @@
+"""Frontends capture a model, run it under a plan, and rewrite it."""

@@ -1,0 +1,189 @@
+"""Captures a module, an exported program or a .pt2 file, and fits the samples to it."""
+
+import os
+import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from castplan._compat import pytree
+from castplan.errors import CastplanError, figure, summary
+from castplan.frontends import huggingface
+from castplan.frontends.exported import size_one
+from castplan.frontends.exported._compat import load_program
+from castplan.frontends.exported.calling import interface_of
+from castplan.frontends.exported.program import CapturedProgram
+from castplan.frontends.exported.tracing import trace
+from castplan.frontends.exported.weights import check_precision
+from castplan.frontends.program import Inputs, OpFailure
+from castplan.frontends.python_model import check_arguments, run_eagerly
+from castplan.metrics import compare
+from castplan.samples import Batch, read_batches
+
+_SAME = 1e-3  # two FP32 runs may differ by the order of their sums
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Captured:
+    program: CapturedProgram
+    batches: list[Inputs]
+    example: Inputs  # has the sizes that the graph was traced with
+
+
+def capture(model: object, samples: object, dynamic_shapes: Any) -> Captured:
+    if isinstance(model, str | os.PathLike):
+        model = load(Path(model))
+    if isinstance(model, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise CastplanError(
+                "dynamic_shapes cannot change a program that is already exported. Pass it to "
+                "torch.export.export, or convert the nn.Module."
+            )
+        return _from_program(model, samples)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise CastplanError(
+            "TorchScript modules cannot be converted. Pass the nn.Module that it was made from."
+        )
+    if not isinstance(model, nn.Module):
+        raise CastplanError(
+            f"model must be an nn.Module, an ExportedProgram or the path of a .pt2 file, not {type(model).__name__}."
+        )
+    with huggingface.cache_off(model) as had_cache:
+        captured = _from_module(model, samples, dynamic_shapes)
+    if had_cache:
+        program = captured.program
+        program.notes.insert(0, huggingface.CACHE_NOTE)
+        program.interface = replace(
+            program.interface, defaults={**program.interface.defaults, "use_cache": False}
+        )
+    return captured
+
+
+def load(path: Path) -> ExportedProgram:
+    if not path.is_file():
+        raise CastplanError(f"There is no model file {path}. Check the path.")
+    if not zipfile.is_zipfile(path):
+        raise CastplanError(
+            f"{path} is truncated or is not a .pt2 file. Write it again with torch.export.save."
+        )
+    try:
+        return load_program(path)
+    except Exception as error:
+        raise CastplanError(
+            f"Cannot load {path} as an exported program ({summary(error)}). It must come from torch.export.save. "
+            "If it uses custom operators or output classes, import their modules first (--import MODULE)."
+        ) from error
+
+
+def _from_program(exported: ExportedProgram, samples: object) -> Captured:
+    check_precision(exported.state_dict.values())
+    examples = [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")]
+    device = _device_of([*exported.state_dict.values(), *examples])
+    program = CapturedProgram(exported, interface_of(exported, None), device)
+    batches = _each(read_batches(samples, device), lambda batch: program.interface.flatten(*batch))
+    return Captured(program, batches, min(batches, key=_ones))
+
+
+def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any) -> Captured:
+    check_precision(model.parameters())
+    weights = [*model.parameters(), *model.buffers()]
+    batches = read_batches(samples, _device_of(weights) if weights else None)
+    device = _device_of(weights or batches[0].tensors())
+    _each(batches, lambda batch: check_arguments(model, batch))
+    fills_decoder = huggingface.needs_decoder_inputs(model, batches[0], device)
+    if fills_decoder:
+        batches = _each(batches, lambda batch: huggingface.with_decoder_inputs(model, batch, device))
+
+    program, example = _capture_widely(
+        model, min(batches, key=lambda b: _ones(b.tensors())), device, dynamic_shapes
+    )
+    if fills_decoder:
+        program.notes.append(huggingface.DECODER_NOTE)
+    return Captured(program, _each(batches, lambda batch: program.interface.flatten(*batch)), example)
+
+
+def _capture_widely(
+    model: nn.Module, batch: Batch, device: torch.device, dynamic_shapes: Any
+) -> tuple[CapturedProgram, Inputs]:
+    def captured(example: Batch) -> CapturedProgram:
+        traced = trace(model, example, device, dynamic_shapes)
+        program = CapturedProgram(traced.exported, traced.interface, device, model)
+        program.notes += [traced.note] if traced.note else []
+        return program
+
+    first = captured(batch)
+    batch_of = first.interface.batch_of
+
+    def eager(inputs: Inputs) -> Any:
+        return run_eagerly(
+            model, batch_of(inputs), device, [weight.tensor for weight in first.written_weights]
+        )
+
+    def difference(program: CapturedProgram, inputs: Inputs) -> float:
+        # NaN from the model has an error of its own, later.
+        pair = pytree.tree_map_only(torch.Tensor, _without_nan, (eager(inputs), program.run_fp32(inputs)))
+        return compare(*pair, "l2").error
+
+    example = first.interface.gather(*batch)
+    try:
+        error = difference(first, example)
+    except OpFailure as failure:
+        raise CastplanError(
+            f"The model runs, but its captured graph fails at {failure.source}: {summary(failure.__cause__ or failure)}. "
+            "If that is a custom operator, check that its fake kernel gives the real shapes and dtypes."
+        ) from failure
+    if error > _SAME:
+        raise CastplanError(
+            f"The captured graph does not compute what the model does (error {figure(error)} in FP32). The model "
+            "may use NumPy or Python random numbers, or act differently while it is exported. Move that step "
+            "out of forward, or write it with torch operations."
+        )
+
+    python = size_one.Model(
+        capture=lambda inputs: captured(batch_of(inputs)),
+        conditions=lambda inputs: trace(model, batch_of(inputs), device).interface.sizes.conditions,
+        runs=lambda inputs: _succeeds(lambda: eager(inputs) is not None),
+        agrees=lambda program, inputs: _succeeds(lambda: difference(program, inputs) <= _SAME),
+    )
+    program, example = (
+        size_one.widened(first, example, python) if dynamic_shapes is None else (first, example)
+    )
+    size_one.admit_size_one(program, example, python)
+    return program, example
+
+
+def _without_nan(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.masked_fill(tensor.isnan(), 0)
+
+
+def _succeeds(check: Callable[[], bool]) -> bool:
+    try:
+        return check()
+    except (CastplanError, OpFailure):
+        return False
+
+
+def _each(batches: Sequence[Batch], step: Callable[[Batch], T]) -> list[T]:
+    results = []
+    for number, batch in enumerate(batches, 1):
+        try:
+            results.append(step(batch))
+        except CastplanError as error:
+            raise CastplanError(f"Batch {number} does not fit. {error}") from error.__cause__
+    return results
+
+
+def _ones(values: Sequence[Any]) -> int:
+    """A size of 0 or 1 hides what the model does with others, so the example should have few."""
+    return sum(size <= 1 for value in values for size in getattr(value, "shape", ()))
+
+
+def _device_of(values: Sequence[Any]) -> torch.device:
+    return next((value.device for value in values if isinstance(value, torch.Tensor)), torch.device("cpu"))

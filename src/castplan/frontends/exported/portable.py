@@ -1,0 +1,131 @@
+"""Turns a converted module into an `ExportedProgram` that needs neither castplan nor the model's source."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from castplan._compat import leaves_with_paths, pytree
+from castplan.errors import CastplanError, summary
+from castplan.frontends.exported import nodes
+from castplan.frontends.exported._compat import set_guards, tracing
+from castplan.frontends.exported.module import ConvertedModule
+from castplan.frontends.exported.tracing import free_sizes
+from castplan.frontends.interface import Interface
+from castplan.frontends.program import Inputs
+from castplan.frontends.sizes import Sizes, spell
+from castplan.samples import Batch
+
+_TORCH_LIBRARIES = ("aten", "prims", "higher_order")
+
+
+@dataclass(frozen=True)
+class Source:
+    """What the exporters start from. It holds nothing of the FP32 model."""
+
+    module: ConvertedModule
+    initial_state: Mapping[str, torch.Tensor]
+    example: Inputs  # has the sizes that the graph was traced with
+    outputs: Any  # any result of the model, to show the structure
+
+    @property
+    def device(self) -> torch.device:
+        return self.module._device
+
+    def batch(self, inputs: Inputs) -> Batch:
+        """The arguments with which a saved file is called."""
+        interface = self.module._interface
+        admitted = interface.gather(*interface.batch_of(inputs))
+        return (
+            self._plain_interface().batch_of(admitted).map(lambda tensor: tensor.to(self.device, copy=True))
+        )
+
+    def exported(self) -> ExportedProgram:
+        interface = self._plain_interface()
+        twin, batch = self.module._twin(interface, self.initial_state), self.batch(self.example)
+        for size_one_is_free in (True, False):
+            try:
+                with tracing(size_one_is_free):
+                    program = torch.export.export(
+                        twin, *batch, dynamic_shapes=free_sizes(twin, batch), strict=False
+                    )
+            except Exception as error:
+                failure = error
+                continue
+            # The graph is valid where the original's Python was found to be, whatever this trace assumed.
+            set_guards(program, self._guards(batch))
+            return program
+        raise CastplanError(
+            f"torch.export cannot capture the converted graph ({summary(failure)}). The result still runs in "
+            "Python, and its plan can be saved."
+        ) from failure
+
+    def flattening(self) -> list[str]:
+        """Says which of the model's own container classes become plain ones."""
+        interface = self.module._interface
+        args, kwargs = interface.batch_of(self.example)
+        trees = dict(zip(interface.arguments, (*args, *kwargs.values()), strict=True)) | {
+            "The output": self.outputs
+        }
+        notes = []
+        for name, tree in trees.items():
+            plain = _plain(tree)
+            if pytree.tree_structure(plain) != pytree.tree_structure(tree):
+                paths = zip(leaves_with_paths(plain), leaves_with_paths(tree), strict=True)
+                leaves = (_renamed(pytree.keystr(new), pytree.keystr(old)) for (new, _), (old, _) in paths)
+                notes.append(
+                    f"{name} ({type(tree).__name__}) is a plain {type(plain).__name__} in the file: {', '.join(leaves)}."
+                )
+        return notes
+
+    def _plain_interface(self) -> Interface:
+        interface = self.module._interface
+        args, kwargs = interface.batch_of(self.example)
+        trees = zip(interface.arguments.items(), (*args, *kwargs.values()), strict=True)
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return replace(
+            interface,
+            signature=inspect.Signature([inspect.Parameter(name, kind) for name in interface.arguments]),
+            positional=tuple(interface.arguments),
+            arguments={
+                name: nested and pytree.tree_structure(_plain(tree)) for (name, nested), tree in trees
+            },
+            sizes=Sizes(),
+            output_structure=pytree.tree_structure(_plain(self.outputs)),
+        )
+
+    def _guards(self, batch: Batch) -> list[str]:
+        interface = self.module._interface
+        arguments = dict(zip(interface.arguments, (*batch.args, *batch.kwargs.values()), strict=True))
+        names = [f"L{pytree.keystr(path)}" for path, _ in leaves_with_paths(arguments)]
+        sizes = interface.sizes
+        conditions = [*sizes.limits(), *([sizes.expression] if sizes.corners else [])]
+        return [spell(condition, names, ".size()[{}]") for condition in conditions]
+
+
+def custom_operators(program: ExportedProgram) -> list[str]:
+    """The operators that must be registered before the program can be loaded."""
+    graphs = (
+        module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)
+    )
+    names = {nodes.name_of(node) for graph in graphs for node in graph.nodes}
+    return sorted(name for name in names if name and name.partition("::")[0] not in _TORCH_LIBRARIES)
+
+
+def _plain(tree: Any) -> Any:
+    """The same leaves in the same order, in nothing but tuples, lists and dicts."""
+    if pytree.tree_is_leaf(tree):
+        return tree
+    children = leaves_with_paths(tree, is_leaf=lambda node: node is not tree)
+    values = [_plain(child) for _, child in children]
+    keys = [getattr(path[0], "key", getattr(path[0], "name", None)) for path, _ in children]
+    if isinstance(tree, tuple | list) or None in keys:
+        return values if isinstance(tree, list) else tuple(values)
+    return dict(zip(keys, values, strict=True))
+
+
+def _renamed(new: str, old: str) -> str:
+    return new if new == old else f"{new} was {old}"

@@ -1,0 +1,84 @@
+"""Calls torch.export, keeping as many sizes free as it allows."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+
+from castplan.errors import CastplanError, summary
+from castplan.frontends import huggingface
+from castplan.frontends.exported._compat import GuardOnDataDependentSymNode, tracing
+from castplan.frontends.exported.calling import interface_of, lower_bounds
+from castplan.frontends.interface import Interface
+from castplan.frontends.python_model import preserved, run_eagerly, signature_of, user_line
+from castplan.frontends.sizes import Sizes
+from castplan.samples import Batch
+
+
+@dataclass(frozen=True)
+class Trace:
+    exported: ExportedProgram
+    interface: Interface
+    note: str = ""
+
+
+def trace(model: nn.Module, example: Batch, device: torch.device, dynamic_shapes: Any = None) -> Trace:
+    example = example.map(torch.clone)
+    is_default = dynamic_shapes is None
+    shapes = free_sizes(model, example) if is_default else _with_decoder_sizes(dynamic_shapes, example)
+    attempts = [(shapes, True), (shapes, False), *([(None, False)] if is_default else [])]
+
+    failure: Exception | None = None
+    for spec, size_one_is_free in attempts:
+        try:
+            with preserved(model), tracing(size_one_is_free):
+                exported = torch.export.export(model, *example, dynamic_shapes=spec, strict=False)
+        except Exception as error:
+            failure = error
+            continue
+        interface = interface_of(exported, signature_of(model))
+        if is_default and not size_one_is_free:
+            interface = replace(interface, sizes=Sizes(interface.sizes.conditions + lower_bounds(exported)))
+        if spec is None and failure:
+            return Trace(
+                exported,
+                interface,
+                f"All sizes are fixed: export failed with free ones ({summary(failure)}).",
+            )
+        return Trace(exported, interface)
+
+    assert failure is not None
+    run_eagerly(model, example, device, model.parameters())  # if the samples are to blame, this says so
+    raise CastplanError(_explain(failure, is_default)) from failure
+
+
+def free_sizes(model: nn.Module, example: Batch) -> Any:
+    sizes = torch.export.ShapesCollection()
+    for tensor in example.tensors():
+        sizes[tensor] = dict.fromkeys(range(tensor.dim()), Dim.AUTO)
+    return sizes.dynamic_shapes(model, *example)
+
+
+def _with_decoder_sizes(dynamic_shapes: Any, example: Batch) -> Any:
+    """The user cannot be expected to describe an argument that castplan added."""
+    if isinstance(dynamic_shapes, dict) and huggingface.DECODER_INPUT in example.kwargs:
+        return {huggingface.DECODER_INPUT: (Dim.AUTO, Dim.AUTO)} | dynamic_shapes
+    return dynamic_shapes
+
+
+def _explain(failure: Exception, default_shapes: bool) -> str:
+    if isinstance(failure, GuardOnDataDependentSymNode):
+        cause = "its Python code depends on a tensor's values"
+        remedy = "Write that step with torch.cond, torch.while_loop or torch.where."
+    else:
+        cause = summary(failure)
+        remedy = (
+            "Rewrite that step with torch operations on tensors, or register it with torch.library.custom_op "
+            "and give it a fake kernel. Inputs and outputs must be tensors in tuples, lists, dicts or "
+            "classes registered with torch.export.register_dataclass."
+            if default_shapes
+            else "Check dynamic_shapes against the model's arguments, or leave it out to keep every size free."
+        )
+    return f"torch.export cannot capture this model: {cause}.{user_line(failure)}\n{remedy}"

@@ -1,0 +1,112 @@
+"""The model's parameters, buffers and constants, and their low copies."""
+
+import hashlib
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+from torch.export import ExportedProgram
+
+from castplan.errors import CastplanError
+
+
+class Kind(Enum):
+    PARAMETER = auto()
+    BUFFER = auto()
+    CONSTANT = auto()  # not in the state dict
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    names: tuple[str, ...]  # several if it is tied
+    tensor: torch.Tensor
+    kind: Kind
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    if tensor.layout != torch.strided or tensor.numel() == 0:
+        return id(tensor)
+    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+
+
+def weights_of(program: ExportedProgram) -> dict[str, Weight]:
+    """By every name."""
+    groups: dict[Hashable, dict[str, torch.Tensor]] = {}
+    for name, tensor in (*program.state_dict.items(), *program.constants.items()):
+        if isinstance(tensor, torch.Tensor):
+            groups.setdefault(identity(tensor), {})[name] = tensor
+    parameters = set(program.graph_signature.parameters)
+    weights = {}
+    for group in groups.values():
+        name, tensor = next(iter(group.items()))
+        kind = (
+            Kind.PARAMETER
+            if name in parameters
+            else Kind.BUFFER
+            if name in program.state_dict
+            else Kind.CONSTANT
+        )
+        weights |= dict.fromkeys(group, Weight(tuple(group), tensor, kind))
+    return weights
+
+
+def check_precision(tensors: Iterable[torch.Tensor]) -> None:
+    """Refuse a model that is not mostly FP32, or whose weights have no data."""
+    elements: dict[torch.dtype, int] = {}
+    for tensor in tensors:
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise CastplanError(
+                "The model has weights with no data (lazy, or on the meta device). Load its trained weights first."
+            )
+        if tensor.is_floating_point():
+            elements[tensor.dtype] = elements.get(tensor.dtype, 0) + tensor.numel()
+    dtype = max(elements, key=lambda dtype: elements[dtype], default=torch.float32)
+    if dtype == torch.float64:
+        raise CastplanError(
+            "The model is in float64, and castplan starts from FP32. Call model.float() first."
+        )
+    if dtype != torch.float32:
+        raise CastplanError(
+            f"The model is already in half precision ({dtype}), so there is no FP32 result to check against. "
+            "Load it in FP32 (from_pretrained(..., dtype=torch.float32)), or call model.float()."
+        )
+
+
+def shapes_digest(weights: Mapping[str, Weight]) -> str:
+    shapes = [(name, tuple(w.tensor.shape)) for name, w in weights.items() if w.kind is Kind.PARAMETER]
+    return hashlib.sha256(repr(sorted(shapes)).encode()).hexdigest()[:16]
+
+
+def values_digest(weights: Iterable[Weight]) -> str:
+    digest = hashlib.sha256()
+    for weight in sorted(weights, key=lambda weight: weight.names):
+        dense = weight.tensor.detach().to_dense().cpu().contiguous()
+        digest.update(dense.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that cover the same memory, as a weight and its tied transpose do."""
+    return (tensor.data_ptr(), tensor.device, tensor.numel()) if _is_dense(tensor) else id(tensor)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor.numel() == 0:
+        return False
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.permute(by_stride).is_contiguous()
+
+
+class Copies:
+    """Copies each block of memory at most once for each dtype."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, torch.Tensor] = {}
+
+    def get(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        key = memory_of(tensor), dtype
+        if key not in self._made:
+            self._made[key] = tensor.detach().to(dtype, copy=True)
+        made = self._made[key]
+        return made.as_strided(tensor.shape, tensor.stride()) if _is_dense(tensor) else made

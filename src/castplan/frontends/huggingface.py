@@ -1,0 +1,84 @@
+"""What a transformers model needs before it can be captured. Never imports transformers itself."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from castplan.errors import CastplanError
+from castplan.frontends.interface import by_name, positional_names
+from castplan.frontends.python_model import run_eagerly, signature_of
+from castplan.samples import Batch
+
+DECODER_INPUT = "decoder_input_ids"
+_GENERATED_TOKENS = 12
+
+CACHE_NOTE = "The key-value cache is off: the result holds one uncached forward pass."
+DECODER_NOTE = (
+    f"The samples had no {DECODER_INPUT}, so {_GENERATED_TOKENS} tokens of greedy FP32 generation filled "
+    f"them. Pass {DECODER_INPUT} when you call the result."
+)
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+@contextmanager
+def cache_off(model: nn.Module) -> Iterator[bool]:
+    """Turn the key-value cache off for a while, and yield whether there was one."""
+    configs = [module.config for module in model.modules() if _is_pretrained(module)]
+    caching: list[Any] = [config for config in configs if getattr(config, "use_cache", False)]
+    try:
+        for config in caching:
+            config.use_cache = False
+        yield bool(caching)
+    finally:
+        for config in caching:
+            config.use_cache = True
+
+
+def needs_decoder_inputs(model: nn.Module, batch: Batch, device: torch.device) -> bool:
+    """True of an encoder-decoder model that cannot run on this batch as it is."""
+    if not _is_pretrained(model):
+        return False
+    signature = signature_of(model)
+    given = by_name(positional_names(signature, len(batch.args)), *batch)
+    if given.get("use_cache") or given.get("past_key_values") is not None:
+        raise CastplanError(
+            "A key-value cache cannot be captured. Remove use_cache and past_key_values from the samples."
+        )
+    if DECODER_INPUT not in signature.parameters or given.get(DECODER_INPUT) is not None:
+        return False
+    try:
+        run_eagerly(model, batch, device, ())
+    except CastplanError:
+        return True
+    return False
+
+
+def with_decoder_inputs(model: nn.Module, batch: Batch, device: torch.device) -> Batch:
+    """Generate greedily with plain forward passes, which every encoder-decoder model spells the same way."""
+    rows = batch.tensors()[0].shape[0]
+    tokens = torch.full((rows, 1), _start_token(model), device=device)
+    encoded: dict[str, Any] = {}
+    for _ in range(_GENERATED_TOKENS):
+        step = batch.kwargs | encoded | {DECODER_INPUT: tokens, "return_dict": True}
+        output = run_eagerly(model, Batch(batch.args, step), device, ())
+        encoded = {"encoder_outputs": (output.encoder_last_hidden_state,)}
+        # A model with no language head has nothing to predict with.
+        following = output.logits[:, -1:].argmax(-1) if "logits" in output else tokens[:, :1]
+        tokens = torch.cat([tokens, following], dim=1)
+    return Batch(batch.args, batch.kwargs | {DECODER_INPUT: tokens})
+
+
+def _start_token(model: nn.Module) -> int:
+    for name in ("decoder_start_token_id", "bos_token_id", "pad_token_id"):
+        for config in (getattr(model, "generation_config", None), model.config):
+            if isinstance(token := getattr(config, name, None), int):
+                return token
+    raise CastplanError(f"The model names no decoder start token. Add {DECODER_INPUT} to the samples.")

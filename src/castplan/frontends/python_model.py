@@ -1,0 +1,113 @@
+"""Working with the caller's `nn.Module` without changing it."""
+
+import copy
+import inspect
+import itertools
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from castplan.errors import CastplanError, did_you_mean, summary
+from castplan.frontends.interface import by_name, positional_names
+from castplan.samples import Batch
+from castplan.torch_state import seeded
+
+_LIBRARIES = tuple(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent))
+
+
+def signature_of(model: nn.Module) -> inspect.Signature:
+    """Without annotations, which may not survive pickling."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+
+
+def class_names(model: nn.Module) -> dict[str, tuple[str, ...]]:
+    return {
+        path: tuple(map(qualified_name, type(module).__mro__[:-1]))
+        for path, module in model.named_modules(remove_duplicate=False)
+    }
+
+
+def qualified_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def check_arguments(model: nn.Module, batch: Batch) -> None:
+    signature = signature_of(model)
+    by_name(positional_names(signature, len(batch.args)), *batch)
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    for name in batch.kwargs:
+        if name not in signature.parameters and not takes_any:
+            raise CastplanError(
+                f'The model\'s forward{signature} has no argument "{name}".'
+                f"{did_you_mean(str(name), signature.parameters)} Rename it, or leave it out if it holds labels."
+            )
+    try:
+        signature.bind(*batch.args, **batch.kwargs)
+    except TypeError as error:
+        raise CastplanError(
+            f"It cannot be passed to forward{signature}: {error}. Give each batch as a tuple of all the "
+            "arguments, or as a mapping of their names. A list is read as several batches."
+        ) from None
+
+
+@contextmanager
+def preserved(model: nn.Module, written: Iterable[torch.Tensor] = ()) -> Iterator[None]:
+    """Undo what a forward pass does to the model: to its attributes, its buffers and the `written` tensors."""
+    saved = [(module, dict(vars(module))) for module in model.modules()]
+    attributes = [value for _, state in saved for value in state.values()]
+    containers = [(value, copy.copy(value)) for value in attributes if isinstance(value, dict | list | set)]
+    plain_tensors = (value for value in attributes if isinstance(value, torch.Tensor))
+    tensors = {tensor: tensor.data for tensor in itertools.chain(model.buffers(), plain_tensors, written)}
+    try:
+        for tensor, data in tensors.items():
+            tensor.data = data.clone()
+        yield
+    finally:
+        for tensor, data in tensors.items():
+            tensor.data = data
+        for container, contents in containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        for module, state in saved:
+            vars(module).clear()
+            vars(module).update(state)
+
+
+def run_eagerly(model: nn.Module, batch: Batch, device: torch.device, written: Iterable[torch.Tensor]) -> Any:
+    # Export never takes attention's fused path, which differs from the plain one at padded positions.
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    args, kwargs = batch.map(torch.clone)
+    try:
+        with preserved(model, written), seeded(device):
+            return model(*args, **kwargs)
+    except Exception as error:
+        raise CastplanError(
+            f"The FP32 model itself fails on the samples: {summary(error)}.{user_line(error)}\n"
+            "Check the samples' shapes and dtypes, and the order of the arguments."
+        ) from error
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def user_line(error: BaseException) -> str:
+    """The innermost line of the user's own code in a traceback, on lines of its own."""
+    standard = sysconfig.get_path("stdlib")
+    frames = [*traceback.extract_tb(error.__traceback__), *(getattr(error, "real_stack", None) or ())]
+    for frame in reversed(frames):
+        is_standard = frame.filename.startswith(standard) and "-packages" not in frame.filename
+        is_generated = frame.filename.startswith(("<eval_with_key>", "<frozen"))
+        if not (is_standard or is_generated or is_library_file(frame.filename)):
+            return f"\n  {frame.filename}:{frame.lineno}, in {frame.name}\n    {frame.line}"
+    return ""
+
+
+def is_library_file(filename: str) -> bool:
+    return any(Path(filename).is_relative_to(library) for library in _LIBRARIES)

@@ -1,0 +1,74 @@
+"""The input sizes for which a captured graph is valid."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+# One entry for each flat input: a tensor's shape, or the input itself.
+Shapes = Sequence[Any]
+Axis = tuple[int, int]  # (input, dimension)
+
+# Conditions are Python expressions in which s[1][0] is the first dimension of the second input.
+_SIZE = re.compile(r"\bs\[(\d+)\](?:\[(\d+)\])?")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    conditions: tuple[str, ...] = ()
+    # Further sets of conditions under which the graph was found to hold, each for sizes of 1.
+    corners: tuple[tuple[str, ...], ...] = ()
+
+    def __post_init__(self) -> None:
+        regions = (" and ".join(f"({part})" for part in region) or "True" for region in self.regions)
+        object.__setattr__(self, "_expression", " or ".join(regions))
+
+    @property
+    def regions(self) -> tuple[tuple[str, ...], ...]:
+        return (self.conditions, *self.corners)
+
+    @property
+    def expression(self) -> str:
+        return self.__dict__["_expression"]
+
+    def accept(self, shapes: Shapes) -> bool:
+        return holds(self.expression, shapes)
+
+    def broken_by(self, shapes: Shapes) -> list[str]:
+        """The conditions that fail, in the region that comes closest."""
+        return min(([part for part in region if not holds(part, shapes)] for region in self.regions), key=len)
+
+    def limits(self) -> list[str]:
+        """The conditions that no corner lifts."""
+        return [part for part in self.conditions if all(part in corner for corner in self.corners)]
+
+
+def shapes_of(inputs: Sequence[Any]) -> Shapes:
+    return [value.shape if isinstance(value, torch.Tensor) else value for value in inputs]
+
+
+def holds(condition: str, shapes: Shapes) -> bool:
+    try:
+        return bool(_compiled(condition)(shapes))
+    except ZeroDivisionError:
+        return False
+
+
+@lru_cache(maxsize=1024)
+def _compiled(condition: str) -> Callable[[Shapes], Any]:
+    return eval(f"lambda s: {condition}", {"math": math, "torch": torch, "inf": math.inf})
+
+
+def axes_in(condition: str) -> list[Axis]:
+    return [(int(index), int(axis)) for index, axis in _SIZE.findall(condition) if axis]
+
+
+def spell(condition: str, names: Sequence[str], size: str = ".shape[{}]") -> str:
+    """Write a condition with the inputs' names."""
+    return _SIZE.sub(
+        lambda found: names[int(found[1])] + (size.format(found[2]) if found[2] else ""), condition
+    )

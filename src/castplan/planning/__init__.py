@@ -1,0 +1,1 @@
+"""Decides each op's precision. Pure: no tensors, no torch."""

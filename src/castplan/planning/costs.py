@@ -1,0 +1,53 @@
+"""What a cast costs and what a low op saves: in bytes for `generic`, in measured time for `native`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from castplan.planning.graph import Graph, Origin, Profile
+from castplan.planning.rules import LOOKUP, Kind, rule_for
+
+_BYTES_CAST = 6  # a cast reads one width and writes the other
+_BYTES_SAVED = 2
+
+
+@dataclass(frozen=True)
+class Costs:
+    casts: Mapping[int, int]  # value -> the cost of casting it
+    savings: Mapping[int, int]  # op or, in `stored`, root -> what is saved if it is low
+    stored: Mapping[int, int]
+    required: frozenset[int] = frozenset()  # ops that are low whatever it costs, unless held
+    verdicts: Mapping[int, str] = field(default_factory=dict)  # op -> why it is not low, if cost decides
+
+
+def byte_costs(graph: Graph, profile: Profile) -> Costs:
+    def size(value: int) -> int:
+        return max(profile.elements.get(value, 0), 1)
+
+    casts = {value: _BYTES_CAST * size(value) for value in range(len(graph.values))}
+    savings = {
+        index: _BYTES_SAVED * sum(map(size, [*(operand.value for operand in op.operands), *op.results]))
+        for index, op in enumerate(graph.ops)
+    }
+    return Costs(
+        casts,
+        savings | _lookup_savings(graph, casts),
+        stored={root: _BYTES_SAVED * size(root) for root in graph.aliases},
+        required=frozenset(i for i, op in enumerate(graph.ops) if rule_for(op).kind is Kind.HEAVY),
+    )
+
+
+def time_costs(
+    graph: Graph, casts: Mapping[int, int], savings: Mapping[int, int], verdicts: Mapping[int, str]
+) -> Costs:
+    """Only the heavy ops were timed; light ones go wherever they need the fewest casts."""
+    stored = dict.fromkeys(graph.aliases, 1)
+    return Costs(casts, {**savings, **_lookup_savings(graph, casts)}, stored, verdicts=verdicts)
+
+
+def _lookup_savings(graph: Graph, casts: Mapping[int, int]) -> dict[int, int]:
+    """A low table is worth a cast after the lookup, however small the table is."""
+    return {
+        index: sum(casts[value] for value in op.results) + 1
+        for index, op in enumerate(graph.ops)
+        if rule_for(op) is LOOKUP and graph.origin(op.operands[0].value) is Origin.WEIGHT
+    }

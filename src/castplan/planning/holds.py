@@ -1,0 +1,60 @@
+"""Collects every reason, short of measurement, for an op to stay FP32."""
+
+from castplan.planning.formats import LowFormat
+from castplan.planning.graph import Graph, Origin, Profile, Trait
+from castplan.planning.ranges import Holds, Reason, range_checks
+from castplan.planning.rules import Kind, rule_for
+from castplan.planning.selectors import Selection
+
+
+def find_holds(graph: Graph, profile: Profile, low: LowFormat, selection: Selection) -> dict[int, Reason]:
+    """For each held op, the first reason that applies. `force_low` overrides all but the first two."""
+    holds = {op: Reason("keep_fp32", f'keep_fp32 "{text}"') for op, text in selection.kept.items()}
+    for op, reason in _state(graph):
+        holds.setdefault(op, reason)
+    for found in (
+        _by_rule(graph),
+        _by_author(graph),
+        _unseen(graph, profile),
+        range_checks(graph, profile, low),
+    ):
+        for op, reason in found:
+            if op not in selection.forced:
+                holds.setdefault(op, reason)
+    return holds
+
+
+def _state(graph: Graph) -> Holds:
+    for root, writers in graph.writers.items():
+        value = graph.values[root]
+        if value.origin is not Origin.COMPUTED:
+            for op in writers:
+                yield op, Reason("state", f"writes to {value.name}, which outlives the call")
+
+
+def _by_rule(graph: Graph) -> Holds:
+    for index, op in enumerate(graph.ops):
+        rule = rule_for(op)
+        if rule.kind in (Kind.SENSITIVE, Kind.FIXED):
+            yield index, Reason(rule.name, rule.reason)
+
+
+def _by_author(graph: Graph) -> Holds:
+    """Autocast-off regions, and ops that read nothing but what `.float()` gave.
+
+    One operand is not enough: `layer(x.float())` is how most models accept their input.
+    """
+    asked = {index for index, value in enumerate(graph.values) if value.asked_fp32}
+    for index, op in enumerate(graph.ops):
+        if Trait.AUTOCAST_OFF in op.traits:
+            yield index, Reason("author", "the model turns autocast off here")
+        elif op.operands and all(operand.value in asked for operand in op.operands):
+            yield index, Reason("author", "the model calls .float() on all its inputs")
+
+
+def _unseen(graph: Graph, profile: Profile) -> Holds:
+    for index, op in enumerate(graph.ops):
+        if index not in profile.flops:
+            yield index, Reason("unseen", "no sample took this branch")
+        elif any(operand.value not in profile.peaks for operand in op.operands):
+            yield index, Reason("unseen", "takes the result of a branch that no sample took")

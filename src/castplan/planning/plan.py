@@ -1,0 +1,71 @@
+"""The plan: every op's precision, and the reason where that is FP32."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from castplan.errors import CastplanError
+from castplan.files import PathLike, replacing
+from castplan.planning.formats import FP32
+from castplan.planning.graph import OpKey
+from castplan.planning.policy import Policy
+
+DEFAULT = "default"  # the ATen kernel for the op's dtype
+PACKED = "packed-float16"  # FP32 activations and sums over float16 weights packed for the CPU
+
+
+@dataclass(frozen=True)
+class Decision:
+    key: OpKey
+    dtype: str
+    kernel: str = DEFAULT
+    rule: str = ""
+    reason: str = ""
+    source: str = ""
+
+    @property
+    def lowered(self) -> bool:
+        return self.dtype != FP32 or self.kernel == PACKED
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    model: str  # the names and shapes of the parameters
+    graph: str  # the ops and their wiring
+    weights: str  # the weights' values
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    policy: Policy
+    fingerprints: Fingerprints
+    ops: tuple[Decision, ...]  # in the order of the graph
+    weights: Mapping[str, str]  # name -> dtype; follows from `ops`
+
+    @property
+    def lowers_anything(self) -> bool:
+        return any(decision.lowered for decision in self.ops)
+
+    def __repr__(self) -> str:
+        lowered = sum(decision.lowered for decision in self.ops)
+        return f"<Plan: {self.policy.target}, {self.policy.dtype}, {lowered} of {len(self.ops)} ops lowered>"
+
+    def to_json(self) -> str:
+        from castplan.planning.plan_file import encode
+
+        return encode(self)
+
+    def save(self, path: PathLike) -> None:
+        with replacing(Path(path)) as draft:
+            draft.write_bytes(self.to_json().encode())
+
+    @staticmethod
+    def load(path: PathLike) -> "Plan":
+        from castplan.planning.plan_file import decode
+
+        try:
+            return decode(Path(path).read_bytes())
+        except OSError as error:
+            raise CastplanError(f"Cannot read the plan {path}: {error.strerror}. Check the path.") from error
+        except CastplanError as error:
+            raise CastplanError(f"Cannot load the plan {path}: {error}") from None

@@ -1,0 +1,45 @@
+"""What the user wants. A policy names no op of any one graph, so it is portable between models."""
+
+import math
+from dataclasses import dataclass
+
+from castplan.errors import CastplanError
+from castplan.planning.formats import LOW_FORMATS
+
+METRICS = ("auto", "l2", "logits")
+CUSTOM_METRIC = "custom"  # stands for a callable, which a plan file cannot hold
+
+
+@dataclass(frozen=True)
+class Policy:
+    dtype: str = "auto"
+    tolerance: float | None = 1e-2
+    metric: str = "auto"
+    keep_fp32: tuple[str, ...] = ()
+    force_low: tuple[str, ...] = ()
+    target: str = "generic"
+    io: str = "keep"
+
+    def __post_init__(self) -> None:
+        _check_choice("dtype", self.dtype, ("auto", *LOW_FORMATS))
+        _check_choice("target", self.target, ("generic", "native"))
+        _check_choice("io", self.io, ("keep", "low"))
+        if self.metric != CUSTOM_METRIC:
+            _check_choice("metric", self.metric, METRICS)
+        tolerance = self.tolerance
+        is_number = isinstance(tolerance, int | float) and not isinstance(tolerance, bool)
+        if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
+            raise CastplanError(
+                f"tolerance must be a finite number, 0 or more, not {tolerance!r}. "
+                "Use None to apply the rules with no search."
+            )
+
+    @property
+    def limit(self) -> float:
+        """The tolerance, as a number that can always be compared."""
+        return math.inf if self.tolerance is None else self.tolerance
+
+
+def _check_choice(option: str, value: object, legal: tuple[str, ...]) -> None:
+    if value not in legal:
+        raise CastplanError(f"{option} must be one of {', '.join(map(repr, legal))}, not {value!r}.")

@@ -1,0 +1,180 @@
+"""Range checks: the ops that numbers, or what the numbers are for, hold in FP32.
+
+Each check yields (op, reason). Some follow the graph rather than the samples, because samples with no
+padding never show a mask constant and samples with no zero row never show an epsilon.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from castplan.errors import figure
+from castplan.planning import rules
+from castplan.planning.formats import LowFormat
+from castplan.planning.graph import Graph, Op, Operand, Origin, Profile, Trait
+from castplan.planning.rules import Kind, Role, plain_name, role_of, rule_for
+
+HEADROOM = 4  # unseen data may be this many times larger than the samples
+
+
+class Reason(NamedTuple):
+    rule: str
+    text: str
+
+
+Holds = Iterator[tuple[int, Reason]]
+
+
+def range_checks(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
+    yield from _magnitudes(graph, profile, low)
+    yield from _constants(graph, low)
+    yield from _masks(graph, profile, low)
+    yield from _epsilons(graph, low)
+    yield from _whole_numbers(graph, profile, low)
+    yield from _paths_to_decisions(graph)
+
+
+def misfit(peak: float, low: LowFormat, role: Role = Role.DATA, headroom: int = HEADROOM) -> Reason | None:
+    """Why a tensor with this largest magnitude cannot be low in this role, if it cannot."""
+    if role in (Role.MASK, Role.STATISTIC):
+        return None
+    if peak * headroom > low.largest:
+        relation = "above" if peak > low.largest else f"within {headroom}x of"
+        return Reason("overflow", f"reaches {figure(peak)}, {relation} {low.name}'s {low.largest:.5g}")
+    if 0 < peak < low.smallest_normal and role is not Role.BIAS:
+        return Reason("underflow", f"never exceeds {figure(peak)}, too small for {low.name}")
+    return None
+
+
+def _magnitudes(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
+    for value, peak in profile.peaks.items():
+        if reason := misfit(peak, low):
+            for op in graph.makers(value):
+                yield op, reason._replace(text=f"output {reason.text}")
+    for value, peak in profile.peaks.items():
+        root = graph.values[value].root
+        if root in graph.writers:  # a reader may see what was written through any other view
+            peak = max(profile.peaks.get(alias, 0.0) for alias in graph.aliases[root])
+        is_weight = graph.origin(value) is Origin.WEIGHT
+        noun, headroom = ("weight", 1) if is_weight and root not in graph.writers else ("input", HEADROOM)
+        for op, operand in graph.readers[value]:
+            if reason := misfit(peak, low, role_of(graph.ops[op], operand), headroom):
+                yield op, reason._replace(text=f"{noun} {reason.text}")
+
+
+def _constants(graph: Graph, low: LowFormat) -> Holds:
+    for index, op in enumerate(graph.ops):
+        for constant in op.constants:
+            if math.isfinite(constant) and misfit(abs(constant), low):
+                yield index, Reason("constant", f"its constant {figure(constant)} does not fit {low.name}")
+
+
+def _masks(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
+    def carries(op: Op) -> bool:
+        return rule_for(op) in (rules.MOVEMENT, rules.FILL) or _is(op, "add", "sub", "rsub", "mul")
+
+    def is_huge(number: float) -> bool:
+        return low.largest < abs(number) * HEADROOM < math.inf
+
+    seeds = [
+        value
+        for op in graph.ops
+        if any(constant < 0 and is_huge(constant) for constant in op.constants)
+        and (carries(op) or not op.operands)
+        for value in op.results
+    ]
+    seeds += [
+        value
+        for value, peak in profile.peaks.items()
+        if graph.origin(value) is Origin.WEIGHT and is_huge(peak)
+    ]
+    reason = Reason("mask", f"may meet a mask constant that {low.name} would turn into infinity")
+    for op, operand in _downstream(graph, seeds, carries):
+        if rule_for(graph.ops[op]).kind is not Kind.HEAVY and role_of(graph.ops[op], operand) is Role.DATA:
+            yield op, reason
+
+
+def _epsilons(graph: Graph, low: LowFormat) -> Holds:
+    def carries(op: Op) -> bool:
+        return _is(op, "sqrt", "rsqrt", "reciprocal", "pow")
+
+    seeds = [
+        value
+        for op in graph.ops
+        if _is(op, "add", "clamp", "clamp_min", "clip")
+        and any(0 < abs(constant) < low.smallest_normal for constant in op.constants)
+        for value in op.results
+    ]
+    reason = Reason("epsilon", f"relies on an epsilon that is too small for {low.name}")
+    for op, _ in _downstream(graph, seeds, carries):
+        if rule_for(graph.ops[op]).kind is not Kind.HEAVY:
+            yield op, reason
+
+
+def _whole_numbers(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
+    """Labels, positions and counts: an error of 1 in 3000 is tiny by any metric, and still another label."""
+
+    def moves(op: Op) -> bool:
+        return rule_for(op) is rules.MOVEMENT
+
+    reason = Reason(
+        "integers", f"handles whole numbers, and {low.name} is exact only up to {low.exact_up_to}"
+    )
+    # Zeros and ones are masks, and exact in any format.
+    seeds = [value for value in sorted(profile.whole) if profile.peaks[value] > 1]
+    for index, op in enumerate(graph.ops):
+        if Trait.PROMOTES_INTEGERS in op.traits:
+            yield index, reason
+            seeds += op.results if moves(op) else ()
+    for index, operand in _downstream(graph, seeds, moves):
+        inexact = operand.value in profile.whole and profile.peaks[operand.value] > low.exact_up_to
+        reader = graph.ops[index]
+        if role_of(reader, operand) is Role.DATA and (inexact or rule_for(reader).kind is not Kind.HEAVY):
+            yield index, reason
+
+
+def _paths_to_decisions(graph: Graph) -> Holds:
+    """Light ops on the way to an index, an angle or a coordinate. The search judges the heavy ones."""
+    seen: set[int] = set()
+    for end in graph.ops:
+        rule = rule_for(end)
+        if rule in (rules.DECISION, rules.ANGLE) or Trait.DISCRETE in end.traits:
+            pending = [] if rule is rules.LOOKUP else [operand.value for operand in end.operands]
+        else:
+            pending = [operand.value for operand in end.operands if operand.argument in ("grid", "theta")]
+        reason = Reason("exact-path", f"feeds {plain_name(end.key.name)}, where small errors become large")
+        while pending:
+            for index in graph.makers(pending.pop()):
+                op = graph.ops[index]
+                if (
+                    index not in seen
+                    and rule_for(op).kind is not Kind.HEAVY
+                    and rule_for(op) is not rules.LOOKUP
+                ):
+                    seen.add(index)
+                    pending += [operand.value for operand in op.operands]
+                    yield index, reason
+
+
+def _downstream(
+    graph: Graph, seeds: Iterable[int], carries: Callable[[Op], bool]
+) -> Iterator[tuple[int, Operand]]:
+    """Every read of the seeds or their views, and of what the ops that `carries` accepts make of them."""
+    pending = list(seeds)
+    seen: set[int] = set()
+    while pending:
+        value = pending.pop()
+        if value in seen:
+            continue
+        seen.add(value)
+        root = graph.values[value].root
+        if value == root or root in graph.writers:
+            pending += graph.aliases[root]
+        for index, operand in graph.readers[value]:
+            yield index, operand
+            if carries(graph.ops[index]):
+                pending += graph.ops[index].results
+
+
+def _is(op: Op, *names: str) -> bool:
+    return plain_name(op.key.name) in names

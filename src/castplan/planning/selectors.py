@@ -1,0 +1,95 @@
+"""Finds the ops that `keep_fp32` and `force_low` name."""
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from castplan.errors import CastplanError, did_you_mean
+from castplan.planning.graph import Graph
+from castplan.planning.policy import Policy
+from castplan.planning.rules import UNKNOWN, Kind, plain_name, rule_for
+
+
+@dataclass(frozen=True)
+class Selection:
+    kept: dict[int, str]  # op -> the selector that chose it
+    forced: dict[int, str]
+
+
+def select(graph: Graph, policy: Policy) -> Selection:
+    kept = {op: text for text in policy.keep_fp32 for op in _matches(graph, "keep_fp32", text)}
+    forced = {op: text for text in policy.force_low for op in _lowerable_matches(graph, text)}
+    for op in sorted(kept.keys() & forced.keys()):
+        raise CastplanError(
+            f'keep_fp32 "{kept[op]}" and force_low "{forced[op]}" both select {graph.ops[op]}. '
+            "Narrow one of them."
+        )
+    return Selection(kept, forced)
+
+
+def _lowerable_matches(graph: Graph, selector: str) -> list[int]:
+    matches = _matches(graph, "force_low", selector)
+    rules = {op: rule_for(graph.ops[op]) for op in matches}
+    # Naming an unknown op vouches that it takes low inputs; naming a module around it does not.
+    lowerable = [
+        op
+        for op in matches
+        if rules[op].kind is not Kind.FIXED or (rules[op] is UNKNOWN and "::" in selector)
+    ]
+    if not lowerable:
+        raise CastplanError(
+            f'force_low: "{selector}" selects only ops that must stay FP32, such as {graph.ops[matches[0]]}: '
+            f"{rules[matches[0]].reason}. Remove this selector."
+        )
+    return lowerable
+
+
+def _matches(graph: Graph, option: str, selector: str) -> list[int]:
+    if "::" in selector:
+        wanted = plain_name(selector)
+        found = [i for i, op in enumerate(graph.ops) if _same_op(op.key.name, selector, wanted)]
+        if not found:
+            hint = did_you_mean(selector, (op.key.name for op in graph.ops))
+            raise CastplanError(f'{option}: "{selector}" matches no floating-point op in this model.{hint}')
+        return found
+
+    paths = _module_paths(graph, selector)
+    if not paths:
+        raise CastplanError(f'{option}: "{selector}" matches no module.{_hint(graph, selector)}')
+    found = [index for index, op in enumerate(graph.ops) if op.modules & paths]
+    if not found:
+        raise CastplanError(
+            f'{option}: "{selector}" matches the module "{min(paths)}", which computes nothing in floating '
+            "point on these samples. Remove this selector, or give samples that reach it."
+        )
+    return found
+
+
+def _same_op(name: str, selector: str, plain_selector: str) -> bool:
+    library = name.partition("::")[0]
+    return fnmatchcase(name, selector) or (
+        selector.startswith(f"{library}::") and plain_name(name) == plain_selector
+    )
+
+
+def _module_paths(graph: Graph, selector: str) -> set[str]:
+    by_path = {path for path in graph.classes if path == selector or fnmatchcase(path, selector)}
+    return by_path or {
+        path
+        for path, classes in graph.classes.items()
+        if any(selector in (name, name.rpartition(".")[2]) for name in classes)
+    }
+
+
+def _hint(graph: Graph, selector: str) -> str:
+    paths = [path for path in graph.classes if path]
+    known = [re.sub(r"(?<![^.])\d+(?![^.])", "*", path) for path in paths] if "*" in selector else paths
+    classes = [names[0].rpartition(".")[2] for names in graph.classes.values() if names]
+    ops = [op.key.name for op in graph.ops if plain_name(op.key.name) == selector]
+    nested = [path for path in paths if path.endswith(f".{selector}")]
+    top = [path for path in paths if "." not in path]
+    if ops or nested:
+        return f' Did you mean "{ops[0] if ops else "*." + selector}"?'
+    return (
+        did_you_mean(selector, known + classes) or f" The top-level modules are: {', '.join(top) or 'none'}."
+    )

@@ -1,0 +1,81 @@
+"""The report, as frozen data."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from castplan.planning.plan import Decision
+
+
+@dataclass(frozen=True)
+class OutputReport:
+    name: str
+    error: float
+    top1_agreement: float | None  # for logits
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    error: float  # the worst on any batch
+    tolerance: float | None
+    metric: str
+    dtype: str
+    target: str
+    outputs: tuple[OutputReport, ...]
+
+    batches: int
+    verified_on: str  # a device, or "emulated"
+    emulated_batches: int
+    held_out_batches: int
+    held_out_error: float | None
+
+    weight_bytes: int
+    fp32_weight_bytes: int
+    heavy_flops: int
+    lowered_flops: int  # includes the next
+    packed_flops: int
+    lowered_ops: int
+    fp32_ops: tuple[Decision, ...]
+
+    size_limits: tuple[str, ...]
+    speedups: Mapping[str, float]  # for native: each candidate's speed over FP32's
+    chosen: str | None
+    notes: tuple[str, ...]
+
+    @property
+    def lowered_share(self) -> float:
+        """The share of heavy FLOPs that run low or on packed weights."""
+        return self.lowered_flops / self.heavy_flops if self.heavy_flops else 0.0
+
+    @property
+    def weight_ratio(self) -> float:
+        return self.weight_bytes / self.fp32_weight_bytes if self.fp32_weight_bytes else 1.0
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data. An infinite error, which JSON cannot hold, is the string "inf"."""
+        data = asdict(self) | {"lowered_share": self.lowered_share, "weight_ratio": self.weight_ratio}
+        data["fp32_ops"] = [
+            {
+                "module": op.key.module,
+                "op": op.key.name,
+                "rule": op.rule,
+                "reason": op.reason,
+                "source": op.source,
+            }
+            for op in self.fp32_ops
+        ]
+        return _finite(data)
+
+    def __repr__(self) -> str:
+        from castplan.report.text import render
+
+        return render(self)
+
+
+def _finite(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, tuple | list):
+        return [_finite(value) for value in data]
+    return "inf" if data == math.inf else data

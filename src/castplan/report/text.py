@@ -1,0 +1,124 @@
+"""The report as plain text."""
+
+import re
+from collections.abc import Sequence
+
+from castplan.errors import figure
+from castplan.planning.plan import Decision
+from castplan.planning.rules import Kind, plain_name, rule_named_by
+from castplan.report.data import Report
+
+_MOST_ROWS = 24
+_MOST_LINES = 6
+_ALWAYS_LISTED = ("keep_fp32", "measured")
+
+
+def render(report: Report) -> str:
+    sections = [[_headline(report)], table(_facts(report)), *_fp32_sections(report.fp32_ops)]
+    notes = [f"Note: {note}" for note in report.notes]
+    sections.insert(len(sections) if report.lowered_ops else 1, notes)
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [indent + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.4g} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.2f} GB"
+
+
+def _headline(report: Report) -> str:
+    if not report.lowered_ops:
+        return "Nothing could be lowered: the result computes in FP32 throughout."
+    limit = "no tolerance set" if report.tolerance is None else f"tolerance {figure(report.tolerance)}"
+    return f"Converted to {report.dtype} ({report.target}): error {figure(report.error)}, {limit}."
+
+
+def _facts(report: Report) -> list[tuple[str, str]]:
+    share = f"{report.lowered_share:.1%} lowered" if report.heavy_flops else "none"
+    if report.packed_flops:
+        share += f" ({report.packed_flops / report.heavy_flops:.1%} as packed float16 weights)"
+    checked = f"{_count(report.batches, 'batch')}, metric {report.metric}, {_where(report)}"
+    if report.held_out_error is not None:
+        checked += (
+            f"; {figure(report.held_out_error)} on the {report.held_out_batches} kept out of the search"
+        )
+    outputs = [
+        f"{output.name} {figure(output.error)}"
+        + ("" if output.top1_agreement is None else f", top-1 agrees on {output.top1_agreement:.1%}")
+        for output in report.outputs
+    ]
+    speeds = [
+        f"{name}: {speedup:.2f}x FP32" + (" (chosen)" if name == report.chosen else "")
+        for name, speedup in report.speedups.items()
+    ]
+    weights = (
+        f"{size(report.weight_bytes)}, {report.weight_ratio:.2f} of FP32's {size(report.fp32_weight_bytes)}"
+    )
+    return [
+        ("Weights", weights),
+        ("Heavy FLOPs", share),
+        *_labelled("Speed", speeds),
+        ("Verified", checked),
+        *_labelled("Outputs", outputs),
+        *_labelled("Sizes", report.size_limits or ["all free"]),
+    ]
+
+
+def _where(report: Report) -> str:
+    if report.emulated_batches == report.batches:
+        return "emulated"
+    emulated = f" ({report.emulated_batches} of them emulated)" if report.emulated_batches else ""
+    return f"on {report.verified_on}{emulated}"
+
+
+def _labelled(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
+    shown = [
+        *lines[:_MOST_LINES],
+        *([f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []),
+    ]
+    return [("" if number else label, line) for number, line in enumerate(shown)]
+
+
+def _fp32_sections(decisions: Sequence[Decision]) -> list[list[str]]:
+    """Heavy ops and pins get a row each. Light ops, of which there are hundreds, get a row for each rule."""
+    listed = []
+    by_rule: dict[str, list[Decision]] = {}
+    for decision in decisions:
+        if rule_named_by(decision.key.name).kind is Kind.HEAVY or decision.rule in _ALWAYS_LISTED:
+            listed.append(decision)
+        else:
+            by_rule.setdefault(decision.rule, []).append(decision)
+
+    listed.sort(key=lambda decision: rule_named_by(decision.key.name).kind is not Kind.HEAVY)
+    rows = table([_row(decision) for decision in listed[:_MOST_ROWS]])
+    if len(listed) > _MOST_ROWS:
+        rows.append(f"  and {len(listed) - _MOST_ROWS} more; the saved plan lists them all")
+    groups = table(
+        [(f"{len(group):>4}", rule, *_row(group[0])) for rule, group in by_rule.items()], indent=""
+    )
+    return [
+        ["Heavy ops and pins in FP32", *rows] if rows else [],
+        ["Other FP32 ops: how many, the rule, and the first of each", *groups] if groups else [],
+    ]
+
+
+def _row(decision: Decision) -> tuple[str, ...]:
+    cells = (
+        decision.key.module or "(model)",
+        plain_name(decision.key.name),
+        "FP32",
+        decision.reason,
+        decision.source,
+    )
+    return tuple(re.sub(r"[\x00-\x1f\x7f]", "?", cell) for cell in cells)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "es")

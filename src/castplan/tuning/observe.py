@@ -1,0 +1,139 @@
+"""One FP32 pass over the samples: each value's range, each op's work, and the reference outputs."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from castplan.errors import CastplanError, summary
+from castplan.frontends.program import Call, Inputs, OpFailure, Probe, Program
+from castplan.metrics import named_outputs
+from castplan.planning.graph import Graph, Origin, Profile
+from castplan.planning.rules import CONVOLUTION, rule_for
+from castplan.progress import Progress
+from castplan.tuning.flops import heavy_flops
+
+_KEPT_OUTPUT_BYTES = 256 << 20  # beyond this, references are computed again when they are needed
+
+
+@dataclass(frozen=True)
+class BatchFacts:
+    flops: int
+    convolution_flops: int
+    records: int  # how many values reach their peak in this batch
+
+
+class Observed:
+    def __init__(self, program: Program, batches: Sequence[Inputs], progress: Progress) -> None:
+        self.program = program
+        self.batches = batches
+        self._references: dict[int, Any] = {}
+        probe = RangeProbe(program.graph)
+        convolutions = [i for i, op in enumerate(program.graph.ops) if rule_for(op) is CONVOLUTION]
+        totals, kept_bytes = [(0, 0)], 0
+        with progress.stage("Observing FP32", len(batches)) as advance:
+            for number in range(len(batches)):
+                probe.batch = number
+                outputs = self._checked_run(number, probe)
+                kept_bytes += sum(getattr(leaf, "nbytes", 0) for _, leaf in named_outputs(outputs))
+                if kept_bytes <= _KEPT_OUTPUT_BYTES or number == 0:
+                    self._references[number] = outputs
+                totals.append((probe.flops.total(), sum(probe.flops[op] for op in convolutions)))
+                advance()
+        self.profile = probe.profile()
+        records = probe.records()
+        self.facts = [
+            BatchFacts(after[0] - before[0], after[1] - before[1], records[number])
+            for number, (before, after) in enumerate(zip(totals, totals[1:], strict=False))
+        ]
+
+    def reference(self, number: int) -> Any:
+        if number in self._references:
+            return self._references[number]
+        return self.program.run_fp32(self.batches[number])
+
+    def _checked_run(self, number: int, probe: Probe) -> Any:
+        try:
+            outputs = self.program.run_fp32(self.batches[number], probe)
+        except OpFailure as failure:
+            raise CastplanError(
+                f"The FP32 model itself fails on batch {number + 1}, at {failure.source or 'an op'} "
+                f"({summary(failure.__cause__ or failure)}). Check that batch's shapes and values."
+            ) from failure.__cause__
+        for name, leaf in named_outputs(outputs):
+            if isinstance(leaf, torch.Tensor) and leaf.isnan().any():
+                raise CastplanError(
+                    f"The FP32 model itself gives NaN in {name} on batch {number + 1}"
+                    f"{self._first_nan(number)}, so there is nothing to check against. Fix that batch or the model."
+                )
+        return outputs
+
+    def _first_nan(self, number: int) -> str:
+        probe = _NanProbe()
+        self.program.run_fp32(self.batches[number], probe)
+        if probe.first is None:
+            return ""
+        graph = self.program.graph
+        makers = graph.makers(probe.first)
+        return f", first seen in {graph.ops[makers[0]] if makers else graph.values[probe.first].name}"
+
+
+class RangeProbe(Probe):
+    def __init__(self, graph: Graph) -> None:
+        self.batch = 0
+        self.flops: Counter[int] = Counter()
+        self._graph = graph
+        self._peaks: dict[int, tuple[float, int]] = {}  # with the batch that set each
+        self._fractional: set[int] = set()
+        self._elements: Counter[int] = Counter()
+
+    def on_value(self, value: int, tensor: torch.Tensor) -> None:
+        self._elements[value] += tensor.numel()
+        root = self._graph.values[value].root
+        is_constant = value == root and self._graph.origin(value) is Origin.WEIGHT
+        if is_constant and value in self._peaks:
+            return
+        tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
+        peak = _finite_peak(tensor)
+        if value not in self._peaks or peak > self._peaks[value][0]:
+            self._peaks[value] = peak, self.batch
+        if value not in self._fractional and not _is_whole(tensor, peak):
+            self._fractional.add(value)
+
+    def on_op(self, op: int, call: Call) -> None:
+        self.flops[op] += heavy_flops(self._graph.ops[op].key.name, call)
+
+    def profile(self) -> Profile:
+        peaks = {value: peak for value, (peak, _) in sorted(self._peaks.items())}
+        return Profile(
+            peaks, frozenset(peaks.keys() - self._fractional), dict(self._elements), dict(self.flops)
+        )
+
+    def records(self) -> Counter[int]:
+        computed = (value for value in self._peaks if self._graph.origin(value) is not Origin.WEIGHT)
+        return Counter(self._peaks[value][1] for value in computed)
+
+
+class _NanProbe(Probe):
+    first: int | None = None
+
+    def on_value(self, value: int, tensor: torch.Tensor) -> None:
+        if self.first is None and tensor.isnan().any():
+            self.first = value
+
+
+def _finite_peak(tensor: torch.Tensor) -> float:
+    if tensor.numel() == 0:
+        return 0.0
+    least, most = (bound.item() for bound in tensor.aminmax())
+    if math.isfinite(least) and math.isfinite(most):
+        return max(-least, most)
+    return tensor.nan_to_num(0.0, 0.0, 0.0).abs().max().item()
+
+
+def _is_whole(tensor: torch.Tensor, peak: float) -> bool:
+    # Above 2**23 every FP32 number is whole, which says nothing.
+    return peak.is_integer() and peak < 2**23 and torch.equal(tensor, tensor.round())

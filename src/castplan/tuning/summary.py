@@ -1,0 +1,62 @@
+"""Gathers the measurements into a report."""
+
+from collections.abc import Sequence
+
+from castplan.frontends.program import Program
+from castplan.metrics import Comparison, OutputError
+from castplan.planning.graph import Profile
+from castplan.planning.plan import PACKED
+from castplan.planning.policy import CUSTOM_METRIC
+from castplan.report.data import OutputReport, Report
+from castplan.tuning.tune import Tuned
+
+
+def report_of(program: Program, profile: Profile, tuned: Tuned) -> Report:
+    plan, verdict = tuned.plan, tuned.verdict
+    outputs = _outputs(verdict.comparisons)
+    metric = plan.policy.metric
+    if metric == "auto":
+        metric = "logits" if any(output.top1_agreement is not None for output in outputs) else "l2"
+    lowered = [op for op, decision in enumerate(plan.ops) if decision.lowered]
+    notes = [*program.notes, *tuned.notes]
+    if unseen := sum(decision.rule == "unseen" for decision in plan.ops):
+        notes.append(f"No sample took a branch, so {unseen} ops stay FP32. Add a sample that takes it.")
+    if metric == CUSTOM_METRIC:
+        notes.append("Each output's own figure is its relative L2 error, not the custom metric.")
+    return Report(
+        error=verdict.error,
+        tolerance=plan.policy.tolerance,
+        metric=metric,
+        dtype=plan.policy.dtype,
+        target=plan.policy.target,
+        outputs=outputs,
+        batches=len(verdict.comparisons),
+        verified_on=str(program.device) if verdict.real else "emulated",
+        emulated_batches=len(verdict.comparisons) - len(verdict.real),
+        held_out_batches=len(tuned.held_out),
+        held_out_error=max((verdict.comparisons[number].error for number in tuned.held_out), default=None),
+        weight_bytes=program.weight_bytes(plan),
+        fp32_weight_bytes=program.weight_bytes(None),
+        heavy_flops=sum(profile.flops.values()),
+        lowered_flops=sum(profile.flops.get(op, 0) for op in lowered),
+        packed_flops=sum(profile.flops.get(op, 0) for op in lowered if plan.ops[op].kernel == PACKED),
+        lowered_ops=len(lowered),
+        fp32_ops=tuple(decision for decision in plan.ops if not decision.lowered),
+        size_limits=tuple(program.interface.size_limits()),
+        speedups=tuned.speedups,
+        chosen=tuned.chosen,
+        notes=tuple(notes),
+    )
+
+
+def _outputs(comparisons: Sequence[Comparison]) -> tuple[OutputReport, ...]:
+    by_name: dict[str, list[OutputError]] = {}
+    for comparison in comparisons:
+        for output in comparison.outputs:
+            by_name.setdefault(output.name, []).append(output)
+    reports = []
+    for name, each in by_name.items():
+        rows = sum(output.rows for output in each)
+        agreement = sum(output.same_top for output in each) / rows if rows else None
+        reports.append(OutputReport(name, max(output.error for output in each), agreement))
+    return tuple(reports)

@@ -1,0 +1,200 @@
+"""Brings a plan within the tolerance, and checks it on every batch."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from castplan.errors import CastplanError, ToleranceError, figure, summary
+from castplan.frontends.program import OpFailure
+from castplan.metrics import Comparison
+from castplan.planning.plan import Plan
+from castplan.planning.planner import Planner
+from castplan.planning.ranges import Reason
+from castplan.planning.rules import LOOKUP, Kind, rule_for
+from castplan.progress import Progress
+from castplan.tuning.judge import Judge, Verdict
+from castplan.tuning.search import fewest_pins
+
+# A search that stopped right at the tolerance would miss it on half of all new data.
+AIM = 0.75
+_SEARCH_BATCHES = 4
+_FEWEST_TRIALS, _MOST_TRIALS = 64, 4000
+
+Build = Callable[[Mapping[int, Reason]], Plan]
+
+
+@dataclass(frozen=True)
+class Tuned:
+    plan: Plan
+    verdict: Verdict
+    held_out: tuple[int, ...]  # batches that took no part in the search
+    notes: tuple[str, ...] = ()
+    # For native: each whole-model candidate's speed over FP32's, and the one that this is.
+    speedups: Mapping[str, float] = field(default_factory=dict)
+    chosen: str | None = None
+
+
+def tune(
+    planner: Planner, judge: Judge, progress: Progress, build: Build | None = None, seconds: float = 60
+) -> Tuned:
+    """`seconds` is turned into a number of trials without a clock, so that the result is reproducible."""
+    search = _Search(planner, judge, progress, build or planner.plan, seconds)
+    limit, count = planner.policy.limit, len(judge.observed.batches)
+    while True:
+        plan = search.run()
+        try:
+            verdict = verify(plan, judge, progress)
+        except OpFailure as failure:
+            search.note_broken(failure)
+            continue
+        failing = [number for number, each in enumerate(verdict.comparisons) if each.error > limit]
+        if not failing:
+            held_out = tuple(number for number in range(count) if number not in search.batches)
+            return Tuned(plan, verdict, held_out, tuple(search.notes))
+        if newcomers := [number for number in failing if number not in search.batches]:
+            search.batches.insert(0, max(newcomers, key=lambda number: verdict.comparisons[number].error))
+        elif search.emulate:
+            search.emulate = False  # the real kernels differ by enough to matter
+        else:
+            raise ToleranceError(
+                f"The error is {figure(verdict.error)} on one run and within the tolerance {figure(limit)} on "
+                "another, so the model or the metric is not deterministic. Make it so, or raise the tolerance."
+            )
+
+
+def verify(plan: Plan, judge: Judge, progress: Progress) -> Verdict:
+    with progress.stage("Verifying", len(judge.observed.batches)) as advance:
+        return judge.verdict(plan, advance)
+
+
+class _Search:
+    def __init__(
+        self, planner: Planner, judge: Judge, progress: Progress, build: Build, seconds: float
+    ) -> None:
+        self._planner, self._judge, self._progress, self._build = planner, judge, progress, build
+        self._seconds = seconds
+        self._broken: dict[int, Reason] = {}
+        self.emulate = judge.slow_kernels
+        self.notes: list[str] = []
+
+        facts = judge.observed.facts
+        held_out = max(1, len(facts) // 4) if len(facts) >= 3 else 0
+        by_extremes = sorted(range(len(facts)), key=lambda number: -facts[number].records)
+        self.batches = by_extremes[: min(_SEARCH_BATCHES, len(facts) - held_out)]
+
+    def run(self) -> Plan:
+        self.notes = []
+        limit = self._planner.policy.limit
+        if limit == math.inf or (unpinned := self._measure(frozenset())).error <= limit:
+            return self._plan({})
+
+        groups = self._candidates()
+        floor = self._measure(frozenset(op for group in groups for op in group)).error
+        if floor > limit:
+            raise self._out_of_reach(floor)
+        aim = AIM * limit if floor <= AIM * limit else limit
+        errors: dict[object, float] = {}
+
+        with self._progress.stage("Searching for the ops to keep FP32") as advance:
+
+            def trial(pins: frozenset[int]) -> float:
+                advance()
+                plan = self._plan(dict.fromkeys(pins))
+                outcome = tuple((decision.dtype, decision.kernel) for decision in plan.ops)
+                if outcome not in errors:
+                    errors[outcome] = self._measure(pins, aim, plan).error
+                return errors[outcome]
+
+            pins = fewest_pins(trial, groups, aim, self._budget())
+        self._explain(unpinned, pins)
+        return self._plan(pins)
+
+    def note_broken(self, failure: OpFailure) -> None:
+        """Keep an op in FP32 if its low kernel is missing or refuses these arguments."""
+        cause = summary(failure.__cause__ or failure)
+        if failure.op is None or failure.op in self._broken:
+            raise CastplanError(
+                f"The converted graph fails at {failure.source or 'an op'} ({cause}). Name the layers around "
+                "that line in keep_fp32."
+            ) from failure.__cause__
+        if failure.op in self._planner.forced:
+            raise CastplanError(
+                f"force_low selects {self._planner.graph.ops[failure.op]}, which fails in "
+                f"{self._planner.policy.dtype} ({cause}). Narrow the selector."
+            ) from failure.__cause__
+        self._broken[failure.op] = Reason("no-kernel", f"fails in {self._planner.policy.dtype} ({cause})")
+
+    def _plan(self, pins: Mapping[int, float | None]) -> Plan:
+        return self._build({op: self._reason(error) for op, error in pins.items()} | self._broken)
+
+    def _measure(
+        self, pins: frozenset[int], stop_above: float = math.inf, plan: Plan | None = None
+    ) -> Comparison:
+        while True:
+            try:
+                return self._judge.worst(
+                    plan or self._plan(dict.fromkeys(pins)), self.batches, self.emulate, stop_above
+                )
+            except OpFailure as failure:
+                self.note_broken(failure)
+                plan = None
+
+    def _candidates(self) -> list[list[int]]:
+        """The ops that a pin would change: those that hold the work and the weights, then the rest."""
+        graph, flops = self._planner.graph, self._planner.profile.flops
+        before = self._plan({}).ops
+        lowered = [
+            op for op, decision in enumerate(before) if decision.lowered and op not in self._planner.forced
+        ]
+        after = self._plan(dict.fromkeys(lowered)).ops
+        changed = [
+            op
+            for op in lowered
+            if (before[op].dtype, before[op].kernel) != (after[op].dtype, after[op].kernel)
+        ]
+        rules = {op: rule_for(graph.ops[op]) for op in changed}
+        heavy = [op for op in changed if rules[op].kind is Kind.HEAVY or rules[op] is LOOKUP]
+        return [sorted(heavy, key=lambda op: -flops.get(op, 0)), [op for op in changed if op not in heavy]]
+
+    def _budget(self) -> int:
+        """From rough costs on two cores: the FLOPs, the elements cast and the Python work for each op."""
+        observed, ops = self._judge.observed, len(self._planner.graph.ops)
+        elements = sum(observed.profile.elements.values()) / len(observed.batches)
+        runs = sum(
+            observed.facts[number].flops / 1e11 + elements / 2e9 + ops * 1e-4 for number in self.batches
+        )
+        return int(min(max(self._seconds / (runs + ops * 3e-4), _FEWEST_TRIALS), _MOST_TRIALS))
+
+    def _reason(self, error: float | None) -> Reason:
+        if error is None:
+            return Reason("measured", "one of a group of ops that breaks the tolerance when low")
+        if error == math.inf:
+            return Reason("measured", "when low, an output turns non-finite or a discrete output changes")
+        near = ", too near the tolerance" if error <= self._planner.policy.limit else ""
+        return Reason("measured", f"when low, the error reaches {figure(error)}{near}")
+
+    def _explain(self, unpinned: Comparison, pins: Mapping[int, float | None]) -> None:
+        changed = [output.name for output in unpinned.outputs if output.discrete and output.error]
+        if changed and unpinned.error == math.inf:
+            self.notes.append(
+                f"Discrete outputs forced pins: {', '.join(changed)} must equal FP32's exactly. If near-ties may "
+                'flip, return the scores and use metric="logits", or pass a metric function that allows them.'
+            )
+        if untested := sum(error is None for error in pins.values()):
+            self.notes.append(
+                f"The search used all its trials, so {untested} of its {len(pins)} pins were tested only in groups "
+                "and some may not be needed."
+            )
+
+    def _out_of_reach(self, floor: float) -> ToleranceError:
+        policy = self._planner.policy
+        reached = f"{figure(floor)}, above the tolerance {figure(policy.limit)}"
+        if policy.force_low:
+            return ToleranceError(
+                f"force_low ({', '.join(policy.force_low)}) puts the tolerance out of reach: with every other op in "
+                f"FP32 the error is {reached}. Narrow force_low, or raise the tolerance."
+            )
+        return ToleranceError(
+            f"With every op in FP32 the error is still {reached}. Check that the metric gives 0 for equal "
+            "outputs and that the model is deterministic, or raise the tolerance."
+        )
