@@ -24,7 +24,9 @@ class Kernels(TorchDispatchMode):
             return function(*(self._watched(arg) if callable(arg) else arg for arg in args), **kwargs)
         result = function(*args, **kwargs)
         floats = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.is_floating_point()]
-        self.calls.append((function.overloadpacket.__name__, floats, result))
+        name = function.overloadpacket.__name__
+        # Inside cond and while_loop, linear arrives whole.
+        self.calls.append(("addmm" if name == "linear" else name, floats, result))
         return result
 
     def _watched(self, branch):

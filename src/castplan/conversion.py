@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from castplan.errors import CastplanError, ToleranceError, figure, summary
+from castplan.errors import CastplanError, ToleranceError, figure
 from castplan.exporters.saving import Expected, Saved, save
 from castplan.files import PathLike
 from castplan.frontends.exported.capture import Captured, capture
@@ -107,9 +107,7 @@ def convert(
         if plan is None:
             select(program.graph, policy)  # a mistyped selector should fail before the long steps
         observed = Observed(program, captured.batches, bars)
-        judge = Judge(
-            observed, metric, slow_kernels=policy.target == "generic" and program.device.type == "cpu"
-        )
+        judge = Judge(observed, metric, slow_kernels=policy.target == "generic" and program.device.type == "cpu")
         tuned = _apply(plan, judge, bars) if plan is not None else _search(policy, judge, bars)
         return _result(captured, judge, tuned, metric)
 
@@ -119,9 +117,7 @@ def _search(policy: Policy, judge: Judge, bars: Progress) -> Tuned:
         return tune_native(policy, judge, bars)
     program, profile = judge.observed.program, judge.observed.profile
     policy = replace(policy, dtype=FLOAT16.name) if policy.dtype == "auto" else policy
-    planner = Planner(
-        program.graph, profile, policy, program.fingerprints, byte_costs(program.graph, profile)
-    )
+    planner = Planner(program.graph, profile, policy, program.fingerprints, byte_costs(program.graph, profile))
     return tune(planner, judge, bars)
 
 
@@ -133,9 +129,7 @@ def _apply(saved: Plan, judge: Judge, bars: Progress) -> Tuned:
         verdict = verify(plan, judge, bars)
     except OpFailure as failure:
         where = failure.source if failure.op is None else program.graph.ops[failure.op]
-        raise CastplanError(
-            f"The plan fails at {where} ({summary(failure.__cause__ or failure)}). {again}"
-        ) from failure
+        raise CastplanError(f"The plan fails at {where} ({failure}). {again}") from failure
     if verdict.error > plan.policy.limit:
         raise ToleranceError(
             f"The plan's error on these samples is {figure(verdict.error)}, above the tolerance "
@@ -158,8 +152,6 @@ def _result(captured: Captured, judge: Judge, tuned: Tuned, metric: Metric) -> C
     cheapest = min(range(len(observed.facts)), key=lambda number: observed.facts[number].flops)
     numbers = sorted(judge.affordable(), key=lambda number: -tuned.verdict.comparisons[number].error)
     numbers = numbers[:_BATCHES_FOR_SAVING] or [cheapest]
-    expected = Expected(
-        [observed.batches[n] for n in numbers], [observed.reference(n) for n in numbers], metric
-    )
+    expected = Expected([observed.batches[n] for n in numbers], [observed.reference(n) for n in numbers], metric)
     source = Source(converted, program.initial_state(), captured.example, expected.outputs[0])
     return Conversion(module, plan, report_of(program, observed.profile, tuned), source, expected)

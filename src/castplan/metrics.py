@@ -52,8 +52,7 @@ def compare(reference: Any, outputs: Any, metric: Metric) -> Comparison:
         return Comparison(math.inf, ())
     logits = logits_among([name for name, _ in expected], metric)
     each = tuple(
-        _compare_output(name, want, got, name in logits)
-        for (name, want), got in zip(expected, actual, strict=True)
+        _compare_output(name, want, got, name in logits) for (name, want), got in zip(expected, actual, strict=True)
     )
     if isinstance(metric, str):
         return Comparison(max((output.error for output in each), default=0.0), each)

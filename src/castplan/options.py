@@ -37,9 +37,7 @@ def policy_from(
     io: str,
 ) -> Policy:
     if not callable(metric) and metric not in METRICS:
-        raise CastplanError(
-            f"metric must be one of {', '.join(map(repr, METRICS))} or a function, not {metric!r}."
-        )
+        raise CastplanError(f"metric must be one of {', '.join(map(repr, METRICS))} or a function, not {metric!r}.")
     return Policy(
         dtype=str(dtype).removeprefix("torch."),
         tolerance=float(tolerance) if isinstance(tolerance, float) else tolerance,
@@ -65,9 +63,7 @@ def saved_plan(plan: Plan | PathLike, asked: Policy, tolerance: float | None) ->
                 "A plan is applied as it is: leave out one or the other."
             )
     if plan.policy.metric == CUSTOM_METRIC and asked.metric == "auto":
-        raise CastplanError(
-            "The plan was measured with a metric function, which it cannot store. Pass metric again."
-        )
+        raise CastplanError("The plan was measured with a metric function, which it cannot store. Pass metric again.")
     policy = replace(
         plan.policy,
         tolerance=plan.policy.tolerance if tolerance is DEFAULT_TOLERANCE else asked.tolerance,

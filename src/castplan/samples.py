@@ -27,9 +27,7 @@ def read_batches(samples: object, device: torch.device | None) -> list[Batch]:
     """Copy each batch to `device` as it arrives, since a loader may reuse its buffers."""
     is_one_batch = isinstance(samples, torch.Tensor | tuple | Mapping | numpy.ndarray)
     if not is_one_batch and (isinstance(samples, str | bytes) or not isinstance(samples, Iterable)):
-        given = (
-            "No samples were given" if samples is None else f"samples cannot be a {type(samples).__name__}"
-        )
+        given = "No samples were given" if samples is None else f"samples cannot be a {type(samples).__name__}"
         raise CastplanError(f"{given}. Pass one batch of real inputs ({_FORMS}), or a list of batches.")
 
     items: Any = [samples] if is_one_batch else samples

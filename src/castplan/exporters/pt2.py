@@ -32,9 +32,7 @@ def write_and_run(source: Source, path: Path, batches: Sequence[Batch]) -> tuple
         ) from error
 
     operators = custom_operators(program)
-    modules = sorted(
-        {module for name in operators if (module := defining_module(name)) not in (None, "__main__")}
-    )
+    modules = sorted({module for name in operators if (module := defining_module(name)) not in (None, "__main__")})
     libraries = sorted(torch.ops.loaded_libraries) if operators else []
     job: dict[str, Any] = {
         "path": str(archive),
@@ -50,9 +48,7 @@ def write_and_run(source: Source, path: Path, batches: Sequence[Batch]) -> tuple
     setup = {"operators": operators, "modules": modules, "libraries": libraries, "search_path": sys.path}
     outputs = _in_fresh_process(job, setup, path.parent)
     if outputs is None:
-        notes.append(
-            "The file was verified in this process, because a fresh one cannot import those operators."
-        )
+        notes.append("The file was verified in this process, because a fresh one cannot import those operators.")
         outputs = pt2_loader.run(**job)
     archive.replace(path)
     return outputs, notes

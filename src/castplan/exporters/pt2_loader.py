@@ -20,9 +20,7 @@ def run(path: str, batches: list[Any], seed: int, stateful: list[str]) -> list[A
     for args, kwargs in batches:
         with torch.no_grad(), torch.random.fork_rng():
             torch.manual_seed(seed)
-            outputs.append(
-                torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, module(*args, **kwargs))
-            )
+            outputs.append(torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, module(*args, **kwargs)))
             for tensor, initial in state:
                 tensor.copy_(initial)
     return outputs

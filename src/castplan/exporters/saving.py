@@ -43,12 +43,8 @@ def save(source: Source, plan: Plan, expected: Expected, path: Path, format: str
             "file, or save the plan and pass it to convert() where the model is served."
         )
     with replacing(path) as draft:
-        outputs, notes = pt2.write_and_run(
-            source, draft, [source.batch(inputs) for inputs in expected.batches]
-        )
-        error = max(
-            compare(*pair, expected.metric).error for pair in zip(expected.outputs, outputs, strict=True)
-        )
+        outputs, notes = pt2.write_and_run(source, draft, [source.batch(inputs) for inputs in expected.batches])
+        error = max(compare(*pair, expected.metric).error for pair in zip(expected.outputs, outputs, strict=True))
         if error > plan.policy.limit:
             raise ToleranceError(
                 f"{path} was not written: reloaded, its error is {figure(error)}, above the tolerance "

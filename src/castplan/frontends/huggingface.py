@@ -18,7 +18,7 @@ _GENERATED_TOKENS = 12
 
 CACHE_NOTE = "The key-value cache is off: the result holds one uncached forward pass."
 DECODER_NOTE = (
-    f"The samples had no {DECODER_INPUT}, so {_GENERATED_TOKENS} tokens of greedy FP32 generation filled "
+    f"The samples had no {DECODER_INPUT}, so up to {_GENERATED_TOKENS} tokens of greedy FP32 generation filled "
     f"them. Pass {DECODER_INPUT} when you call the result."
 )
 
@@ -63,8 +63,11 @@ def needs_decoder_inputs(model: nn.Module, batch: Batch, device: torch.device) -
 
 def with_decoder_inputs(model: nn.Module, batch: Batch, device: torch.device) -> Batch:
     """Generate greedily with plain forward passes, which every encoder-decoder model spells the same way."""
-    rows = batch.tensors()[0].shape[0]
-    tokens = torch.full((rows, 1), _start_token(model), device=device)
+    start = _special_tokens(model, "decoder_start_token_id", "bos_token_id", "pad_token_id")
+    if not start:
+        raise CastplanError(f"The model names no decoder start token. Add {DECODER_INPUT} to the samples.")
+    ends = torch.tensor(_special_tokens(model, "eos_token_id"), dtype=torch.long, device=device)
+    tokens = torch.full((batch.tensors()[0].shape[0], 1), start[0], device=device)
     encoded: dict[str, Any] = {}
     for _ in range(_GENERATED_TOKENS):
         step = batch.kwargs | encoded | {DECODER_INPUT: tokens, "return_dict": True}
@@ -73,12 +76,14 @@ def with_decoder_inputs(model: nn.Module, batch: Batch, device: torch.device) ->
         # A model with no language head has nothing to predict with.
         following = output.logits[:, -1:].argmax(-1) if "logits" in output else tokens[:, :1]
         tokens = torch.cat([tokens, following], dim=1)
+        if torch.isin(tokens[:, 1:], ends).any(dim=1).all():
+            break
     return Batch(batch.args, batch.kwargs | {DECODER_INPUT: tokens})
 
 
-def _start_token(model: nn.Module) -> int:
-    for name in ("decoder_start_token_id", "bos_token_id", "pad_token_id"):
-        for config in (getattr(model, "generation_config", None), model.config):
-            if isinstance(token := getattr(config, name, None), int):
-                return token
-    raise CastplanError(f"The model names no decoder start token. Add {DECODER_INPUT} to the samples.")
+def _special_tokens(model: nn.Module, *names: str) -> list[int]:
+    """The tokens under the first of these names that the model sets."""
+    configs = (getattr(model, "generation_config", None), model.config)
+    found = (getattr(config, name, None) for name in names for config in configs)
+    tokens: Any = next((each for each in found if each is not None), [])
+    return [tokens] if isinstance(tokens, int) else list(tokens)

@@ -98,7 +98,8 @@ class Interface:
         return Batch(tuple(values[: self.by_position]), dict(named[self.by_position :]))
 
     def size_limits(self) -> list[str]:
-        return [spell(condition, [slot.name for slot in self.slots]) for condition in self.sizes.limits()]
+        names = [slot.name for slot in self.slots]
+        return [spell(condition, names) for condition in (*self.sizes.limits(), *self.sizes.corner_limits())]
 
     def _default(self, name: str, given: Mapping[str, Any]) -> Any:
         if name not in self.defaults:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from castplan.errors import summary
 from castplan.frontends.interface import Interface
 from castplan.planning.graph import Graph
 from castplan.planning.plan import Fingerprints, Plan
@@ -31,12 +32,12 @@ class Probe:
 
 
 class OpFailure(Exception):
-    """A run raised an error, which is this one's cause."""
+    """A run raised an error. The message is that error's summary."""
 
-    def __init__(self, op: int | None, source: str) -> None:
-        super().__init__(source)
+    def __init__(self, error: Exception, op: int | None, source: str) -> None:
+        super().__init__(summary(error))
         self.op = op
-        self.source = source
+        self.source = source or "an op with no source line"
 
 
 class Program(Protocol):

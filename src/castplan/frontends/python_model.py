@@ -18,7 +18,8 @@ from castplan.frontends.interface import by_name, positional_names
 from castplan.samples import Batch
 from castplan.torch_state import seeded
 
-_LIBRARIES = tuple(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent))
+_TORCH = Path(torch.__file__).parent
+_CASTPLAN = Path(__file__).parent.parent
 
 
 def signature_of(model: nn.Module) -> inspect.Signature:
@@ -104,10 +105,12 @@ def user_line(error: BaseException) -> str:
     for frame in reversed(frames):
         is_standard = frame.filename.startswith(standard) and "-packages" not in frame.filename
         is_generated = frame.filename.startswith(("<eval_with_key>", "<frozen"))
-        if not (is_standard or is_generated or is_library_file(frame.filename)):
+        is_ours = Path(frame.filename).is_relative_to(_CASTPLAN)
+        if not (is_standard or is_generated or is_ours or is_torch_file(frame.filename)):
             return f"\n  {frame.filename}:{frame.lineno}, in {frame.name}\n    {frame.line}"
     return ""
 
 
-def is_library_file(filename: str) -> bool:
-    return any(Path(filename).is_relative_to(library) for library in _LIBRARIES)
+def is_torch_file(filename: str) -> bool:
+    """Also true of the torch on another machine, where a .pt2 file may have been made."""
+    return Path(filename).is_relative_to(_TORCH) or "-packages/torch/" in filename.replace("\\", "/")

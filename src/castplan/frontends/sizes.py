@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -15,6 +15,7 @@ Axis = tuple[int, int]  # (input, dimension)
 
 # Conditions are Python expressions in which s[1][0] is the first dimension of the second input.
 _SIZE = re.compile(r"\bs\[(\d+)\](?:\[(\d+)\])?")
+_IS_ONE = re.compile(r"s\[\d+\]\[\d+\] == 1")
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,10 @@ class Sizes:
     corners: tuple[tuple[str, ...], ...] = ()
 
     def __post_init__(self) -> None:
-        regions = (" and ".join(f"({part})" for part in region) or "True" for region in self.regions)
-        object.__setattr__(self, "_expression", " or ".join(regions))
+        vars(self)["_accept"] = _compiled(self.expression)  # it runs on every call
+
+    def __reduce__(self) -> Any:
+        return Sizes, (self.conditions, self.corners)
 
     @property
     def regions(self) -> tuple[tuple[str, ...], ...]:
@@ -33,10 +36,10 @@ class Sizes:
 
     @property
     def expression(self) -> str:
-        return self.__dict__["_expression"]
+        return " or ".join(" and ".join(f"({part})" for part in region) or "True" for region in self.regions)
 
     def accept(self, shapes: Shapes) -> bool:
-        return holds(self.expression, shapes)
+        return _passes(self._accept, shapes)  # type: ignore[attr-defined]
 
     def broken_by(self, shapes: Shapes) -> list[str]:
         """The conditions that fail, in the region that comes closest."""
@@ -46,14 +49,27 @@ class Sizes:
         """The conditions that no corner lifts."""
         return [part for part in self.conditions if all(part in corner for corner in self.corners)]
 
+    def corner_limits(self) -> Iterator[str]:
+        """What a size of 1 asks of the other sizes."""
+        for corner in self.corners:
+            ones = [part for part in corner if _IS_ONE.fullmatch(part) and part not in self.conditions]
+            fixed = {axis for part in ones for axis in axes_in(part)}
+            for part in corner:
+                if part not in self.conditions and fixed.isdisjoint(axes_in(part)):
+                    yield f"{part} if {' and '.join(ones)}"
+
 
 def shapes_of(inputs: Sequence[Any]) -> Shapes:
     return [value.shape if isinstance(value, torch.Tensor) else value for value in inputs]
 
 
 def holds(condition: str, shapes: Shapes) -> bool:
+    return _passes(_compiled(condition), shapes)
+
+
+def _passes(check: Callable[[Shapes], Any], shapes: Shapes) -> bool:
     try:
-        return bool(_compiled(condition)(shapes))
+        return bool(check(shapes))
     except ZeroDivisionError:
         return False
 
@@ -69,6 +85,4 @@ def axes_in(condition: str) -> list[Axis]:
 
 def spell(condition: str, names: Sequence[str], size: str = ".shape[{}]") -> str:
     """Write a condition with the inputs' names."""
-    return _SIZE.sub(
-        lambda found: names[int(found[1])] + (size.format(found[2]) if found[2] else ""), condition
-    )
+    return _SIZE.sub(lambda found: names[int(found[1])] + (size.format(found[2]) if found[2] else ""), condition)

@@ -29,9 +29,7 @@ class Problem:
 
 def place(problem: Problem) -> set[Variable]:
     """The variables that are low in the cheapest assignment."""
-    return {variable for part in _parts(_edges(problem)) for variable in _low_side(part)} & set(
-        problem.savings
-    )
+    return {variable for part in _parts(_edges(problem)) for variable in _low_side(part)} & set(problem.savings)
 
 
 def _edges(problem: Problem) -> list[Edge]:
@@ -64,8 +62,9 @@ def _parts(edges: list[Edge]) -> list[frozenset[Edge]]:
 def _low_side(edges: frozenset[Edge]) -> frozenset[Variable]:
     network = nx.DiGraph()
     network.add_nodes_from((LOW, HIGH))
-    for tail, head, capacity in edges:
-        network.add_edge(tail, head, **({} if capacity is None else {"capacity": capacity}))
+    uncuttable = [(tail, head) for tail, head, capacity in edges if capacity is None]
+    network.add_edges_from(uncuttable)
+    network.add_weighted_edges_from([edge for edge in edges if not network.has_edge(*edge[:2])], "capacity")
     residual = boykov_kolmogorov(network, LOW, HIGH)
     unsaturated = nx.subgraph_view(
         residual,

@@ -1,6 +1,7 @@
 """The plan's JSON format, laid out with one op a line so that it reads well in a diff."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -80,7 +81,7 @@ def decode(content: bytes) -> Plan:
 def _decode_policy(data: dict[str, Any]) -> Policy:
     _check(data, '"policy"', _POLICY)
     _check_one_of(data["dtype"], "the policy's dtype", tuple(LOW_FORMATS))
-    selectors = {name: tuple(data[name]) for name in ("keep_fp32", "force_low")}
+    selectors: dict[str, Any] = {name: tuple(data[name]) for name in ("keep_fp32", "force_low")}
     if not all(isinstance(selector, str) for group in selectors.values() for selector in group):
         raise CastplanError(f"the policy's selectors must be strings. {_RESTORE}")
     return Policy(**data | selectors)
@@ -105,7 +106,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return data
 
 
-def _check(data: Any, where: str, fields: dict[str, type]) -> None:
+def _check(data: Any, where: str, fields: Mapping[str, type]) -> None:
     if not isinstance(data, dict):
         raise CastplanError(f"{where} is not a JSON object. {_RESTORE}")
     for name in sorted(data.keys() - fields.keys()):

@@ -52,9 +52,7 @@ class Planner:
         """Packing rounds only the weights, so the activations' ranges do not matter."""
         hold = self._holds.get(op)
         return not (hold and hold.rule in ("keep_fp32", "author")) and not any(
-            misfit(
-                self.profile.peaks[operand.value], FLOAT16, role_of(self.graph.ops[op], operand), headroom=1
-            )
+            misfit(self.profile.peaks[operand.value], FLOAT16, role_of(self.graph.ops[op], operand), headroom=1)
             for operand in self.graph.ops[op].operands
             if self.graph.origin(operand.value) is Origin.WEIGHT
         )
@@ -138,9 +136,7 @@ class Planner:
 def assemble(graph: Graph, policy: Policy, fingerprints: Fingerprints, decisions: Sequence[Decision]) -> Plan:
     dtypes = root_dtypes(graph, decisions, policy.io)
     weights = {
-        graph.values[root].name: dtype
-        for root, dtype in dtypes.items()
-        if graph.values[root].origin is Origin.WEIGHT
+        graph.values[root].name: dtype for root, dtype in dtypes.items() if graph.values[root].origin is Origin.WEIGHT
     }
     return Plan(policy, fingerprints, tuple(decisions), weights)
 
@@ -149,9 +145,7 @@ def adopt(plan: Plan, graph: Graph, fingerprints: Fingerprints) -> Plan:
     """Fit a saved plan, which may have been edited by hand, to the graph at hand."""
     again = "Convert without the plan to make a new one."
     if plan.fingerprints.model != fingerprints.model:
-        raise CastplanError(
-            f"The plan was made for another model: its weights' names or shapes differ. {again}"
-        )
+        raise CastplanError(f"The plan was made for another model: its weights' names or shapes differ. {again}")
     by_key = {decision.key: decision for decision in plan.ops}
     for op in graph.ops:
         if op.key not in by_key:

@@ -31,7 +31,7 @@ def range_checks(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
     yield from _masks(graph, profile, low)
     yield from _epsilons(graph, low)
     yield from _whole_numbers(graph, profile, low)
-    yield from _paths_to_decisions(graph)
+    yield from _paths_to_decisions(graph, profile)
 
 
 def misfit(peak: float, low: LowFormat, role: Role = Role.DATA, headroom: int = HEADROOM) -> Reason | None:
@@ -49,7 +49,7 @@ def misfit(peak: float, low: LowFormat, role: Role = Role.DATA, headroom: int = 
 def _magnitudes(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
     for value, peak in profile.peaks.items():
         if reason := misfit(peak, low):
-            for op in graph.makers(value):
+            for op in _holders(graph, value):
                 yield op, reason._replace(text=f"output {reason.text}")
     for value, peak in profile.peaks.items():
         root = graph.values[value].root
@@ -79,15 +79,10 @@ def _masks(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
     seeds = [
         value
         for op in graph.ops
-        if any(constant < 0 and is_huge(constant) for constant in op.constants)
-        and (carries(op) or not op.operands)
+        if any(constant < 0 and is_huge(constant) for constant in op.constants) and (carries(op) or not op.operands)
         for value in op.results
     ]
-    seeds += [
-        value
-        for value, peak in profile.peaks.items()
-        if graph.origin(value) is Origin.WEIGHT and is_huge(peak)
-    ]
+    seeds += [value for value, peak in profile.peaks.items() if graph.origin(value) is Origin.WEIGHT and is_huge(peak)]
     reason = Reason("mask", f"may meet a mask constant that {low.name} would turn into infinity")
     for op, operand in _downstream(graph, seeds, carries):
         if rule_for(graph.ops[op]).kind is not Kind.HEAVY and role_of(graph.ops[op], operand) is Role.DATA:
@@ -117,48 +112,58 @@ def _whole_numbers(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
     def moves(op: Op) -> bool:
         return rule_for(op) is rules.MOVEMENT
 
-    reason = Reason(
-        "integers", f"handles whole numbers, and {low.name} is exact only up to {low.exact_up_to}"
-    )
-    # Zeros and ones are masks, and exact in any format.
-    seeds = [value for value in sorted(profile.whole) if profile.peaks[value] > 1]
+    reason = Reason("integers", f"handles whole numbers, and {low.name} is exact only up to {low.exact_up_to}")
+    seeds = _counts(profile)
     for index, op in enumerate(graph.ops):
         if Trait.PROMOTES_INTEGERS in op.traits:
             yield index, reason
             seeds += op.results if moves(op) else ()
+    for value in seeds:
+        if value in profile.whole and profile.peaks[value] * HEADROOM > low.exact_up_to:
+            yield from ((maker, reason) for maker in _holders(graph, value))
     for index, operand in _downstream(graph, seeds, moves):
-        inexact = operand.value in profile.whole and profile.peaks[operand.value] > low.exact_up_to
-        reader = graph.ops[index]
-        if role_of(reader, operand) is Role.DATA and (inexact or rule_for(reader).kind is not Kind.HEAVY):
+        # A heavy op mixes its inputs, so to it they are numbers like any other.
+        if role_of(graph.ops[index], operand) is Role.DATA and rule_for(graph.ops[index]).kind is not Kind.HEAVY:
             yield index, reason
 
 
-def _paths_to_decisions(graph: Graph) -> Holds:
-    """Light ops on the way to an index, an angle or a coordinate. The search judges the heavy ones."""
+def _paths_to_decisions(graph: Graph, profile: Profile) -> Holds:
+    """Ops on the way to an index, an angle or a coordinate.
+
+    The path ends at a heavy op, which is left to the search unless it multiplies positions or digits.
+    """
+    counts = set(_counts(profile))
     seen: set[int] = set()
     for end in graph.ops:
         rule = rule_for(end)
-        if rule in (rules.DECISION, rules.ANGLE) or Trait.DISCRETE in end.traits:
-            pending = [] if rule is rules.LOOKUP else [operand.value for operand in end.operands]
-        else:
-            pending = [operand.value for operand in end.operands if operand.argument in ("grid", "theta")]
-        reason = Reason("exact-path", f"feeds {plain_name(end.key.name)}, where small errors become large")
+        is_exact = rule in (rules.DECISION, rules.ANGLE)
+        pending = [operand.value for operand in end.operands if is_exact or operand.argument in ("grid", "theta")]
+        goal = "an integer" if _is(end, "to", "to_copy") else plain_name(end.key.name)
+        reason = Reason("exact-path", f"leads to {goal}, where small errors become large")
         while pending:
-            for index in graph.makers(pending.pop()):
+            for index in sorted(set(graph.makers(pending.pop())) - seen):
+                seen.add(index)
                 op = graph.ops[index]
-                if (
-                    index not in seen
-                    and rule_for(op).kind is not Kind.HEAVY
-                    and rule_for(op) is not rules.LOOKUP
-                ):
-                    seen.add(index)
-                    pending += [operand.value for operand in op.operands]
+                inputs = [operand.value for operand in op.operands]
+                if rule_for(op).kind is not Kind.HEAVY and rule_for(op) is not rules.LOOKUP:
+                    pending += inputs
+                    yield index, reason
+                elif counts.intersection(inputs):
                     yield index, reason
 
 
-def _downstream(
-    graph: Graph, seeds: Iterable[int], carries: Callable[[Op], bool]
-) -> Iterator[tuple[int, Operand]]:
+def _holders(graph: Graph, value: int) -> list[int]:
+    """The ops that must be FP32 for this value to be. What is written in later does not concern the producer."""
+    root = graph.values[value].root
+    return graph.writers[root] if value != root and root in graph.writers else graph.makers(value)
+
+
+def _counts(profile: Profile) -> list[int]:
+    """Values of whole numbers. Zeros and ones are masks, and exact in any format."""
+    return [value for value in sorted(profile.whole) if profile.peaks[value] > 1]
+
+
+def _downstream(graph: Graph, seeds: Iterable[int], carries: Callable[[Op], bool]) -> Iterator[tuple[int, Operand]]:
     """Every read of the seeds or their views, and of what the ops that `carries` accepts make of them."""
     pending = list(seeds)
     seen: set[int] = set()

@@ -108,12 +108,15 @@ def rule_named_by(name: str) -> Rule:
 
 
 def rule_for(op: Op) -> Rule:
+    """The op's name decides, unless its arguments or results make it something stricter."""
     rule = rule_named_by(op.key.name)
-    if rule.kind is Kind.FIXED and not (rule is UNKNOWN and _is_comparison(op)):
-        return rule
+    is_discrete = Trait.DISCRETE in op.traits and rule is not LOOKUP
+    if rule.kind is Kind.FIXED:
+        # Comparisons, argmax and casts to integers are known by their results.
+        return DECISION if is_discrete and not op.results and _is_plain_function(op) else rule
     if Trait.OTHER_PRECISION in op.traits or (not op.operands and rule is not FILL):
         return CONVERSION
-    if Trait.DISCRETE in op.traits and rule is not LOOKUP:
+    if is_discrete:
         return DECISION
     if Trait.REDUCES in op.traits:
         return SUM
@@ -122,8 +125,9 @@ def rule_for(op: Op) -> Rule:
     return rule
 
 
-def _is_comparison(op: Op) -> bool:
-    return op.key.name.startswith("aten::") and Trait.DISCRETE in op.traits and not op.results
+def _is_plain_function(op: Op) -> bool:
+    """Not a custom operator, and not a view of the bits."""
+    return op.key.name.startswith("aten::") and not op.writes
 
 
 def role_of(op: Op, operand: Operand) -> Role:

@@ -21,8 +21,7 @@ def select(graph: Graph, policy: Policy) -> Selection:
     forced = {op: text for text in policy.force_low for op in _lowerable_matches(graph, text)}
     for op in sorted(kept.keys() & forced.keys()):
         raise CastplanError(
-            f'keep_fp32 "{kept[op]}" and force_low "{forced[op]}" both select {graph.ops[op]}. '
-            "Narrow one of them."
+            f'keep_fp32 "{kept[op]}" and force_low "{forced[op]}" both select {graph.ops[op]}. Narrow one of them.'
         )
     return Selection(kept, forced)
 
@@ -32,9 +31,7 @@ def _lowerable_matches(graph: Graph, selector: str) -> list[int]:
     rules = {op: rule_for(graph.ops[op]) for op in matches}
     # Naming an unknown op vouches that it takes low inputs; naming a module around it does not.
     lowerable = [
-        op
-        for op in matches
-        if rules[op].kind is not Kind.FIXED or (rules[op] is UNKNOWN and "::" in selector)
+        op for op in matches if rules[op].kind is not Kind.FIXED or (rules[op] is UNKNOWN and "::" in selector)
     ]
     if not lowerable:
         raise CastplanError(
@@ -67,9 +64,7 @@ def _matches(graph: Graph, option: str, selector: str) -> list[int]:
 
 def _same_op(name: str, selector: str, plain_selector: str) -> bool:
     library = name.partition("::")[0]
-    return fnmatchcase(name, selector) or (
-        selector.startswith(f"{library}::") and plain_name(name) == plain_selector
-    )
+    return fnmatchcase(name, selector) or (selector.startswith(f"{library}::") and plain_name(name) == plain_selector)
 
 
 def _module_paths(graph: Graph, selector: str) -> set[str]:
@@ -90,6 +85,4 @@ def _hint(graph: Graph, selector: str) -> str:
     top = [path for path in paths if "." not in path]
     if ops or nested:
         return f' Did you mean "{ops[0] if ops else "*." + selector}"?'
-    return (
-        did_you_mean(selector, known + classes) or f" The top-level modules are: {', '.join(top) or 'none'}."
-    )
+    return did_you_mean(selector, known + classes) or f" The top-level modules are: {', '.join(top) or 'none'}."

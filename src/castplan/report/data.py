@@ -53,7 +53,7 @@ class Report:
         return self.weight_bytes / self.fp32_weight_bytes if self.fp32_weight_bytes else 1.0
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON data. An infinite error, which JSON cannot hold, is the string "inf"."""
+        """Plain JSON data."""
         data = asdict(self) | {"lowered_share": self.lowered_share, "weight_ratio": self.weight_ratio}
         data["fp32_ops"] = [
             {
@@ -65,7 +65,7 @@ class Report:
             }
             for op in self.fp32_ops
         ]
-        return _finite(data)
+        return as_json_data(data)
 
     def __repr__(self) -> str:
         from castplan.report.text import render
@@ -73,9 +73,10 @@ class Report:
         return render(self)
 
 
-def _finite(data: Any) -> Any:
+def as_json_data(data: Any) -> Any:
+    """An infinite error, which JSON cannot hold, becomes the string "inf"."""
     if isinstance(data, dict):
-        return {key: _finite(value) for key, value in data.items()}
+        return {key: as_json_data(value) for key, value in data.items()}
     if isinstance(data, tuple | list):
-        return [_finite(value) for value in data]
+        return [as_json_data(value) for value in data]
     return "inf" if data == math.inf else data

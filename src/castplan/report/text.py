@@ -46,9 +46,7 @@ def _facts(report: Report) -> list[tuple[str, str]]:
         share += f" ({report.packed_flops / report.heavy_flops:.1%} as packed float16 weights)"
     checked = f"{_count(report.batches, 'batch')}, metric {report.metric}, {_where(report)}"
     if report.held_out_error is not None:
-        checked += (
-            f"; {figure(report.held_out_error)} on the {report.held_out_batches} kept out of the search"
-        )
+        checked += f"; {figure(report.held_out_error)} on the {report.held_out_batches} kept out of the search"
     outputs = [
         f"{output.name} {figure(output.error)}"
         + ("" if output.top1_agreement is None else f", top-1 agrees on {output.top1_agreement:.1%}")
@@ -58,9 +56,7 @@ def _facts(report: Report) -> list[tuple[str, str]]:
         f"{name}: {speedup:.2f}x FP32" + (" (chosen)" if name == report.chosen else "")
         for name, speedup in report.speedups.items()
     ]
-    weights = (
-        f"{size(report.weight_bytes)}, {report.weight_ratio:.2f} of FP32's {size(report.fp32_weight_bytes)}"
-    )
+    weights = f"{size(report.weight_bytes)}, {report.weight_ratio:.2f} of FP32's {size(report.fp32_weight_bytes)}"
     return [
         ("Weights", weights),
         ("Heavy FLOPs", share),
@@ -87,26 +83,28 @@ def _labelled(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def _fp32_sections(decisions: Sequence[Decision]) -> list[list[str]]:
-    """Heavy ops and pins get a row each. Light ops, of which there are hundreds, get a row for each rule."""
+    """Heavy ops and pins get a row each. The rest, of which there are hundreds, get a row for each rule."""
     listed = []
     by_rule: dict[str, list[Decision]] = {}
     for decision in decisions:
-        if rule_named_by(decision.key.name).kind is Kind.HEAVY or decision.rule in _ALWAYS_LISTED:
+        if decision.rule in _ALWAYS_LISTED or (_is_heavy(decision) and decision.rule != "timing"):
             listed.append(decision)
         else:
             by_rule.setdefault(decision.rule, []).append(decision)
 
-    listed.sort(key=lambda decision: rule_named_by(decision.key.name).kind is not Kind.HEAVY)
+    listed.sort(key=lambda decision: not _is_heavy(decision))
     rows = table([_row(decision) for decision in listed[:_MOST_ROWS]])
     if len(listed) > _MOST_ROWS:
         rows.append(f"  and {len(listed) - _MOST_ROWS} more; the saved plan lists them all")
-    groups = table(
-        [(f"{len(group):>4}", rule, *_row(group[0])) for rule, group in by_rule.items()], indent=""
-    )
+    groups = table([(f"{len(group):>4}", rule, *_row(group[0])) for rule, group in by_rule.items()], indent="")
     return [
         ["Heavy ops and pins in FP32", *rows] if rows else [],
         ["Other FP32 ops: how many, the rule, and the first of each", *groups] if groups else [],
     ]
+
+
+def _is_heavy(decision: Decision) -> bool:
+    return rule_named_by(decision.key.name).kind is Kind.HEAVY
 
 
 def _row(decision: Decision) -> tuple[str, ...]:

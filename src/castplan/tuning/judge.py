@@ -34,15 +34,11 @@ class Judge:
         self.slow_kernels = slow_kernels
         self._metric = metric
 
-    def worst(
-        self, plan: Plan, batches: Iterable[int], emulate: bool, stop_above: float = math.inf
-    ) -> Comparison:
+    def worst(self, plan: Plan, batches: Iterable[int], emulate: bool, stop_above: float = math.inf) -> Comparison:
         run = self.observed.program.runner(plan, emulate)
         worst = None
         for number in batches:
-            comparison = compare(
-                self.observed.reference(number), run(self.observed.batches[number]), self._metric
-            )
+            comparison = compare(self.observed.reference(number), run(self.observed.batches[number]), self._metric)
             worst = comparison if worst is None or comparison.error > worst.error else worst
             if worst.error > stop_above:
                 break
@@ -54,9 +50,7 @@ class Judge:
         runs = {emulate: self.observed.program.runner(plan, emulate) for emulate in (False, True)}
         comparisons = []
         for number, inputs in enumerate(self.observed.batches):
-            comparisons.append(
-                compare(self.observed.reference(number), runs[number not in real](inputs), self._metric)
-            )
+            comparisons.append(compare(self.observed.reference(number), runs[number not in real](inputs), self._metric))
             advance()
         return Verdict(comparisons, real)
 

@@ -38,9 +38,7 @@ class KernelTimer(RangeProbe):
         super().on_op(op, call)
         if rule_for(self._program.graph.ops[op]).kind is not Kind.HEAVY:
             return
-        arguments = tuple(
-            getattr(leaf, "shape", leaf) for leaf in pytree.tree_leaves((call.args, call.kwargs))
-        )
+        arguments = tuple(getattr(leaf, "shape", leaf) for leaf in pytree.tree_leaves((call.args, call.kwargs)))
         signature = call.function, op in self._packable, arguments
         if signature not in self._timed:
             self._timed[signature] = self._time(op, call)

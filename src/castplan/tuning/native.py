@@ -1,5 +1,6 @@
 """The `native` target: the fastest plan on this device that holds the tolerance."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -39,9 +40,7 @@ def tune_native(policy: Policy, judge: Judge, progress: Progress) -> Tuned:
     chosen, speedups = _BASELINE, {}
     if len(candidates) > 1:
         with progress.stage("Timing the whole model"):
-            speedups = _speedups(
-                observed.program, {name: each.plan for name, each in candidates.items()}, typical
-            )
+            speedups = _speedups(observed.program, {name: each.plan for name, each in candidates.items()}, typical)
         for name, speedup in speedups.items():
             is_pinned = any(decision.rule == "measured" for decision in candidates[name].plan.ops)
             gain = _GAIN_IF_PINNED if is_pinned and chosen != _BASELINE else _GAIN
@@ -74,14 +73,10 @@ class _Candidates:
         forces = bool(self._policy.force_low)
         found[_BASELINE] = tune(self._planner(self._dtypes[0], self._no_gain()), self._judge, self._progress)
 
-        packed = {
-            op for op, times in self._seconds.items() if times.get(PACKED, math.inf) * _GAIN < times[FP32]
-        }
+        packed = {op for op, times in self._seconds.items() if times.get(PACKED, math.inf) * _GAIN < times[FP32]}
         if packed:
             planner = self._planner(FLOAT16.name, self._costs(None, packed))
-            tuned = tune(
-                planner, self._judge, self._progress, lambda pins: planner.plan(pins, packed - pins.keys())
-            )
+            tuned = tune(planner, self._judge, self._progress, lambda pins: planner.plan(pins, packed - pins.keys()))
             packed = {op for op, decision in enumerate(tuned.plan.ops) if decision.kernel == PACKED}
             if packed:
                 found["packed float16 weights"] = tuned
@@ -91,14 +86,13 @@ class _Candidates:
             build = partial(planner.plan, packed=packed)
             if not self._has_low_kernels(build({})):
                 continue
-            try:
+            # force_low holds the tolerance in the first dtype, or the baseline would have failed.
+            with contextlib.suppress(ToleranceError):
                 tuned = tune(planner, self._judge, self._progress, build, _SEARCH_SECONDS)
-            except ToleranceError:  # force_low, which holds in the first dtype, may not in this one
-                tuned = None
-            if tuned and self._has_low_kernels(tuned.plan):
-                found[f"{dtype} kernels"] = tuned
-            else:
-                notes.append(f"{dtype} kernels are faster here, but none of them holds the tolerance.")
+                if self._has_low_kernels(tuned.plan):
+                    found[f"{dtype} kernels"] = tuned
+                    continue
+            notes.append(f"{dtype} kernels are faster here, but none of them holds the tolerance.")
         if len(found) == 1 and not notes and not forces:
             notes.append(self._why_no_gain())
         return found, notes
@@ -106,15 +100,11 @@ class _Candidates:
     def _planner(self, dtype: str, costs: Costs | None) -> Planner:
         observed, program = self._judge.observed, self._program
         policy = replace(self._policy, dtype=dtype)
-        return Planner(
-            program.graph, observed.profile, policy, program.fingerprints, costs or self._no_gain()
-        )
+        return Planner(program.graph, observed.profile, policy, program.fingerprints, costs or self._no_gain())
 
     def _no_gain(self) -> Costs:
         graph = self._program.graph
-        verdicts = dict.fromkeys(
-            range(len(graph.ops)), "lowering it does not make the model faster on this device"
-        )
+        verdicts = dict.fromkeys(range(len(graph.ops)), "lowering it does not make the model faster on this device")
         casts = dict.fromkeys(range(len(graph.values)), 1)
         return Costs(casts, {}, dict.fromkeys(graph.aliases, 0), verdicts=verdicts)
 

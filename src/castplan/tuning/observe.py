@@ -4,11 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 
-from castplan.errors import CastplanError, summary
+from castplan.errors import CastplanError
 from castplan.frontends.program import Call, Inputs, OpFailure, Probe, Program
 from castplan.metrics import named_outputs
 from castplan.planning.graph import Graph, Origin, Profile
@@ -47,7 +48,7 @@ class Observed:
         records = probe.records()
         self.facts = [
             BatchFacts(after[0] - before[0], after[1] - before[1], records[number])
-            for number, (before, after) in enumerate(zip(totals, totals[1:], strict=False))
+            for number, (before, after) in enumerate(pairwise(totals))
         ]
 
     def reference(self, number: int) -> Any:
@@ -60,8 +61,8 @@ class Observed:
             outputs = self.program.run_fp32(self.batches[number], probe)
         except OpFailure as failure:
             raise CastplanError(
-                f"The FP32 model itself fails on batch {number + 1}, at {failure.source or 'an op'} "
-                f"({summary(failure.__cause__ or failure)}). Check that batch's shapes and values."
+                f"The FP32 model itself fails on batch {number + 1}, at {failure.source} "
+                f"({failure}). Check that batch's shapes and values."
             ) from failure.__cause__
         for name, leaf in named_outputs(outputs):
             if isinstance(leaf, torch.Tensor) and leaf.isnan().any():
@@ -108,9 +109,7 @@ class RangeProbe(Probe):
 
     def profile(self) -> Profile:
         peaks = {value: peak for value, (peak, _) in sorted(self._peaks.items())}
-        return Profile(
-            peaks, frozenset(peaks.keys() - self._fractional), dict(self._elements), dict(self.flops)
-        )
+        return Profile(peaks, frozenset(peaks.keys() - self._fractional), dict(self._elements), dict(self.flops))
 
     def records(self) -> Counter[int]:
         computed = (value for value in self._peaks if self._graph.origin(value) is not Origin.WEIGHT)

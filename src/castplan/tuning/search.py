@@ -10,9 +10,7 @@ from collections.abc import Callable, Sequence
 Trial = Callable[[frozenset[int]], float]  # the error with these ops pinned
 
 
-def fewest_pins(
-    trial: Trial, groups: Sequence[Sequence[int]], aim: float, budget: int
-) -> dict[int, float | None]:
+def fewest_pins(trial: Trial, groups: Sequence[Sequence[int]], aim: float, budget: int) -> dict[int, float | None]:
     """`groups` holds the candidates, those most worth lowering first. Each gets an equal part of the budget.
 
     Returns each pin with the error that dropping it alone gives, or None if the trials ran out before that.
@@ -40,9 +38,7 @@ def fewest_pins(
 
     # Errors can cancel, so a pin that was needed may not be once others are gone.
     while trials < budget:
-        stale = (
-            op for group in groups for op in group if op in pins and evidence.get(op, (None,))[0] != pins
-        )
+        stale = (op for group in groups for op in group if op in pins and evidence.get(op, (None,))[0] != pins)
         if (op := next(stale, None)) is None:
             break
         release([op])

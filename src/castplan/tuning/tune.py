@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from castplan.errors import CastplanError, ToleranceError, figure, summary
+from castplan.errors import CastplanError, ToleranceError, figure
 from castplan.frontends.program import OpFailure
 from castplan.metrics import Comparison
 from castplan.planning.plan import Plan
@@ -34,9 +34,7 @@ class Tuned:
     chosen: str | None = None
 
 
-def tune(
-    planner: Planner, judge: Judge, progress: Progress, build: Build | None = None, seconds: float = 60
-) -> Tuned:
+def tune(planner: Planner, judge: Judge, progress: Progress, build: Build | None = None, seconds: float = 60) -> Tuned:
     """`seconds` is turned into a number of trials without a clock, so that the result is reproducible."""
     search = _Search(planner, judge, progress, build or planner.plan, seconds)
     limit, count = planner.policy.limit, len(judge.observed.batches)
@@ -68,9 +66,7 @@ def verify(plan: Plan, judge: Judge, progress: Progress) -> Verdict:
 
 
 class _Search:
-    def __init__(
-        self, planner: Planner, judge: Judge, progress: Progress, build: Build, seconds: float
-    ) -> None:
+    def __init__(self, planner: Planner, judge: Judge, progress: Progress, build: Build, seconds: float) -> None:
         self._planner, self._judge, self._progress, self._build = planner, judge, progress, build
         self._seconds = seconds
         self._broken: dict[int, Reason] = {}
@@ -111,25 +107,22 @@ class _Search:
 
     def note_broken(self, failure: OpFailure) -> None:
         """Keep an op in FP32 if its low kernel is missing or refuses these arguments."""
-        cause = summary(failure.__cause__ or failure)
         if failure.op is None or failure.op in self._broken:
             raise CastplanError(
-                f"The converted graph fails at {failure.source or 'an op'} ({cause}). Name the layers around "
+                f"The converted graph fails at {failure.source} ({failure}). Name the layers around "
                 "that line in keep_fp32."
             ) from failure.__cause__
         if failure.op in self._planner.forced:
             raise CastplanError(
                 f"force_low selects {self._planner.graph.ops[failure.op]}, which fails in "
-                f"{self._planner.policy.dtype} ({cause}). Narrow the selector."
+                f"{self._planner.policy.dtype} ({failure}). Narrow the selector."
             ) from failure.__cause__
-        self._broken[failure.op] = Reason("no-kernel", f"fails in {self._planner.policy.dtype} ({cause})")
+        self._broken[failure.op] = Reason("no-kernel", f"fails in {self._planner.policy.dtype} ({failure})")
 
     def _plan(self, pins: Mapping[int, float | None]) -> Plan:
         return self._build({op: self._reason(error) for op, error in pins.items()} | self._broken)
 
-    def _measure(
-        self, pins: frozenset[int], stop_above: float = math.inf, plan: Plan | None = None
-    ) -> Comparison:
+    def _measure(self, pins: frozenset[int], stop_above: float = math.inf, plan: Plan | None = None) -> Comparison:
         while True:
             try:
                 return self._judge.worst(
@@ -143,15 +136,9 @@ class _Search:
         """The ops that a pin would change: those that hold the work and the weights, then the rest."""
         graph, flops = self._planner.graph, self._planner.profile.flops
         before = self._plan({}).ops
-        lowered = [
-            op for op, decision in enumerate(before) if decision.lowered and op not in self._planner.forced
-        ]
+        lowered = [op for op, decision in enumerate(before) if decision.lowered and op not in self._planner.forced]
         after = self._plan(dict.fromkeys(lowered)).ops
-        changed = [
-            op
-            for op in lowered
-            if (before[op].dtype, before[op].kernel) != (after[op].dtype, after[op].kernel)
-        ]
+        changed = [op for op in lowered if (before[op].dtype, before[op].kernel) != (after[op].dtype, after[op].kernel)]
         rules = {op: rule_for(graph.ops[op]) for op in changed}
         heavy = [op for op in changed if rules[op].kind is Kind.HEAVY or rules[op] is LOOKUP]
         return [sorted(heavy, key=lambda op: -flops.get(op, 0)), [op for op in changed if op not in heavy]]
@@ -160,9 +147,7 @@ class _Search:
         """From rough costs on two cores: the FLOPs, the elements cast and the Python work for each op."""
         observed, ops = self._judge.observed, len(self._planner.graph.ops)
         elements = sum(observed.profile.elements.values()) / len(observed.batches)
-        runs = sum(
-            observed.facts[number].flops / 1e11 + elements / 2e9 + ops * 1e-4 for number in self.batches
-        )
+        runs = sum(observed.facts[number].flops / 1e11 + elements / 2e9 + ops * 1e-4 for number in self.batches)
         return int(min(max(self._seconds / (runs + ops * 3e-4), _FEWEST_TRIALS), _MOST_TRIALS))
 
     def _reason(self, error: float | None) -> Reason:

@@ -38,10 +38,7 @@ def interface_of(program: ExportedProgram, signature: inspect.Signature | None) 
     return Interface(
         signature,
         positional,
-        {
-            name: None if isinstance(each, int) else pytree.tree_structure(each)
-            for name, each in arguments.items()
-        },
+        {name: None if isinstance(each, int) else pytree.tree_structure(each) for name, each in arguments.items()},
         by_position=len(args),
         defaults={name: p.default for name, p in signature.parameters.items() if p.default is not p.empty},
         slots=tuple(_slot(names[position], example_of(node)) for position, node in enumerate(placeholders)),
@@ -71,16 +68,10 @@ def _slot(name: str, example: Any) -> Slot:
 def _conditions(
     program: ExportedProgram, placeholders: Sequence[fx.Node], arguments: dict[str, Any]
 ) -> tuple[str, ...]:
-    sized = [
-        i for i, node in enumerate(placeholders) if isinstance(example_of(node), torch.Tensor | torch.SymInt)
-    ]
-    conditions = [
-        _translate(guard, sized) for guard in shape_guards(program, [placeholders[i] for i in sized])
-    ]
+    sized = [i for i, node in enumerate(placeholders) if isinstance(example_of(node), torch.Tensor | torch.SymInt)]
+    conditions = [_translate(guard, sized) for guard in shape_guards(program, [placeholders[i] for i in sized])]
     # Strides do not matter, since every view in the cleaned graph may copy.
-    recorded = [
-        guard for guard in recorded_guards(program) if not re.search(r"\.(stride|storage_offset)\(", guard)
-    ]
+    recorded = [guard for guard in recorded_guards(program) if not re.search(r"\.(stride|storage_offset)\(", guard)]
     conditions += [_translate(guard, _ByName(arguments)) for guard in recorded]
     return tuple(dict.fromkeys(conditions))
 
@@ -109,6 +100,7 @@ def _translate(guard: str, sources: Any) -> str:
     for name, builtin in _SYMPY_NAMES.items():
         guard = guard.replace(name, builtin)
     condition = _GUARD_SOURCE.sub(size, guard)
+    condition = re.sub(r"^(s[\[\]\d]+) == min\((\d+), \1\)$", r"\1 <= \2", condition)  # left by a slice
     sides = re.fullmatch(r"(s[\[\]\d]+) == (s[\[\]\d]+)", condition)
     return " == ".join(sorted(sides.groups())) if sides else condition
 

@@ -33,7 +33,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Captured:
     program: CapturedProgram
-    batches: list[Inputs]
+    batches: Sequence[Inputs]
     example: Inputs  # has the sizes that the graph was traced with
 
 
@@ -48,9 +48,7 @@ def capture(model: object, samples: object, dynamic_shapes: Any) -> Captured:
             )
         return _from_program(model, samples)
     if isinstance(model, torch.jit.ScriptModule):
-        raise CastplanError(
-            "TorchScript modules cannot be converted. Pass the nn.Module that it was made from."
-        )
+        raise CastplanError("TorchScript modules cannot be converted. Pass the nn.Module that it was made from.")
     if not isinstance(model, nn.Module):
         raise CastplanError(
             f"model must be an nn.Module, an ExportedProgram or the path of a .pt2 file, not {type(model).__name__}."
@@ -60,9 +58,7 @@ def capture(model: object, samples: object, dynamic_shapes: Any) -> Captured:
     if had_cache:
         program = captured.program
         program.notes.insert(0, huggingface.CACHE_NOTE)
-        program.interface = replace(
-            program.interface, defaults={**program.interface.defaults, "use_cache": False}
-        )
+        program.interface = replace(program.interface, defaults={**program.interface.defaults, "use_cache": False})
     return captured
 
 
@@ -70,9 +66,7 @@ def load(path: Path) -> ExportedProgram:
     if not path.is_file():
         raise CastplanError(f"There is no model file {path}. Check the path.")
     if not zipfile.is_zipfile(path):
-        raise CastplanError(
-            f"{path} is truncated or is not a .pt2 file. Write it again with torch.export.save."
-        )
+        raise CastplanError(f"{path} is truncated or is not a .pt2 file. Write it again with torch.export.save.")
     try:
         return load_program(path)
     except Exception as error:
@@ -101,12 +95,11 @@ def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any) -> Capt
     if fills_decoder:
         batches = _each(batches, lambda batch: huggingface.with_decoder_inputs(model, batch, device))
 
-    program, example = _capture_widely(
-        model, min(batches, key=lambda b: _ones(b.tensors())), device, dynamic_shapes
-    )
+    program, example = _capture_widely(model, min(batches, key=lambda b: _ones(b.tensors())), device, dynamic_shapes)
+    inputs = _each(batches, lambda batch: program.interface.flatten(*batch), program.notes)
     if fills_decoder:
         program.notes.append(huggingface.DECODER_NOTE)
-    return Captured(program, _each(batches, lambda batch: program.interface.flatten(*batch)), example)
+    return Captured(program, inputs, example)
 
 
 def _capture_widely(
@@ -122,21 +115,19 @@ def _capture_widely(
     batch_of = first.interface.batch_of
 
     def eager(inputs: Inputs) -> Any:
-        return run_eagerly(
-            model, batch_of(inputs), device, [weight.tensor for weight in first.written_weights]
-        )
+        return run_eagerly(model, batch_of(inputs), device, [weight.tensor for weight in first.written_weights])
 
     def difference(program: CapturedProgram, inputs: Inputs) -> float:
         # NaN from the model has an error of its own, later.
-        pair = pytree.tree_map_only(torch.Tensor, _without_nan, (eager(inputs), program.run_fp32(inputs)))
-        return compare(*pair, "l2").error
+        expected, actual = pytree.tree_map_only(torch.Tensor, _without_nan, (eager(inputs), program.run_fp32(inputs)))
+        return compare(expected, actual, "l2").error
 
     example = first.interface.gather(*batch)
     try:
         error = difference(first, example)
     except OpFailure as failure:
         raise CastplanError(
-            f"The model runs, but its captured graph fails at {failure.source}: {summary(failure.__cause__ or failure)}. "
+            f"The model runs, but its captured graph fails at {failure.source}: {failure}. "
             "If that is a custom operator, check that its fake kernel gives the real shapes and dtypes."
         ) from failure
     if error > _SAME:
@@ -152,9 +143,7 @@ def _capture_widely(
         runs=lambda inputs: _succeeds(lambda: eager(inputs) is not None),
         agrees=lambda program, inputs: _succeeds(lambda: difference(program, inputs) <= _SAME),
     )
-    program, example = (
-        size_one.widened(first, example, python) if dynamic_shapes is None else (first, example)
-    )
+    program, example = size_one.widened(first, example, python) if dynamic_shapes is None else (first, example)
     size_one.admit_size_one(program, example, python)
     return program, example
 
@@ -170,13 +159,13 @@ def _succeeds(check: Callable[[], bool]) -> bool:
         return False
 
 
-def _each(batches: Sequence[Batch], step: Callable[[Batch], T]) -> list[T]:
+def _each(batches: Sequence[Batch], step: Callable[[Batch], T], notes: Sequence[str] = ()) -> list[T]:
     results = []
     for number, batch in enumerate(batches, 1):
         try:
             results.append(step(batch))
         except CastplanError as error:
-            raise CastplanError(f"Batch {number} does not fit. {error}") from error.__cause__
+            raise CastplanError(" ".join([f"Batch {number} does not fit. {error}", *notes])) from error.__cause__
     return results
 
 

@@ -95,17 +95,13 @@ def _copy(
             _refuse_training(node)
             known[node] = _call(node, graph, known, autocast_off)
         elif node.op == "call_module":
-            raise CastplanError(
-                f"The program calls the module {node.target}. Export it again, without unflattening."
-            )
+            raise CastplanError(f"The program calls the module {node.target}. Export it again, without unflattening.")
     return fx.map_arg(source.graph.output_node().args[0], known.__getitem__)
 
 
 def _attribute(source: fx.GraphModule, node: fx.Node, graph: fx.Graph, autocast_off: bool) -> fx.Node:
     value = attrgetter(str(node.target))(source)
-    if any(name_of(user) in (nodes.COND, nodes.WHILE_LOOP) for user in node.users) and hasattr(
-        value, "graph"
-    ):
+    if any(name_of(user) in (nodes.COND, nodes.WHILE_LOOP) for user in node.users) and hasattr(value, "graph"):
         branch = fx.Graph()
         placeholders = value.graph.find_nodes(op="placeholder")
         inputs = [_placeholder(branch, f"input_{i}", example_of(each)) for i, each in enumerate(placeholders)]

@@ -38,12 +38,8 @@ def describe(
         builder.add_root(node, name, Origin.INPUT)
     outputs = tuple(value for value in builder.walk(cleaned.graph) if value is not None)
     seen = {path: (cls,) for path, cls in builder.running.items()}
-    owners = {
-        owner: () for weight in cleaned.weights.values() for name in weight.names for owner in _owners(name)
-    }
-    return Graph(
-        tuple(builder.values), tuple(builder.ops), outputs, {**owners, **seen, **classes}
-    ), builder.index
+    owners = {owner: () for weight in cleaned.weights.values() for name in weight.names for owner in _owners(name)}
+    return Graph(tuple(builder.values), tuple(builder.ops), outputs, {**owners, **seen, **classes}), builder.index
 
 
 def walk_all(graph: fx.Graph) -> Iterator[fx.Node]:
@@ -58,17 +54,13 @@ class _Builder:
         self.values: list[Value] = []
         self.ops: list[Op] = []
         self.index = Index()
-        self.running = {
-            path: cls for node in walk_all(cleaned.graph) for path, cls in nodes.module_stack(node).items()
-        }
+        self.running = {path: cls for node in walk_all(cleaned.graph) for path, cls in nodes.module_stack(node).items()}
         self._weight_names = {weight.names[0]: weight.names for weight in cleaned.weights.values()}
         self._ordinals: Counter[tuple[str, str]] = Counter()
 
     def add_root(self, node: fx.Node, name: str, origin: Origin = Origin.COMPUTED) -> None:
         if is_fp32(node):
-            self.index.values[node] = self._new_value(
-                name, origin, None, node.meta.get(nodes.ASKED_FP32, False)
-            )
+            self.index.values[node] = self._new_value(name, origin, None, node.meta.get(nodes.ASKED_FP32, False))
 
     def walk(self, graph: fx.Graph) -> list[int | None]:
         """Describe the nodes, and return the value of each output that is an FP32 tensor."""
@@ -86,9 +78,7 @@ class _Builder:
             elif name_of(node) and name_of(node) not in _SHAPE_QUERIES:
                 self._op(node)
         outputs = graph.output_node().args[0]
-        return [
-            self._value_of(output) for output in (outputs if isinstance(outputs, tuple | list) else [outputs])
-        ]
+        return [self._value_of(output) for output in (outputs if isinstance(outputs, tuple | list) else [outputs])]
 
     def _value_of(self, argument: Any) -> int | None:
         return self.index.values.get(argument) if isinstance(argument, fx.Node) else None
@@ -100,9 +90,7 @@ class _Builder:
     def _views(self, node: fx.Node, base: int) -> None:
         asked = self.values[base].asked_fp32 or node.meta.get(nodes.ASKED_FP32, False)
         for result in filter(is_fp32, _results(node)):
-            self.index.values[result] = self._new_value(
-                result.name, Origin.COMPUTED, self.values[base].root, asked
-            )
+            self.index.values[result] = self._new_value(result.name, Origin.COMPUTED, self.values[base].root, asked)
 
     def _op(self, node: fx.Node) -> None:
         is_fill = rule_named_by(name_of(node)) is FILL  # takes only a shape from its tensor argument
@@ -116,9 +104,7 @@ class _Builder:
         if not operands and not makes_fp32:
             return
 
-        written = [
-            self.index.values[target] for target in nodes.written_by(node) if target in self.index.values
-        ]
+        written = [self.index.values[target] for target in nodes.written_by(node) if target in self.index.values]
         if written and schema_of(node):
             aliased = any(result.alias_info is not None for result in schema_of(node).returns)
             if aliased:
@@ -138,12 +124,8 @@ class _Builder:
         stack = list(nodes.module_stack(node))
         # Inside cond and while_loop, and for a layer used functionally, only the weights tell the module.
         roots = (self.values[self.values[operand.value].root] for operand in operands)
-        weights = [
-            name for root in roots if root.origin is Origin.WEIGHT for name in self._weight_names[root.name]
-        ]
-        owners = [
-            owner for name in weights if (owner := name.rpartition(".")[0]) not in self.running or not stack
-        ]
+        weights = [name for root in roots if root.origin is Origin.WEIGHT for name in self._weight_names[root.name]]
+        owners = [owner for name in weights if (owner := name.rpartition(".")[0]) not in self.running or not stack]
         module = stack[-1] if stack else next(iter(owners), "")
         modules = frozenset(prefix for path in (module, *stack, *owners) for prefix in _owners(f"{path}."))
 
@@ -189,9 +171,7 @@ class _Builder:
         self._join(node, [initial, self._enter(body, inner)], joined)
 
     def _joined_values(self, node: fx.Node, side: list[int | None]) -> list[int | None]:
-        return [
-            None if value is None else self._new_value(node.name, Origin.COMPUTED, None) for value in side
-        ]
+        return [None if value is None else self._new_value(node.name, Origin.COMPUTED, None) for value in side]
 
     def _join(self, node: fx.Node, sides: list[list[int | None]], joined: list[int | None]) -> None:
         self.index.joins[node] = {}
@@ -217,9 +197,7 @@ def _owners(name: str) -> list[str]:
 def _results(node: fx.Node) -> list[fx.Node]:
     """The nodes that hold this node's results: itself, or its getitems."""
     return (
-        [user for user in node.users if nodes.is_item(user)]
-        if isinstance(example_of(node), tuple | list)
-        else [node]
+        [user for user in node.users if nodes.is_item(user)] if isinstance(example_of(node), tuple | list) else [node]
     )
 
 
@@ -247,9 +225,7 @@ def _constants(node: fx.Node) -> tuple[float, ...]:
 
 
 def _traits(node: fx.Node, is_fill: bool) -> Trait:
-    numeric = {
-        name: given for name, given in _numeric_arguments(node).items() if not (is_fill and name == "self")
-    }
+    numeric = {name: given for name, given in _numeric_arguments(node).items() if not (is_fill and name == "self")}
     inputs = [example_of(source) for source in nodes_in(list(numeric.values()))]
     outputs = [example_of(result) for result in _results(node)]
     given, name = arguments_of(node), plain_name(name_of(node))
@@ -257,9 +233,7 @@ def _traits(node: fx.Node, is_fill: bool) -> Trait:
     traits = Trait.NONE
     if any(map(_is_other_precision, inputs + outputs)):
         traits |= Trait.OTHER_PRECISION
-    if any(
-        isinstance(each, _SYMBOLIC) or (_is_discrete(each) and each.dtype != torch.bool) for each in inputs
-    ):
+    if any(isinstance(each, _SYMBOLIC) or (_is_discrete(each) and each.dtype != torch.bool) for each in inputs):
         traits |= Trait.PROMOTES_INTEGERS
     if any(map(_is_discrete, outputs)) or given.get("rounding_mode"):
         traits |= Trait.DISCRETE

@@ -16,9 +16,7 @@ _LOW = (torch.float16, torch.bfloat16)
 
 
 class Executor(fx.Interpreter):
-    def __init__(
-        self, graph: fx.Graph, index: Index | None = None, probe: Probe | None = None, emulate: bool = False
-    ):
+    def __init__(self, graph: fx.Graph, index: Index | None = None, probe: Probe | None = None, emulate: bool = False):
         super().__init__(nn.Module(), graph=graph)
         self.extra_traceback = False
         self._index, self._probe, self._emulate = index or Index(), probe, emulate
@@ -52,15 +50,11 @@ class Executor(fx.Interpreter):
         except OpFailure:
             raise
         except Exception as error:
-            raise OpFailure(node.meta.get(nodes.OP), nodes.source_of(node)) from error
+            raise OpFailure(error, node.meta.get(nodes.OP), nodes.source_of(node)) from error
         if rule is FILL and "empty" in plain_name(name):
             result.zero_()  # whatever was in that memory must not reach the plan
         if self._probe:
-            ops = (
-                [self._index.ops[node]]
-                if node in self._index.ops
-                else self._index.joins.get(node, {}).values()
-            )
+            ops = [self._index.ops[node]] if node in self._index.ops else self._index.joins.get(node, {}).values()
             for op in ops:
                 self._probe.on_op(op, Call(function, args, kwargs, result))
         return result

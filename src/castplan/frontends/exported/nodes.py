@@ -11,7 +11,7 @@ from torch import fx
 
 from castplan._compat import pytree
 from castplan.frontends.exported._compat import HigherOrderOperator, schema_of
-from castplan.frontends.python_model import is_library_file
+from castplan.frontends.python_model import is_torch_file
 
 # Keys that castplan adds to a node's meta.
 ATTRIBUTE = "castplan_attribute"  # what a get_attr node stands for: a nested fx.Graph, or any object
@@ -36,9 +36,7 @@ def arguments_of(node: fx.Node) -> dict[str, Any]:
     return dict(zip(_argument_names(node), node.args, strict=False)) | dict(node.kwargs)
 
 
-def map_arguments(
-    node: fx.Node, change: Callable[[fx.Node, str], Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def map_arguments(node: fx.Node, change: Callable[[fx.Node, str], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The node's args and kwargs, with `change(input, argument name)` in place of each input node."""
 
     def changed(name: str, argument: Any) -> Any:
@@ -50,11 +48,7 @@ def map_arguments(
 
 def _argument_names(node: fx.Node) -> list[str]:
     schema = schema_of(node)
-    return (
-        [argument.name for argument in schema.arguments]
-        if schema
-        else [str(i) for i in range(len(node.args))]
-    )
+    return [argument.name for argument in schema.arguments] if schema else [str(i) for i in range(len(node.args))]
 
 
 def nodes_in(argument: Any) -> list[fx.Node]:
@@ -89,9 +83,7 @@ def shares_memory(node: fx.Node) -> bool:
     if is_item(node):
         return shares_memory(first_input(node))
     schema = schema_of(node)
-    if (
-        schema is None or not schema.returns or schema.name == "aten::to"
-    ):  # casts that change nothing are gone
+    if schema is None or not schema.returns or schema.name == "aten::to":  # casts that change nothing are gone
         return False
     return schema.returns[0].alias_info is not None and "out" not in node.kwargs
 
@@ -140,7 +132,7 @@ def module_stack(node: fx.Node) -> dict[str, str]:
 def source_of(node: fx.Node) -> str:
     """`file.py:12`: the innermost line that is not torch's own, if there is one."""
     frames = re.findall(r'File "([^"<][^"]*)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not is_library_file(frame[0]) and "/torch/nn/" not in frame[0]]
+    own = [frame for frame in frames if not is_torch_file(frame[0])]
     if not frames:
         return ""
     filename, line = (own or frames)[-1]

@@ -39,9 +39,7 @@ class Source:
         """The arguments with which a saved file is called."""
         interface = self.module._interface
         admitted = interface.gather(*interface.batch_of(inputs))
-        return (
-            self._plain_interface().batch_of(admitted).map(lambda tensor: tensor.to(self.device, copy=True))
-        )
+        return self._plain_interface().batch_of(admitted).map(lambda tensor: tensor.to(self.device, copy=True))
 
     def exported(self) -> ExportedProgram:
         interface = self._plain_interface()
@@ -49,9 +47,7 @@ class Source:
         for size_one_is_free in (True, False):
             try:
                 with tracing(size_one_is_free):
-                    program = torch.export.export(
-                        twin, *batch, dynamic_shapes=free_sizes(twin, batch), strict=False
-                    )
+                    program = torch.export.export(twin, *batch, dynamic_shapes=free_sizes(twin, batch), strict=False)
             except Exception as error:
                 failure = error
                 continue
@@ -67,9 +63,7 @@ class Source:
         """Says which of the model's own container classes become plain ones."""
         interface = self.module._interface
         args, kwargs = interface.batch_of(self.example)
-        trees = dict(zip(interface.arguments, (*args, *kwargs.values()), strict=True)) | {
-            "The output": self.outputs
-        }
+        trees = dict(zip(interface.arguments, (*args, *kwargs.values()), strict=True)) | {"The output": self.outputs}
         notes = []
         for name, tree in trees.items():
             plain = _plain(tree)
@@ -77,7 +71,8 @@ class Source:
                 paths = zip(leaves_with_paths(plain), leaves_with_paths(tree), strict=True)
                 leaves = (_renamed(pytree.keystr(new), pytree.keystr(old)) for (new, _), (old, _) in paths)
                 notes.append(
-                    f"{name} ({type(tree).__name__}) is a plain {type(plain).__name__} in the file: {', '.join(leaves)}."
+                    f"{name} ({type(tree).__name__}) is a plain {type(plain).__name__} in the file: "
+                    f"{', '.join(leaves)}."
                 )
         return notes
 
@@ -90,9 +85,7 @@ class Source:
             interface,
             signature=inspect.Signature([inspect.Parameter(name, kind) for name in interface.arguments]),
             positional=tuple(interface.arguments),
-            arguments={
-                name: nested and pytree.tree_structure(_plain(tree)) for (name, nested), tree in trees
-            },
+            arguments={name: nested and pytree.tree_structure(_plain(tree)) for (name, nested), tree in trees},
             sizes=Sizes(),
             output_structure=pytree.tree_structure(_plain(self.outputs)),
         )
@@ -108,9 +101,7 @@ class Source:
 
 def custom_operators(program: ExportedProgram) -> list[str]:
     """The operators that must be registered before the program can be loaded."""
-    graphs = (
-        module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)
-    )
+    graphs = (module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule))
     names = {nodes.name_of(node) for graph in graphs for node in graph.nodes}
     return sorted(name for name in names if name and name.partition("::")[0] not in _TORCH_LIBRARIES)
 

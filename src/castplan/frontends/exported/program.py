@@ -49,13 +49,9 @@ class CapturedProgram:
         self._all_weights = weights_of(exported)
         self._cleaned = clean(exported, self._all_weights)
         names = [slot.name for slot in interface.slots]
-        self.graph, self._index = describe(
-            self._cleaned, names, class_names(model) if model is not None else {}
-        )
+        self.graph, self._index = describe(self._cleaned, names, class_names(model) if model is not None else {})
         self._written = nodes.written_placeholders(self._cleaned.graph)
-        self.written_weights = [
-            weight for node, weight in self._cleaned.weights.items() if node in self._written
-        ]
+        self.written_weights = [weight for node, weight in self._cleaned.weights.items() if node in self._written]
         self._low_copies = Copies()
         self._packs: dict[packed.Packing, packed.PackedWeight] = {}
 
@@ -69,9 +65,7 @@ class CapturedProgram:
         return packed.find_packable(self._cleaned, self._index) if packed.is_available(self.device) else {}
 
     def run_fp32(self, inputs: Inputs, probe: Probe | None = None) -> Any:
-        weights = [
-            self._for_one_run(weight, weight.tensor.dtype) for weight in self._cleaned.weights.values()
-        ]
+        weights = [self._for_one_run(weight, weight.tensor.dtype) for weight in self._cleaned.weights.values()]
         return self._run(Executor(self._cleaned.graph, self._index, probe), weights, inputs)
 
     def runner(self, plan: Plan, emulate: bool) -> Run:
@@ -161,7 +155,5 @@ class CapturedProgram:
 
 
 def _unique_bytes(weights: Iterable[tuple[Weight, torch.dtype]]) -> int:
-    sizes = {
-        (memory_of(weight.tensor), dtype): weight.tensor.numel() * dtype.itemsize for weight, dtype in weights
-    }
+    sizes = {(memory_of(weight.tensor), dtype): weight.tensor.numel() * dtype.itemsize for weight, dtype in weights}
     return sum(sizes.values())

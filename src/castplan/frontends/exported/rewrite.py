@@ -60,10 +60,7 @@ class Rewriter:
         remaining = [weights[node] for node in block.target.find_nodes(op="placeholder") if node in weights]
         return Rewritten(
             block.target,
-            [
-                (self.cleaned.weights[node], self._dtype(node) or nodes.example_of(node).dtype)
-                for node in remaining
-            ],
+            [(self.cleaned.weights[node], self._dtype(node) or nodes.example_of(node).dtype) for node in remaining],
             list(block.packings),
             [self._dtype(node) for node in self.cleaned.inputs],
         )
@@ -132,15 +129,11 @@ class _Block:
         elif node in index.ops:
             copied = self._op(node, index.ops[node])
         else:
-            copied = self._emit(
-                node.target, *nodes.map_arguments(node, lambda source, _: self._copies[source])
-            )
+            copied = self._emit(node.target, *nodes.map_arguments(node, lambda source, _: self._copies[source]))
         copied.meta["stack_trace"] = node.meta.get("stack_trace")
         if node in index.joins or (node in index.ops and self.rewriter.graph.ops[index.ops[node]].writes):
             # A cast made before a write would hide the write from later readers.
-            self._casts = {
-                key: cast for key, cast in self._casts.items() if not self.rewriter.is_written(key[0])
-            }
+            self._casts = {key: cast for key, cast in self._casts.items() if not self.rewriter.is_written(key[0])}
         return copied
 
     def _op(self, node: fx.Node, number: int) -> fx.Node:
@@ -154,9 +147,7 @@ class _Block:
 
         if decision.kernel == PACKED:
             packable = self.rewriter.packable[number]
-            copied = self._emit(
-                packed.KERNEL, (self._read(packable.activation, FP32), self.packings[packable.packing])
-            )
+            copied = self._emit(packed.KERNEL, (self._read(packable.activation, FP32), self.packings[packable.packing]))
         else:
             copied = self._emit(node.target, *nodes.map_arguments(node, read))
             if (op.results and rule_named_by(op.key.name) is FILL) or nodes.arguments_of(node).get(
@@ -168,8 +159,7 @@ class _Block:
 
     def _control_flow(self, node: fx.Node) -> fx.Node:
         dtypes = {
-            position: self.rewriter.plan.ops[op].dtype
-            for position, op in self.rewriter.index.joins[node].items()
+            position: self.rewriter.plan.ops[op].dtype for position, op in self.rewriter.index.joins[node].items()
         }
         args: Any = node.args
         if nodes.name_of(node) == nodes.COND:

@@ -40,9 +40,7 @@ def widened(program: CapturedProgram, example: Inputs, model: Model) -> tuple[Ca
     for axes in _groups(program.interface.sizes, example):
         if all(wide[index].shape[axis] == 1 for index, axis in axes):
             trial = _resized(wide, axes, size)
-            if not program.interface.sizes.accept(shapes_of(_resized(example, axes, 5))) and model.runs(
-                trial
-            ):
+            if not program.interface.sizes.accept(shapes_of(_resized(example, axes, 5))) and model.runs(trial):
                 wide, size = trial, size + 1  # distinct sizes, so that nothing broadcasts by luck
     if wide is example:
         return program, example
@@ -82,9 +80,7 @@ def _add_corner(program: CapturedProgram, inputs: Inputs, conditions: tuple[str,
     ones = [f"s[{index}][{axis}] == 1" for index, axis in lifted if shapes[index][axis] == 1]
     if len(kept) < len(sizes.conditions):
         corner = tuple(dict.fromkeys((*ones, *kept, *conditions)))
-        program.interface = replace(
-            program.interface, sizes=Sizes(sizes.conditions, (*sizes.corners, corner))
-        )
+        program.interface = replace(program.interface, sizes=Sizes(sizes.conditions, (*sizes.corners, corner)))
 
 
 def _groups(sizes: Sizes, inputs: Inputs) -> Iterator[list[Axis]]:
@@ -101,9 +97,7 @@ def _groups(sizes: Sizes, inputs: Inputs) -> Iterator[list[Axis]]:
         is_equality = re.fullmatch(r"s[\[\]\d]+ == s[\[\]\d]+", condition)
         for first in axes:
             same = [
-                other
-                for other in axes
-                if size_of[other] == size_of[first] and (is_equality or other[1] == first[1])
+                other for other in axes if size_of[other] == size_of[first] and (is_equality or other[1] == first[1])
             ]
             linked.union(*same)
             alike.union(*same)
@@ -120,7 +114,5 @@ def _resized(inputs: Inputs, axes: list[Axis], size: int) -> Inputs:
     resized = list(inputs)
     for index, axis in axes:
         tensor = resized[index]
-        resized[index] = tensor.index_select(
-            axis, torch.arange(size, device=tensor.device) % tensor.shape[axis]
-        )
+        resized[index] = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
     return resized

@@ -1,6 +1,8 @@
 """Calls torch.export, keeping as many sizes free as it allows."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from inspect import Parameter, Signature
 from typing import Any
 
 import torch
@@ -25,23 +27,26 @@ class Trace:
 
 
 def trace(model: nn.Module, example: Batch, device: torch.device, dynamic_shapes: Any = None) -> Trace:
-    example = example.map(torch.clone)
     is_default = dynamic_shapes is None
-    shapes = free_sizes(model, example) if is_default else _with_decoder_sizes(dynamic_shapes, example)
-    attempts = [(shapes, True), (shapes, False), *([(None, False)] if is_default else [])]
-
+    # Each attempt is (sizes are free, a size of 1 is too).
+    attempts = [(True, True), (True, False), *([(False, False)] if is_default else [])]
     failure: Exception | None = None
-    for spec, size_one_is_free in attempts:
+    for is_dynamic, size_one_is_free in attempts:
+        batch = example.map(torch.clone)
         try:
             with preserved(model), tracing(size_one_is_free):
-                exported = torch.export.export(model, *example, dynamic_shapes=spec, strict=False)
+                _spell_out_keywords(model, batch)
+                shapes = free_sizes(model, batch) if is_default else _with_decoder_sizes(dynamic_shapes, batch)
+                exported = torch.export.export(
+                    model, *batch, dynamic_shapes=shapes if is_dynamic else None, strict=False
+                )
         except Exception as error:
             failure = error
             continue
         interface = interface_of(exported, signature_of(model))
         if is_default and not size_one_is_free:
             interface = replace(interface, sizes=Sizes(interface.sizes.conditions + lower_bounds(exported)))
-        if spec is None and failure:
+        if failure and not is_dynamic:
             return Trace(
                 exported,
                 interface,
@@ -52,6 +57,17 @@ def trace(model: nn.Module, example: Batch, device: torch.device, dynamic_shapes
     assert failure is not None
     run_eagerly(model, example, device, model.parameters())  # if the samples are to blame, this says so
     raise CastplanError(_explain(failure, is_default)) from failure
+
+
+def _spell_out_keywords(model: nn.Module, example: Batch) -> None:
+    """Export cannot give free sizes to arguments that land in `**kwargs`, so show it named ones instead."""
+    signature = signature_of(model)
+    extra = [name for name in example.kwargs if name not in signature.parameters]
+    if extra:
+        named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+        forward: Any = partial(model.forward)
+        forward.__signature__ = Signature([*named, *(Parameter(name, Parameter.KEYWORD_ONLY) for name in extra)])
+        vars(model)["forward"] = forward  # `preserved` removes it again
 
 
 def free_sizes(model: nn.Module, example: Batch) -> Any:

@@ -37,16 +37,10 @@ def weights_of(program: ExportedProgram) -> dict[str, Weight]:
         if isinstance(tensor, torch.Tensor):
             groups.setdefault(identity(tensor), {})[name] = tensor
     parameters = set(program.graph_signature.parameters)
-    weights = {}
+    weights: dict[str, Weight] = {}
     for group in groups.values():
         name, tensor = next(iter(group.items()))
-        kind = (
-            Kind.PARAMETER
-            if name in parameters
-            else Kind.BUFFER
-            if name in program.state_dict
-            else Kind.CONSTANT
-        )
+        kind = Kind.PARAMETER if name in parameters else Kind.BUFFER if name in program.state_dict else Kind.CONSTANT
         weights |= dict.fromkeys(group, Weight(tuple(group), tensor, kind))
     return weights
 
@@ -63,9 +57,7 @@ def check_precision(tensors: Iterable[torch.Tensor]) -> None:
             elements[tensor.dtype] = elements.get(tensor.dtype, 0) + tensor.numel()
     dtype = max(elements, key=lambda dtype: elements[dtype], default=torch.float32)
     if dtype == torch.float64:
-        raise CastplanError(
-            "The model is in float64, and castplan starts from FP32. Call model.float() first."
-        )
+        raise CastplanError("The model is in float64, and castplan starts from FP32. Call model.float() first.")
     if dtype != torch.float32:
         raise CastplanError(
             f"The model is already in half precision ({dtype}), so there is no FP32 result to check against. "

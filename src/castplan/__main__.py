@@ -1,0 +1,3 @@
+from castplan.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""The castplan command."""

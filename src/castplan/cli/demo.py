@@ -1,0 +1,75 @@
+"""`castplan demo`: a small model that breaks in half precision for an everyday reason."""
+
+import math
+
+import torch
+from torch import nn
+
+from castplan.comparison import Option, measure, render, stock_options
+from castplan.conversion import convert
+from castplan.progress import Progress
+from castplan.samples import Batch
+
+_RATE = 8000
+_NOTES = 12
+_STEPS = 200
+
+
+class NoteRecogniser(nn.Module):
+    """Names the note in raw 16-bit sound. The power of a loud note is far above float16's 65504."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.filters = nn.Linear(256, 64, bias=False)
+        self.norm = nn.LayerNorm(64)
+        self.head = nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 512), nn.GELU(), nn.Linear(512, _NOTES))
+
+    def forward(self, sound: torch.Tensor) -> torch.Tensor:
+        frames = sound.unflatten(-1, (-1, 256))
+        power = self.filters(frames).square().mean(dim=1)
+        return self.head(self.norm(power.log1p()))
+
+
+def _recordings(count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    notes = torch.randint(_NOTES, (count,))
+    pitch = 440 * 2 ** (notes[:, None] / 12)
+    phase = 2 * math.pi * (pitch * torch.arange(1024) / _RATE + torch.rand(count, 1))
+    loudness = 100 + 900 * torch.rand(count, 1)
+    return (loudness * (phase.sin() + 0.5 * torch.randn(count, 1024))).round(), notes
+
+
+def _trained() -> nn.Module:
+    model = NoteRecogniser()
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    with Progress().stage("Training", _STEPS) as advance:
+        for _ in range(_STEPS):
+            sound, notes = _recordings(64)
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(sound), notes).backward()
+            optimizer.step()
+            advance()
+    return model.eval()
+
+
+def run() -> None:
+    torch.manual_seed(0)
+    print("Training a model that names the musical note in raw 16-bit sound.\n")
+    model = _trained()
+    samples = [_recordings(32)[0] for _ in range(4)]
+    generic, native = (convert(model, samples, target=target) for target in ("generic", "native"))
+    print(generic.report)
+
+    sound, notes = _recordings(256)
+
+    def wrong_notes(_: torch.Tensor, scores: torch.Tensor) -> float:
+        return (scores.argmax(-1).ne(notes) | scores.isnan().any(-1)).float().mean().item()
+
+    options = stock_options(model, [torch.float16])
+    options |= {"castplan": Option(generic.module), "castplan native": Option(native.module)}
+    rows = measure(options, [Batch((sound,), {})], {"error": "l2", "wrong notes": wrong_notes}, seconds=1)
+    print(f"\nOn {len(notes)} new recordings, measured just now:\n")
+    print(render(rows, percentages=["wrong notes"]))
+    print(
+        "\nThe plain castplan result is for export, and float16 is slow on a CPU with no half arithmetic."
+        "\nThe native one uses the fastest kernels that it measured here."
+    )

@@ -1,0 +1,217 @@
+import json
+import subprocess
+import sys
+import wave
+from pathlib import Path
+
+import numpy
+import pytest
+import safetensors.numpy
+import skimage.data
+import torch
+from models import Mlp
+from oracle import error_of, relative_error
+from PIL import Image
+
+import castplan
+from castplan.cli.app import main
+from castplan.cli.sample_files import _lines, _sound
+
+FACTORIES = """
+import torch
+from models import Cancelling, Mlp
+
+def mlp():
+    print("building")
+    torch.manual_seed(0)
+    return torch.nn.Sequential(Mlp(), torch.nn.Dropout())
+
+def broken():
+    raise KeyError("weights")
+"""
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("factories.py").write_text(FACTORIES)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    numpy.savez("a.npz", x=numpy.random.default_rng(0).normal(size=(4, 16)).astype("float32"))
+
+
+@pytest.fixture
+def run(capfd):
+    def command(line):
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        return (stop.value.code, *capfd.readouterr())
+
+    return command
+
+
+def test_a_pt2_file_to_a_pt2_file_and_a_plan(run):
+    model = Mlp()
+    torch.export.save(torch.export.export(model, (torch.randn(4, 16),)), "in.pt2")
+    status, out, err = run(
+        "convert in.pt2 --samples a.npz -o out.pt2 --save-plan plan.json --keep-fp32 head --progress"
+    )
+    assert status == 0
+    assert all(text in out for text in ('keep_fp32 "head"', "Wrote out.pt2", "Wrote the plan"))
+    assert "Observing" in err
+    assert 0 < error_of(torch.export.load("out.pt2").module(), model, torch.randn(4, 16)) < 1e-2
+    assert castplan.Plan.load("plan.json").policy.keep_fp32 == ("head",)
+    assert 'keep_fp32 "head"' in run("convert in.pt2 --samples a.npz --plan plan.json")[1]
+
+
+def test_a_factory_with_every_kind_of_array_file(run):
+    x = numpy.load("a.npz")["x"]
+    numpy.savez("named.npz", input=x)
+    numpy.savez_compressed("positional.npz", x.astype("float64"))
+    numpy.save("plain.npy", numpy.asfortranarray(x).astype(">f4"))
+    safetensors.numpy.save_file({"input": x}, "b.safetensors")
+    files = ["named.npz", "positional.npz", "plain.npy", "b.safetensors"]
+    reports = [
+        json.loads(run(f"convert factories:mlp --json --samples {name}")[1]) for name in (*files, " ".join(files))
+    ]
+    assert [report["batches"] for report in reports] == [1, 1, 1, 1, 4]
+    assert len({report["error"] for report in reports}) == 1
+    assert 0 < reports[0]["error"] < 1e-2
+
+
+def test_an_unreachable_tolerance_exits_with_1(run):
+    status, out, err = run("convert factories:Cancelling --samples a.npz --force-low fragile -o m.pt2")
+    assert (status, out) == (1, "")
+    assert "out of reach" in err
+    assert not Path("m.pt2").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("factories:Mlp", "Missing option '--samples'"),
+        ("factories:Mlp --samples none.npz", "no samples file"),
+        ("factories:Mlp --samples .", "are a folder"),
+        ("factories:Mlp --samples cut.npz", "truncated"),
+        ("factories:Mlp --samples pickled.npz", "Cannot read pickled.npz"),
+        ("factories:Mlp --samples wrong.npz", 'no argument "y"'),
+        ("factories:Mlp --samples prompts.txt", "needs a preprocessor"),
+        ("factories:Mlp --samples factories.py", "Cannot tell what"),
+        ("factories:Mlp --samples a.npz --keep-fp32 haed", 'Did you mean "head"'),
+        ("factories:Mlp --samples a.npz --tolerance tiny", "--tolerance must be"),
+        ("factories:Mlp --samples a.npz --dtype int8", "dtype must be"),
+        ("factories:Mlp --samples a.npz --plan cut.npz", "Cannot load the plan"),
+        ("factories:Mlp --samples a.npz -o m.bin", "Cannot tell a format"),
+        ("factories:Mlp --samples a.npz -o none/m.pt2", "does not exist"),
+        ("factories:Mlp --samples a.npz --import nothing", 'Cannot import "nothing"'),
+        ("factories:mpl --samples a.npz", 'Did you mean "mlp"'),
+        ("factories:broken --samples a.npz", 'raise KeyError("weights")'),
+        ("os:getcwd --samples a.npz", "must return an nn.Module"),
+        ("cut.pt2 --samples a.npz", "truncated"),
+        ("cut.pt2 --samples a.npz -o cut.pt2", "already an input"),
+        ("resnet --samples a.npz", "is not a model"),
+        ("hf:. --samples a.npz", "Cannot load hf:."),
+    ],
+)
+def test_bad_input_exits_with_2_and_writes_nothing(run, arguments, message):
+    for name in ("cut.npz", "cut.pt2"):
+        Path(name).write_bytes(Path("a.npz").read_bytes()[:100])
+    numpy.savez("pickled.npz", x=numpy.array([{}]))
+    numpy.savez("wrong.npz", y=numpy.ones((4, 16)))
+    Path("prompts.txt").write_text("hello")
+    before = sorted(Path().iterdir())
+    status, out, err = run(f"convert {arguments} -o out.pt2 --save-plan plan.json")
+    assert (status, out) == (2, "")
+    assert message in err
+    assert "Traceback" not in err
+    assert sorted(Path().iterdir()) == before
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_text_as_editors_save_it(encoding):
+    Path("p.txt").write_bytes("Grüße\r\n\r\n  two words \rthree\n".encode(encoding))
+    assert _lines(Path("p.txt")) == ["Grüße", "two words", "three"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(b"\n \n", "empty"), (b"ok\nGr\xfc\xdfe", "Line 2"), (b"a\0b\0", "binary")]
+)
+def test_text_that_cannot_be_read(content, message):
+    Path("p.txt").write_bytes(content)
+    with pytest.raises(castplan.CastplanError, match=message):
+        _lines(Path("p.txt"))
+
+
+def write_wav(name, waveform, rate, width=2, channels=1):
+    numbers = numpy.repeat(numpy.round(waveform * 2 ** (8 * width - 1)), channels) + (128 if width == 1 else 0)
+    with wave.open(name, "wb") as file:
+        file.setparams((channels, width, rate, 0, "NONE", ""))
+        file.writeframes(b"".join(int(n).to_bytes(width, "little", signed=width > 1) for n in numbers))
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 4])
+def test_wav_of_any_width(width):
+    write_wav("s.wav", numpy.array([0, 0.5, -0.25]), 8000, width, channels=2)
+    waveform, rate = _sound(Path("s.wav"))
+    assert (waveform.tolist(), rate) == ([0, 0.5, -0.25], 8000)
+
+
+def test_the_demo_shows_half_breaking_and_castplan_holding():
+    out = subprocess.run([sys.executable, "-m", "castplan", "demo"], capture_output=True, text=True, check=True).stdout
+    rows = {line[:21].strip(): line[21:].split() for line in out.partition("measured just now")[2].splitlines()}
+    assert rows["FP32"][:2] == ["0", "0%"]
+    assert rows[".half()"][0] == rows["autocast float16"][0] == "NaN"
+    for name in ("castplan", "castplan native"):
+        assert float(rows[name][0]) < 1e-2
+        assert rows[name][1] == "0%"
+
+
+def test_help_does_not_import_torch():
+    code = "import sys; sys.modules['torch'] = None; from castplan.cli.app import main; main(['convert', '--help'])"
+    assert (
+        "--samples" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    )
+
+
+@pytest.mark.hub
+def test_a_language_model_from_text_to_a_file(run):
+    import transformers
+
+    Path("prompts.txt").write_text("The weather today is\nOnce upon a time there was a small village\n")
+    assert run("convert hf:distilbert/distilgpt2 --samples prompts.txt -o m.pt2")[0] == 0
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    module = torch.export.load("m.pt2").module()
+    for text in ("Hello", "A sentence of another length, which the search never saw."):
+        tokens = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")(text, return_tensors="pt")
+        assert relative_error(model(**tokens).logits, module(**tokens)["logits"]) < 1e-2
+    assert Path("m.pt2").stat().st_size < 0.51 * sum(weight.nbytes for weight in model.parameters())
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("sentence-transformers/all-MiniLM-L6-v2", "prompts.txt"),
+        ("facebook/dinov2-small", "cat.JPG grey.png"),
+        ("openai/whisper-tiny", "sweep.wav"),
+    ],
+)
+def test_encoders_image_and_speech_models(run, name, files):
+    Path("prompts.txt").write_text("A short one.\nA rather longer sentence than the first.\n")
+    Image.fromarray(skimage.data.chelsea()).save("cat.JPG", "JPEG")
+    Image.fromarray(skimage.data.camera()).save("grey.png")
+    write_wav("sweep.wav", 0.5 * numpy.sin(numpy.arange(22050) ** 1.3 / 100), 22050)
+    status, out, err = run(f"convert hf:{name} --samples {files} --json")
+    assert status == 0, err
+    report = json.loads(out)
+    assert 0 < report["error"] <= 1e-2
+    assert report["lowered_share"] > 0.9
+    assert report["weight_ratio"] < 0.56
+
+
+@pytest.mark.hub
+def test_samples_of_the_wrong_kind_for_the_model(run):
+    Path("prompts.txt").write_text("hello")
+    status, _, err = run("convert hf:facebook/dinov2-small --samples prompts.txt")
+    assert status == 2
+    assert "takes images, not text" in err
