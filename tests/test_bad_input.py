@@ -128,6 +128,13 @@ def test_a_model_that_cannot_be_captured_shows_the_users_line(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_written_buffer_that_overlaps_another():
+    cache = torch.zeros(2, 4)
+    model = Wrapped(lambda m, x: m.cache.add_(x)[0] + m.row, cache=cache, row=cache[1])
+    refused("writes to cache, which shares memory with row", model, noise(4))
+    assert not cache.any()
+
+
 def test_a_graph_that_differs_from_the_model():
     refused("does not compute what the model does", Wrapped(lambda m, x: x * numpy.random.rand()), noise(4))
 

@@ -147,8 +147,8 @@ def test_the_model_and_the_callers_state_are_left_alone():
 
 
 def test_under_inference_mode():
-    model = Mlp()
     with torch.inference_mode():
+        model = nn.Sequential(Mlp(), nn.BatchNorm1d(4)).eval()
         module = castplan.convert(model, noise(4, 16)).module
     assert error_of(module, model, torch.randn(4, 16)) < 1e-2
 

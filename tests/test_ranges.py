@@ -139,6 +139,12 @@ def test_exact_path_holds_for_positions_beyond_the_samples():
     assert error_of(result.module, model, torch.randn(4, 8), torch.arange(4) + 5001) < 1e-2
 
 
+def test_a_layer_on_whole_pixels_is_low_even_before_a_comparison():
+    model = Wrapped(lambda m, x: (h := m.layer(x.float())) * (h > 0), layer=nn.Linear(8, 8))
+    pixels = torch.randint(256, (4, 8), dtype=torch.uint8)
+    assert watch(castplan.convert(model, pixels).module, pixels).dtypes("addmm") == {torch.float16}
+
+
 def test_author_float_calls_hold_only_ops_that_read_nothing_else():
     def forward(m, x):
         h = m.layer(x.float())

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,6 +52,25 @@ def test_a_branch_on_a_size_is_refused_outside_what_was_captured(doubles, sample
     with pytest.raises(castplan.CastplanError, match=r"needs .*shape\[.* has shape"):
         result.module(torch.randn(other_branch))
     assert any("shape[0]" in limit or "shape[1]" in limit for limit in result.report.size_limits)
+
+
+@pytest.mark.parametrize("sample_sizes", [(1, 6, 1), (4, 4, 4)])
+def test_an_encoder_decoder_takes_every_mix_of_ones(sample_sizes):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    model = T5ForConditionalGeneration(T5Config(vocab_size=99, d_model=32, d_kv=8, d_ff=32, num_layers=1)).eval()
+
+    def batch(rows, length, decoded):
+        ids = torch.randint(99, (rows, length))
+        return {
+            "input_ids": ids,
+            "attention_mask": ids * 0 + 1,
+            "decoder_input_ids": torch.randint(99, (rows, decoded)),
+        }
+
+    module = castplan.convert(model, batch(*sample_sizes)).module
+    for sizes in itertools.product((1, 5), (1, 7), (1, 9)):
+        assert error_of(module, model, **batch(*sizes), use_cache=False) < 1e-2
 
 
 def test_dynamic_shapes_are_obeyed_and_reported():

@@ -4,6 +4,7 @@ import glob
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from numbers import Real
 
 import torch
 from torch import nn
@@ -40,7 +41,7 @@ def policy_from(
         raise CastplanError(f"metric must be one of {', '.join(map(repr, METRICS))} or a function, not {metric!r}.")
     return Policy(
         dtype=str(dtype).removeprefix("torch."),
-        tolerance=float(tolerance) if isinstance(tolerance, float) else tolerance,
+        tolerance=float(tolerance) if isinstance(tolerance, Real) and not isinstance(tolerance, bool) else tolerance,
         metric=metric if isinstance(metric, str) else CUSTOM_METRIC,
         keep_fp32=_as_text("keep_fp32", keep_fp32, model),
         force_low=_as_text("force_low", force_low, model),

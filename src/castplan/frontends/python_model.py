@@ -5,6 +5,7 @@ import inspect
 import itertools
 import sysconfig
 import traceback
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ from castplan.frontends.interface import by_name, positional_names
 from castplan.samples import Batch
 from castplan.torch_state import seeded
 
+_CONTAINERS = (dict, list, set, OrderedDict, defaultdict)  # not their subclasses, which may be frozen
 _TORCH = Path(torch.__file__).parent
 _CASTPLAN = Path(__file__).parent.parent
 
@@ -63,9 +65,10 @@ def preserved(model: nn.Module, written: Iterable[torch.Tensor] = ()) -> Iterato
     """Undo what a forward pass does to the model: to its attributes, its buffers and the `written` tensors."""
     saved = [(module, dict(vars(module))) for module in model.modules()]
     attributes = [value for _, state in saved for value in state.values()]
-    containers = [(value, copy.copy(value)) for value in attributes if isinstance(value, dict | list | set)]
+    containers = [(value, copy.copy(value)) for value in attributes if type(value) in _CONTAINERS]
     plain_tensors = (value for value in attributes if isinstance(value, torch.Tensor))
-    tensors = {tensor: tensor.data for tensor in itertools.chain(model.buffers(), plain_tensors, written)}
+    at_risk = itertools.chain(model.buffers(), plain_tensors, written)
+    tensors = {tensor: tensor.data for tensor in at_risk if not tensor.is_inference()}  # those are read-only here
     try:
         for tensor, data in tensors.items():
             tensor.data = data.clone()

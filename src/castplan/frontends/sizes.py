@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -15,7 +15,6 @@ Axis = tuple[int, int]  # (input, dimension)
 
 # Conditions are Python expressions in which s[1][0] is the first dimension of the second input.
 _SIZE = re.compile(r"\bs\[(\d+)\](?:\[(\d+)\])?")
-_IS_ONE = re.compile(r"s\[\d+\]\[\d+\] == 1")
 
 
 @dataclass(frozen=True)
@@ -41,22 +40,26 @@ class Sizes:
     def accept(self, shapes: Shapes) -> bool:
         return _passes(self._accept, shapes)  # type: ignore[attr-defined]
 
+    def region_of(self, shapes: Shapes) -> tuple[str, ...]:
+        """The set of conditions that comes closest to holding."""
+        return min(self.regions, key=lambda region: sum(not holds(part, shapes) for part in region))
+
     def broken_by(self, shapes: Shapes) -> list[str]:
-        """The conditions that fail, in the region that comes closest."""
-        return min(([part for part in region if not holds(part, shapes)] for region in self.regions), key=len)
+        return [part for part in self.region_of(shapes) if not holds(part, shapes)]
 
     def limits(self) -> list[str]:
         """The conditions that no corner lifts."""
         return [part for part in self.conditions if all(part in corner for corner in self.corners)]
 
-    def corner_limits(self) -> Iterator[str]:
-        """What a size of 1 asks of the other sizes."""
-        for corner in self.corners:
-            ones = [part for part in corner if _IS_ONE.fullmatch(part) and part not in self.conditions]
-            fixed = {axis for part in ones for axis in axes_in(part)}
-            for part in corner:
-                if part not in self.conditions and fixed.isdisjoint(axes_in(part)):
-                    yield f"{part} if {' and '.join(ones)}"
+    def corner_limits(self) -> list[str]:
+        """The bounds that a corner adds, beyond telling sizes of 1 from the rest."""
+
+        def is_bound(part: str) -> bool:
+            at_one, *larger = (holds(_SIZE.sub(str(size), part), ()) for size in (1, 3, 1 << 20))
+            return not all(larger) and (any(larger) or not at_one)
+
+        added = dict.fromkeys(part for corner in self.corners for part in corner if part not in self.conditions)
+        return [f"{part} (where another size is 1)" for part in added if is_bound(part)]
 
 
 def shapes_of(inputs: Sequence[Any]) -> Shapes:

@@ -148,8 +148,14 @@ def _paths_to_decisions(graph: Graph, profile: Profile) -> Holds:
                 if rule_for(op).kind is not Kind.HEAVY and rule_for(op) is not rules.LOOKUP:
                     pending += inputs
                     yield index, reason
-                elif counts.intersection(inputs):
+                elif counts.intersection(inputs) and _only_scales(op, profile.flops.get(index, 0), profile):
                     yield index, reason
+
+
+def _only_scales(op: Op, flops: int, profile: Profile) -> bool:
+    """True of positions times rates, an outer product, and of digits times place values, which gives integers."""
+    is_outer_product = flops <= 2 * sum(profile.elements.get(value, 0) for value in op.results)
+    return is_outer_product or profile.whole.issuperset(op.results)
 
 
 def _holders(graph: Graph, value: int) -> list[int]:

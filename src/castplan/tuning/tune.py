@@ -141,7 +141,7 @@ class _Search:
         changed = [op for op in lowered if (before[op].dtype, before[op].kernel) != (after[op].dtype, after[op].kernel)]
         rules = {op: rule_for(graph.ops[op]) for op in changed}
         heavy = [op for op in changed if rules[op].kind is Kind.HEAVY or rules[op] is LOOKUP]
-        return [sorted(heavy, key=lambda op: -flops.get(op, 0)), [op for op in changed if op not in heavy]]
+        return [sorted(heavy, key=lambda op: -flops.get(op, 0)), sorted(set(changed) - set(heavy))]
 
     def _budget(self) -> int:
         """From rough costs on two cores: the FLOPs, the elements cast and the Python work for each op."""

@@ -139,11 +139,11 @@ def _capture_widely(
 
     python = size_one.Model(
         capture=lambda inputs: captured(batch_of(inputs)),
-        conditions=lambda inputs: trace(model, batch_of(inputs), device).interface.sizes.conditions,
+        conditions=lambda inputs: trace(model, batch_of(inputs), device, fix_ones=True).interface.sizes.conditions,
         runs=lambda inputs: _succeeds(lambda: eager(inputs) is not None),
         agrees=lambda program, inputs: _succeeds(lambda: difference(program, inputs) <= _SAME),
     )
-    program, example = size_one.widened(first, example, python) if dynamic_shapes is None else (first, example)
+    program, example = size_one.widen(first, example, python) if dynamic_shapes is None else (first, example)
     size_one.admit_size_one(program, example, python)
     return program, example
 

@@ -20,6 +20,7 @@ from castplan.frontends.exported.rewrite import Rewriter, Rewritten
 from castplan.frontends.exported.weights import (
     Copies,
     Weight,
+    check_no_overlap,
     memory_of,
     shapes_digest,
     values_digest,
@@ -52,6 +53,7 @@ class CapturedProgram:
         self.graph, self._index = describe(self._cleaned, names, class_names(model) if model is not None else {})
         self._written = nodes.written_placeholders(self._cleaned.graph)
         self.written_weights = [weight for node, weight in self._cleaned.weights.items() if node in self._written]
+        check_no_overlap(self.written_weights, self._cleaned.weights.values())
         self._low_copies = Copies()
         self._packs: dict[packed.Packing, packed.PackedWeight] = {}
 

@@ -3,11 +3,14 @@
 Code such as `is_causal = length > 1 and mask is None`, and torch's own contiguity checks, leave guards that
 part a size of 1 from the rest although one graph serves both. Such a guard is lifted only after two checks:
 the graph agrees with the model on a sample of size 1, and a second trace at that size gives the conditions
-under which the model's Python takes the same path as it did for that sample.
+under which the model's Python takes the same path as it did for that sample. Several sizes of 1 at once
+need the first check again, and inherit the conditions of each.
 """
 
+import contextlib
+import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,10 +21,11 @@ from castplan.errors import CastplanError
 from castplan.frontends.exported.program import CapturedProgram
 from castplan.frontends.sizes import Axis, Sizes, axes_in, holds, shapes_of
 
-_MOST_TRACES = 3  # enough for two sizes, each alone and both together
 _AXES = 2  # batch and length; the height of an image is not worth a trace
+_MOST_GROUPS = 4
 
 Inputs = list[Any]
+Group = list[Axis]  # axes that change together
 
 
 @dataclass(frozen=True)
@@ -34,83 +38,95 @@ class Model:
     agrees: Callable[[CapturedProgram, Inputs], bool]
 
 
-def widened(program: CapturedProgram, example: Inputs, model: Model) -> tuple[CapturedProgram, Inputs]:
+def widen(program: CapturedProgram, example: Inputs, model: Model) -> tuple[CapturedProgram, Inputs]:
     """If tracing tied a size to the example's 1, capture again with a larger one."""
-    wide, size = example, 2
-    for axes in _groups(program.interface.sizes, example):
-        if all(wide[index].shape[axis] == 1 for index, axis in axes):
-            trial = _resized(wide, axes, size)
-            if not program.interface.sizes.accept(shapes_of(_resized(example, axes, 5))) and model.runs(trial):
-                wide, size = trial, size + 1  # distinct sizes, so that nothing broadcasts by luck
-    if wide is example:
-        return program, example
-    try:
-        general = model.capture(wide)
-    except CastplanError:
-        return program, example
-    if not model.agrees(general, example):
-        return program, example
-    _add_corner(general, example, program.interface.sizes.conditions)
-    return general, wide
+    wide = _without_ones(program, example, lambda trial: _accepts(program, trial) or model.runs(trial))
+    if not _accepts(program, wide):
+        with contextlib.suppress(CastplanError):  # then the size stays fixed, and the report lists it
+            general = model.capture(wide)
+            if model.agrees(general, example):
+                _add_corner(general, example, program.interface.sizes.conditions)
+                return general, wide
+    return program, example
 
 
 def admit_size_one(program: CapturedProgram, example: Inputs, model: Model) -> None:
-    groups = list(_groups(program.interface.sizes, example))
-    pending, traces = [example], 0
-    while pending and traces < _MOST_TRACES:
-        base = pending.pop(0)
-        for axes in groups:
-            sizes, trial = program.interface.sizes, _resized(base, axes, 1)
-            only_one_is_refused = not sizes.accept(shapes_of(trial)) and sizes.accept(
-                shapes_of(_resized(base, axes, 2))
-            )
-            if only_one_is_refused and traces < _MOST_TRACES and model.agrees(program, trial):
-                traces += 1
-                try:
-                    _add_corner(program, trial, model.conditions(trial))
-                except CastplanError:
-                    continue  # the guard stays, and the report lists it
-                pending.append(trial)
+    base = _without_ones(program, example, lambda trial: _accepts(program, trial))
+    admitted: list[Group] = []
+    for axes in _groups(program.interface.sizes, base):
+        is_new = not any(set(axes) & set(other) for other in admitted) and len(admitted) < _MOST_GROUPS
+        if not is_new or not _accepts(program, _resized(base, axes, 2)):
+            continue
+        trial = _resized(base, axes, 1)
+        if not _accepts(program, trial) and model.agrees(program, trial):
+            with contextlib.suppress(CastplanError):  # then the guard stays, and the report lists it
+                _add_corner(program, trial, model.conditions(trial))
+        if _accepts(program, trial):
+            admitted.append(axes)
+
+    regions = [program.interface.sizes.region_of(shapes_of(_resized(base, axes, 1))) for axes in admitted]
+    for count in range(2, len(admitted) + 1):
+        for chosen in itertools.combinations(range(len(admitted)), count):
+            axes = [axis for number in chosen for axis in admitted[number]]
+            trial = _resized(base, axes, 1)
+            if not _accepts(program, trial) and model.agrees(program, trial):
+                ones = (f"s[{index}][{axis}] == 1" for index, axis in axes)
+                _add_corner(program, trial, itertools.chain(ones, *(regions[number] for number in chosen)))
 
 
-def _add_corner(program: CapturedProgram, inputs: Inputs, conditions: tuple[str, ...]) -> None:
+def _accepts(program: CapturedProgram, inputs: Inputs) -> bool:
+    return program.interface.sizes.accept(shapes_of(inputs))
+
+
+def _add_corner(program: CapturedProgram, inputs: Inputs, conditions: Iterable[str]) -> None:
     sizes, shapes = program.interface.sizes, shapes_of(inputs)
-    kept = [condition for condition in sizes.conditions if holds(condition, shapes)]
-    lifted = [axis for condition in sizes.conditions if condition not in kept for axis in axes_in(condition)]
-    ones = [f"s[{index}][{axis}] == 1" for index, axis in lifted if shapes[index][axis] == 1]
-    if len(kept) < len(sizes.conditions):
-        corner = tuple(dict.fromkeys((*ones, *kept, *conditions)))
+    if not sizes.accept(shapes):
+        corner = tuple(part for part in dict.fromkeys((*sizes.conditions, *conditions)) if holds(part, shapes))
         program.interface = replace(program.interface, sizes=Sizes(sizes.conditions, (*sizes.corners, corner)))
 
 
-def _groups(sizes: Sizes, inputs: Inputs) -> Iterator[list[Axis]]:
-    """Axes that probably change together: those that conditions link, then all that merely look alike."""
+def _without_ones(program: CapturedProgram, example: Inputs, is_valid: Callable[[Inputs], bool]) -> Inputs:
+    wide, size = example, 2
+    for axes in sorted(_groups(program.interface.sizes, example), key=len, reverse=True):
+        if all(wide[index].shape[axis] == 1 for index, axis in axes) and is_valid(trial := _resized(wide, axes, size)):
+            wide, size = trial, size + 1  # distinct sizes, so that nothing broadcasts by luck
+    return wide
+
+
+def _groups(sizes: Sizes, inputs: Inputs) -> list[Group]:
+    """Axes that probably change together, the likeliest first: conditions link them, or they look alike."""
     size_of = {
         (index, axis): size
         for index, value in enumerate(inputs)
         if isinstance(value, torch.Tensor)
         for axis, size in enumerate(value.shape)
+        if size > 0
     }
+
+    def look_alike(first: Axis, second: Axis) -> bool:
+        return size_of[first] == size_of[second] and first[1] == second[1]
+
     linked, alike = UnionFind(size_of), UnionFind(size_of)
     for condition in sizes.conditions:
-        axes = axes_in(condition)
         is_equality = re.fullmatch(r"s[\[\]\d]+ == s[\[\]\d]+", condition)
-        for first in axes:
-            same = [
-                other for other in axes if size_of[other] == size_of[first] and (is_equality or other[1] == first[1])
-            ]
-            linked.union(*same)
-            alike.union(*same)
-    for first, size in size_of.items():
-        alike.union(*(other for other in size_of if size_of[other] == size and other[1] == first[1]))
+        for pair in itertools.combinations([axis for axis in axes_in(condition) if axis in size_of], 2):
+            if is_equality or look_alike(*pair):
+                linked.union(*pair)
+                alike.union(*pair)
+    for pair in itertools.combinations(size_of, 2):
+        if look_alike(*pair):
+            alike.union(*pair)
 
-    groups = [sorted(group) for sets in (linked, alike) for group in sorted(sets.to_sets(), key=min)]
-    for number, group in enumerate(groups):
-        if group not in groups[:number] and size_of[group[0]] > 0 and any(axis < _AXES for _, axis in group):
-            yield group
+    def rank(group: Group) -> tuple[int, int, Group]:
+        # Leading sizes that are equal are nearly always one batch size; equal lengths may be chance.
+        axis = min(axis for _, axis in group)
+        return axis, -len(group) if axis == 0 else len(group), group
+
+    groups = {frozenset(group) for sets in (linked, alike) for group in sets.to_sets()}
+    return [group for axis, _, group in sorted(rank(sorted(group)) for group in groups) if axis < _AXES]
 
 
-def _resized(inputs: Inputs, axes: list[Axis], size: int) -> Inputs:
+def _resized(inputs: Inputs, axes: Group, size: int) -> Inputs:
     resized = list(inputs)
     for index, axis in axes:
         tensor = resized[index]

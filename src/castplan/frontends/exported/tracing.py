@@ -26,16 +26,19 @@ class Trace:
     note: str = ""
 
 
-def trace(model: nn.Module, example: Batch, device: torch.device, dynamic_shapes: Any = None) -> Trace:
+def trace(
+    model: nn.Module, example: Batch, device: torch.device, dynamic_shapes: Any = None, fix_ones: bool = False
+) -> Trace:
     is_default = dynamic_shapes is None
     # Each attempt is (sizes are free, a size of 1 is too).
-    attempts = [(True, True), (True, False), *([(False, False)] if is_default else [])]
+    attempts = [(True, True)] * (not fix_ones) + [(True, False)] + [(False, False)] * is_default
     failure: Exception | None = None
     for is_dynamic, size_one_is_free in attempts:
         batch = example.map(torch.clone)
         try:
             with preserved(model), tracing(size_one_is_free):
                 _spell_out_keywords(model, batch)
+                _freeze_inference_tensors(model)
                 shapes = free_sizes(model, batch) if is_default else _with_decoder_sizes(dynamic_shapes, batch)
                 exported = torch.export.export(
                     model, *batch, dynamic_shapes=shapes if is_dynamic else None, strict=False
@@ -68,6 +71,14 @@ def _spell_out_keywords(model: nn.Module, example: Batch) -> None:
         forward: Any = partial(model.forward)
         forward.__signature__ = Signature([*named, *(Parameter(name, Parameter.KEYWORD_ONLY) for name in extra)])
         vars(model)["forward"] = forward  # `preserved` removes it again
+
+
+def _freeze_inference_tensors(model: nn.Module) -> None:
+    """Export fails on parameters that were made under `inference_mode` and ask for gradients."""
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if weight.is_inference():  # `preserved` puts the original back
+                module.register_parameter(name, nn.Parameter(weight.detach(), requires_grad=False))
 
 
 def free_sizes(model: nn.Module, example: Batch) -> Any:

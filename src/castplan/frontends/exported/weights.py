@@ -1,7 +1,8 @@
 """The model's parameters, buffers and constants, and their low copies."""
 
 import hashlib
-from collections.abc import Hashable, Iterable, Mapping
+import itertools
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -63,6 +64,25 @@ def check_precision(tensors: Iterable[torch.Tensor]) -> None:
             f"The model is already in half precision ({dtype}), so there is no FP32 result to check against. "
             "Load it in FP32 (from_pretrained(..., dtype=torch.float32)), or call model.float()."
         )
+
+
+def check_no_overlap(written: Iterable[Weight], weights: Collection[Weight]) -> None:
+    """Each weight is copied on its own, so a write to one would no longer show in a view of it."""
+    for weight, other in itertools.product(written, weights):
+        if other is not weight and _overlap(weight.tensor, other.tensor):
+            raise CastplanError(
+                f"The model writes to {weight.names[0]}, which shares memory with {other.names[0]}. Keep one of "
+                "them, and take the view in forward."
+            )
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    def end(tensor: torch.Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+    have_memory = all(tensor.layout == torch.strided and tensor.numel() for tensor in (first, second))
+    return have_memory and first.data_ptr() < end(second) and second.data_ptr() < end(first)
 
 
 def shapes_digest(weights: Mapping[str, Weight]) -> str:
