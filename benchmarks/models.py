@@ -41,8 +41,9 @@ def prepacked_fp32(model: torch.nn.Module, batch: Batch) -> Option:
 def run(name: str, device: torch.device, seconds: float, compiled: bool) -> None:
     model, samples, unseen = MODELS[name]()
     model.to(device)
-    if hasattr(model.config, "use_cache"):
-        model.config.use_cache = False  # so that every option does the same work
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "use_cache"):
+            module.config.use_cache = False  # so that every option does the same work
     batches = [Batch((), batch).map(lambda tensor: tensor.to(device)) for batch in unseen]
 
     options = stock_options(model, [torch.float16, torch.bfloat16])

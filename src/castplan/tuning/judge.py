@@ -1,10 +1,12 @@
 """Measures a plan's error against FP32."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 from castplan.metrics import Comparison, Metric, compare
+from castplan.planning.formats import FP32
 from castplan.planning.plan import Plan
 from castplan.tuning.observe import Observed
 
@@ -33,34 +35,46 @@ class Judge:
         self.observed = observed
         self.slow_kernels = slow_kernels
         self._metric = metric
+        self._work = [facts.convolution_flops + _MATMUL_SHARE * facts.flops for facts in observed.facts]
+        self._known: dict[Hashable, dict[tuple[int, bool], Comparison]] = {}
 
     def worst(self, plan: Plan, batches: Iterable[int], emulate: bool, stop_above: float = math.inf) -> Comparison:
-        run = self.observed.program.runner(plan, emulate)
-        worst = None
-        for number in batches:
-            comparison = compare(self.observed.reference(number), run(self.observed.batches[number]), self._metric)
-            worst = comparison if worst is None or comparison.error > worst.error else worst
-            if worst.error > stop_above:
+        seen = []
+        for comparison in self._compare(plan, ((number, emulate) for number in batches)):
+            seen.append(comparison)
+            if comparison.error > stop_above:
                 break
-        assert worst is not None
-        return worst
+        return max(seen, key=lambda comparison: comparison.error)
 
-    def verdict(self, plan: Plan, advance: Callable[[], None]) -> Verdict:
-        real = frozenset(self.affordable())
-        runs = {emulate: self.observed.program.runner(plan, emulate) for emulate in (False, True)}
+    def verdict(self, plan: Plan, advance: Callable[[], None], all_real: bool) -> Verdict:
+        numbers = range(len(self._work))
+        real = frozenset(numbers if all_real else self.affordable())
         comparisons = []
-        for number, inputs in enumerate(self.observed.batches):
-            comparisons.append(compare(self.observed.reference(number), runs[number not in real](inputs), self._metric))
+        for comparison in self._compare(plan, ((number, number not in real) for number in numbers)):
+            comparisons.append(comparison)
             advance()
         return Verdict(comparisons, real)
 
+    def _compare(self, plan: Plan, runs: Iterable[tuple[int, bool]]) -> Iterator[Comparison]:
+        """For each (batch, emulate). Different pins often give the same plan, which is run only once."""
+        known = self._known.setdefault(tuple(op.kernel if op.dtype == FP32 else op.dtype for op in plan.ops), {})
+        runner = cache(partial(self.observed.program.runner, plan))
+        for number, emulate in runs:
+            if (number, emulate) not in known:
+                outputs = runner(emulate)(self.observed.batches[number])
+                known[number, emulate] = compare(self.observed.reference(number), outputs, self._metric)
+            yield known[number, emulate]
+
+    @property
+    def can_search_on_real_kernels(self) -> bool:
+        return max(self._work) * 100 <= _REAL_WORK
+
     def affordable(self) -> list[int]:
         """The batches that can run on real kernels in reasonable time, cheapest first."""
-        work = [facts.convolution_flops + _MATMUL_SHARE * facts.flops for facts in self.observed.facts]
         chosen: list[int] = []
         spent = 0.0
-        for number in sorted(range(len(work)), key=work.__getitem__):
-            spent += work[number]
+        for number in sorted(range(len(self._work)), key=self._work.__getitem__):
+            spent += self._work[number]
             if self.slow_kernels and spent > (_REAL_WORK if chosen else _REAL_WORK_FOR_ONE_BATCH):
                 break
             chosen.append(number)

@@ -41,7 +41,7 @@ def tune(planner: Planner, judge: Judge, progress: Progress, build: Build | None
     while True:
         plan = search.run()
         try:
-            verdict = verify(plan, judge, progress)
+            verdict = verify(plan, judge, progress, all_real=not search.emulate)
         except OpFailure as failure:
             search.note_broken(failure)
             continue
@@ -51,18 +51,13 @@ def tune(planner: Planner, judge: Judge, progress: Progress, build: Build | None
             return Tuned(plan, verdict, held_out, tuple(search.notes))
         if newcomers := [number for number in failing if number not in search.batches]:
             search.batches.insert(0, max(newcomers, key=lambda number: verdict.comparisons[number].error))
-        elif search.emulate:
-            search.emulate = False  # the real kernels differ by enough to matter
         else:
-            raise ToleranceError(
-                f"The error is {figure(verdict.error)} on one run and within the tolerance {figure(limit)} on "
-                "another, so the model or the metric is not deterministic. Make it so, or raise the tolerance."
-            )
+            search.distrust_emulation()
 
 
-def verify(plan: Plan, judge: Judge, progress: Progress) -> Verdict:
+def verify(plan: Plan, judge: Judge, progress: Progress, all_real: bool = False) -> Verdict:
     with progress.stage("Verifying", len(judge.observed.batches)) as advance:
-        return judge.verdict(plan, advance)
+        return judge.verdict(plan, advance, all_real)
 
 
 class _Search:
@@ -70,6 +65,7 @@ class _Search:
         self._planner, self._judge, self._progress, self._build = planner, judge, progress, build
         self._seconds = seconds
         self._broken: dict[int, Reason] = {}
+        self._trust = 1.0  # the share of the tolerance that emulation may use
         self.emulate = judge.slow_kernels
         self.notes: list[str] = []
 
@@ -81,29 +77,31 @@ class _Search:
     def run(self) -> Plan:
         self.notes = []
         limit = self._planner.policy.limit
-        if limit == math.inf or (unpinned := self._measure(frozenset())).error <= limit:
+        if limit == math.inf or (unpinned := self._measure(frozenset())).error <= limit * self._trust:
             return self._plan({})
 
         groups = self._candidates()
         floor = self._measure(frozenset(op for group in groups for op in group)).error
         if floor > limit:
             raise self._out_of_reach(floor)
-        aim = AIM * limit if floor <= AIM * limit else limit
-        errors: dict[object, float] = {}
-
+        aim = floor + AIM * self._trust * (limit - floor)
         with self._progress.stage("Searching for the ops to keep FP32") as advance:
 
             def trial(pins: frozenset[int]) -> float:
                 advance()
-                plan = self._plan(dict.fromkeys(pins))
-                outcome = tuple((decision.dtype, decision.kernel) for decision in plan.ops)
-                if outcome not in errors:
-                    errors[outcome] = self._measure(pins, aim, plan).error
-                return errors[outcome]
+                return self._measure(pins, stop_above=aim).error
 
             pins = fewest_pins(trial, groups, aim, self._budget())
+        self._seconds /= 2  # in case the plan fails its check and the search runs again
         self._explain(unpinned, pins)
         return self._plan(pins)
+
+    def distrust_emulation(self) -> None:
+        """The real kernels failed where emulation passed. Use them, or leave more room if they are too slow."""
+        if self._judge.can_search_on_real_kernels or self._trust < 0.3:
+            self.emulate, self._trust = False, 1.0
+        else:
+            self._trust *= 0.7
 
     def note_broken(self, failure: OpFailure) -> None:
         """Keep an op in FP32 if its low kernel is missing or refuses these arguments."""
@@ -122,15 +120,12 @@ class _Search:
     def _plan(self, pins: Mapping[int, float | None]) -> Plan:
         return self._build({op: self._reason(error) for op, error in pins.items()} | self._broken)
 
-    def _measure(self, pins: frozenset[int], stop_above: float = math.inf, plan: Plan | None = None) -> Comparison:
+    def _measure(self, pins: frozenset[int], stop_above: float = math.inf) -> Comparison:
         while True:
             try:
-                return self._judge.worst(
-                    plan or self._plan(dict.fromkeys(pins)), self.batches, self.emulate, stop_above
-                )
+                return self._judge.worst(self._plan(dict.fromkeys(pins)), self.batches, self.emulate, stop_above)
             except OpFailure as failure:
                 self.note_broken(failure)
-                plan = None
 
     def _candidates(self) -> list[list[int]]:
         """The ops that a pin would change: those that hold the work and the weights, then the rest."""
