@@ -12,9 +12,8 @@ from torch.export import ExportedProgram
 from castplan.errors import CastplanError, ToleranceError, figure
 from castplan.exporters.saving import Expected, Saved, save
 from castplan.files import PathLike
-from castplan.frontends.exported.capture import Captured, capture
-from castplan.frontends.exported.portable import Source
-from castplan.frontends.program import OpFailure
+from castplan.frontends.exported.capture import capture
+from castplan.frontends.program import Captured, Converted, OpFailure
 from castplan.metrics import Metric
 from castplan.options import DEFAULT_TOLERANCE, Selectors, policy_from, saved_plan
 from castplan.planning.costs import byte_costs
@@ -40,7 +39,7 @@ class Conversion:
     module: nn.Module = field(repr=False)
     plan: Plan
     report: Report = field(repr=False)
-    _source: Source = field(repr=False)
+    _converted: Converted = field(repr=False)
     _expected: Expected = field(repr=False)
 
     def save(self, path: PathLike, format: str | None = None, **options: Any) -> Saved:
@@ -49,10 +48,8 @@ class Conversion:
         If any step fails, nothing is written and an older file at `path` stays whole. What the file's
         loader needs to know is printed to standard error, and is also in the result's `notes`.
         """
-        if options:
-            raise CastplanError(f"save() has no option {', '.join(options)} for this format. Leave it out.")
         with isolated():
-            saved = save(self._source, self.plan, self._expected, Path(path), format)
+            saved = save(self._converted, self.plan, self._expected, Path(path), format, options)
         for note in saved.notes:
             print(f"{saved.path}: {note}", file=sys.stderr)
         return saved
@@ -142,16 +139,15 @@ def _apply(saved: Plan, judge: Judge, bars: Progress) -> Tuned:
 
 def _result(captured: Captured, judge: Judge, tuned: Tuned, metric: Metric) -> Conversion:
     program, observed, plan = captured.program, judge.observed, tuned.plan
-    converted = program.rewrite(plan)
-    module: nn.Module = converted
-    if plan.policy.target == "native" and not plan.lowers_anything:
-        # Nothing is surer to be as fast as the FP32 model than that model, with any fused paths it has.
-        original = program.original()
-        module = converted if original is None else original
-
     cheapest = min(range(len(observed.facts)), key=lambda number: observed.facts[number].flops)
     numbers = sorted(judge.affordable(), key=lambda number: -tuned.verdict.comparisons[number].error)
-    numbers = numbers[:_BATCHES_FOR_SAVING] or [cheapest]
-    expected = Expected([observed.batches[n] for n in numbers], [observed.reference(n) for n in numbers], metric)
-    source = Source(converted, program.initial_state(), captured.example, expected.outputs[0])
-    return Conversion(module, plan, report_of(program, observed.profile, tuned), source, expected)
+    first, *cases = [
+        (observed.batches[n], observed.reference(n)) for n in (0, *(numbers[:_BATCHES_FOR_SAVING] or [cheapest]))
+    ]
+
+    converted = program.converted(plan, captured.example, first[1])
+    # Nothing is surer to be as fast as the FP32 model than that model, with any fused paths it has.
+    original = program.original() if plan.policy.target == "native" and not plan.lowers_anything else None
+    module = converted.module if original is None else original
+    report = report_of(program, observed.profile, tuned)
+    return Conversion(module, plan, report, converted, Expected(cases, first, metric))

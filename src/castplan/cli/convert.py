@@ -13,6 +13,7 @@ from castplan.cli.sample_files import check_exist, read_samples
 from castplan.conversion import convert
 from castplan.errors import CastplanError, figure
 from castplan.exporters.formats import format_for
+from castplan.exporters.saving import Saved
 from castplan.files import check_destination, replacing
 from castplan.report.data import as_json_data
 from castplan.report.text import size
@@ -45,12 +46,14 @@ def run(job: Job, options: Mapping[str, Any], as_json: bool) -> str:
             {"path": str(each.path), "format": each.format, "error": each.error, "notes": each.notes} for each in saved
         ]
         return json.dumps(as_json_data(result.report.to_dict() | {"files": files}), indent=2)
-    lines = [
-        f"Wrote {each.path}: {size(each.path.stat().st_size)}, error {figure(each.error)} when reloaded."
-        for each in saved
-    ]
+    lines = [f"Wrote {each.path}: {size(each.path.stat().st_size)}, {_checks(each)}." for each in saved]
     lines += [f"Wrote the plan to {job.plan_output}."] if job.plan_output else []
     return "\n".join([str(result.report), "", *(lines or ["Nothing was saved. Add -o model.pt2 to write a file."])])
+
+
+def _checks(saved: Saved) -> str:
+    errors = [f"{figure(error)} {how}" for how, error in saved.errors.items()]
+    return f"error {', '.join(errors)}" if errors else "NOT RUN, so not verified"
 
 
 def _check_paths(job: Job) -> None:

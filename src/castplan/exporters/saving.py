@@ -1,26 +1,32 @@
 """Saving: write a draft, reload it, compare it with FP32, and only then give it its name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from castplan.errors import CastplanError, ToleranceError, figure
-from castplan.exporters import pt2
 from castplan.exporters.formats import format_for
+from castplan.exporters.job import Case, Job
 from castplan.files import replacing
-from castplan.frontends.exported.portable import Source
-from castplan.frontends.program import Inputs
-from castplan.metrics import Metric, compare
-from castplan.planning.plan import PACKED, Plan
+from castplan.frontends.program import Converted, Inputs
+from castplan.metrics import Metric
+from castplan.planning.plan import Plan
 
 
 @dataclass(frozen=True)
 class Saved:
     path: Path
     format: str
-    error: float  # of the reloaded file against FP32
+    errors: Mapping[str, float]  # of the reloaded file against FP32, by how it was run
     notes: tuple[str, ...]  # what whoever loads the file needs to know
+
+    @property
+    def error(self) -> float | None:
+        """The worst of `errors`, or None if nothing here can run the file."""
+        return max(self.errors.values(), default=None)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -28,27 +34,51 @@ class Saved:
 
 @dataclass(frozen=True)
 class Expected:
-    """Some of the samples, with FP32's outputs for them."""
+    """Some of the samples, each with FP32's outputs for it."""
 
-    batches: Sequence[Inputs]
-    outputs: Sequence[Any]
+    cases: Sequence[tuple[Inputs, Any]]
+    first: tuple[Inputs, Any]
     metric: Metric
 
 
-def save(source: Source, plan: Plan, expected: Expected, path: Path, format: str | None) -> Saved:
-    format = format_for(path, format)
-    if any(decision.kernel == PACKED for decision in plan.ops):
+def save(
+    converted: Converted, plan: Plan, expected: Expected, path: Path, name: str | None, options: Mapping[str, Any]
+) -> Saved:
+    format = format_for(path, name)
+    write = format.writer(options)
+    if plan.is_device_specific:
         raise CastplanError(
-            f'A {format} file cannot hold weights packed for this CPU. Convert with target="generic" to get a '
-            "file, or save the plan and pass it to convert() where the model is served."
+            f'A {format.name} file cannot hold weights packed for this CPU. Convert with target="generic" to get a '
+            "file, or save the plan and pass it to convert() or apply() where the model is served."
         )
+    options = dict(options)
+    device = _device(options.pop("device", None) or converted.device)
+    source = converted.source_for(format.name)
+
+    def cases(pairs: Sequence[tuple[Inputs, Any]]) -> list[Case]:
+        calls = ((source.call(inputs), reference) for inputs, reference in pairs)
+        return [Case(call[1], reference, expected.metric, call[0]) for call, reference in calls if call]
+
     with replacing(path) as draft:
-        outputs, notes = pt2.write_and_run(source, draft, [source.batch(inputs) for inputs in expected.batches])
-        error = max(compare(*pair, expected.metric).error for pair in zip(expected.outputs, outputs, strict=True))
-        if error > plan.policy.limit:
-            raise ToleranceError(
-                f"{path} was not written: reloaded, its error is {figure(error)}, above the tolerance "
-                f"{figure(plan.policy.limit)}. If result.module was changed or moved, convert again; "
-                "otherwise convert with a tighter tolerance to leave more room."
-            )
-    return Saved(path, format, error, (*source.flattening(), *notes))
+        first = cases([expected.first, *expected.cases])[0]
+        written = write(Job(source, draft, device, cases(expected.cases), first, plan.policy.limit), **options)
+        for how, error in written.errors.items():
+            if error > plan.policy.limit:
+                hint = written.hints.get(how) or (
+                    "If result.module was changed or moved, convert again; otherwise convert with a tighter "
+                    "tolerance to leave more room."
+                )
+                raise ToleranceError(
+                    f"{path} was not written: {how}, its error is {figure(error)}, above the tolerance "
+                    f"{figure(plan.policy.limit)}. {hint}"
+                )
+        for companion in written.companions:
+            companion.replace(path.with_name(companion.name))
+    return Saved(path, format.name, written.errors, (*source.notes(), *written.notes))
+
+
+def _device(name: Any) -> torch.device:
+    try:
+        return torch.device(name)
+    except (RuntimeError, TypeError):
+        raise CastplanError(f'{name!r} is not a device. Give one such as "cpu", "cuda" or "cuda:1".') from None

@@ -1,29 +1,58 @@
-"""Loads and runs a .pt2 file as a user would. It runs as a script, and must not import castplan."""
+"""Loads and runs a file of torch's own as a user would. It runs as a script, and must not import castplan."""
 
 import contextlib
 import importlib
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 MISSING_OPERATOR = 3
+_WARM_UP = 2  # TorchScript profiles its first runs, and only then moves casts and fuses ops
 
 
-def run(path: str, batches: list[Any], seed: int, stateful: list[str]) -> list[Any]:
-    """The weights named in `stateful` are put back after each batch."""
+def _load(format: str, path: str, device: str | None) -> Any:
+    if format == "torchscript":
+        return torch.jit.load(path, map_location=device)
+    if format == "aoti":
+        return importlib.import_module("torch._inductor").aoti_load_package(path)
     program = torch.export.load(path)
-    module = program.module()
-    weights = program.state_dict | program.constants
-    state = [(weights[name], weights[name].detach().clone()) for name in stateful if name in weights]
-    outputs = []
-    for args, kwargs in batches:
+    if device is not None:
+        program = importlib.import_module("torch.export.passes").move_to_device_pass(program, device)
+    return program.module()
+
+
+def run(format: str, path: str, calls: list[Any], seed: int, stateful: bool, device: str | None = None) -> list[Any]:
+    """Each call is (method, args, kwargs). A `stateful` file is loaded again for each."""
+
+    def modules() -> Iterator[Any]:
+        module = _load(format, path, device)
+        while True:
+            yield module
+            module = _load(format, path, device) if stateful else module
+
+    def result(method: str, arguments: Any) -> Any:
+        module = next(loaded)
+        function: Callable[..., Any] = module if method == "forward" else getattr(module, method)
+        args, kwargs = _copied(arguments)
         with torch.no_grad(), torch.random.fork_rng():
             torch.manual_seed(seed)
-            outputs.append(torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, module(*args, **kwargs)))
-            for tensor, initial in state:
-                tensor.copy_(initial)
-    return outputs
+            return _copied(function(*args, **kwargs))
+
+    loaded = modules()
+    if format == "torchscript" and not stateful:
+        for method, *arguments in list({call[0]: call for call in calls}.values()) * _WARM_UP:
+            result(method, arguments)
+    return [result(method, arguments) for method, *arguments in calls]
+
+
+def _copied(tree: Any) -> Any:
+    if isinstance(tree, tuple | list):  # a loaded named tuple has no class to be pickled by
+        return (list if isinstance(tree, list) else tuple)(map(_copied, tree))
+    if isinstance(tree, dict):
+        return {key: _copied(value) for key, value in tree.items()}
+    return tree.clone() if isinstance(tree, torch.Tensor) else tree
 
 
 def register(operators: list[str], modules: list[str], libraries: list[str], search_path: list[str]) -> bool:

@@ -1,14 +1,15 @@
 """What tuning needs from any frontend."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from castplan.errors import summary
-from castplan.frontends.interface import Interface
 from castplan.planning.graph import Graph
 from castplan.planning.plan import Fingerprints, Plan
+from castplan.samples import Batch
 
 Inputs = Sequence[Any]  # one batch, flattened by the program's interface
 Run = Callable[[Inputs], Any]  # gives the outputs in the model's own structure
@@ -40,11 +41,38 @@ class OpFailure(Exception):
         self.source = source or "an op with no source line"
 
 
+class FileSource(Protocol):
+    """What an exporter starts from. Each format knows the class that it gets."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def is_stateful(self) -> bool: ...
+
+    def call(self, inputs: Inputs) -> tuple[str, Batch] | None:
+        """The method and the arguments with which the file is called, or None if it has no such method."""
+
+    def notes(self) -> list[str]:
+        """How the file differs from the module."""
+
+
+class Converted(Protocol):
+    """A rewritten model. It holds nothing of the FP32 one."""
+
+    @property
+    def module(self) -> torch.nn.Module: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def source_for(self, format: str) -> FileSource: ...
+
+
 class Program(Protocol):
     """A captured model. Every run starts from the same state and the same random seed."""
 
     graph: Graph
-    interface: Interface
     device: torch.device
     notes: list[str]
 
@@ -65,8 +93,23 @@ class Program(Protocol):
 
     def rewrite(self, plan: Plan) -> torch.nn.Module: ...
 
+    def converted(self, plan: Plan, example: Inputs, outputs: Any) -> Converted:
+        """`outputs` is any result of the model, to show the structure."""
+
+    def call(self, module: torch.nn.Module, inputs: Inputs) -> Callable[[], Any]:
+        """Binds a rewritten module, or the original, to a copy of these inputs."""
+
+    def size_limits(self) -> list[str]: ...
+
     def original(self) -> torch.nn.Module | None:
         """A copy of the Python model that was captured, if there is one and it can be copied."""
 
     def weight_bytes(self, plan: Plan | None) -> int:
         """The size of the weights that the graph reads, under `plan` or in FP32."""
+
+
+@dataclass(frozen=True)
+class Captured:
+    program: Program
+    batches: Sequence[Inputs]
+    example: Inputs  # has the sizes that the graph was traced with

@@ -46,6 +46,11 @@ class Plan:
     def lowers_anything(self) -> bool:
         return any(decision.lowered for decision in self.ops)
 
+    @property
+    def is_device_specific(self) -> bool:
+        """True if it uses kernels that no file can hold."""
+        return any(decision.kernel != DEFAULT for decision in self.ops)
+
     def __repr__(self) -> str:
         lowered = sum(decision.lowered for decision in self.ops)
         return f"<Plan: {self.policy.target}, {self.policy.dtype}, {lowered} of {len(self.ops)} ops lowered>"

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-import torch
-
 from castplan.errors import ToleranceError
 from castplan.frontends.program import Inputs, Program
 from castplan.planning.costs import Costs, time_costs
@@ -146,9 +144,8 @@ def _speedups(program: Program, plans: Mapping[str, Plan], inputs: Inputs) -> di
         name: original if name == _BASELINE and original is not None else program.rewrite(plan)
         for name, plan in plans.items()
     }
-    args, kwargs = program.interface.batch_of(inputs).map(torch.clone)
     with seeded(program.device):
-        calls = {name: partial(module, *args, **kwargs) for name, module in modules.items()}
+        calls = {name: program.call(module, inputs) for name, module in modules.items()}
         seconds = medians(interleaved(calls, program.device, _TIMING_SECONDS, fewest_rounds=7))
     return {name: seconds[_BASELINE] / each for name, each in seconds.items() if name != _BASELINE}
 

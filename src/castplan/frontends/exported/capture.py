@@ -3,7 +3,7 @@
 import os
 import zipfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ from castplan.frontends.exported.calling import interface_of
 from castplan.frontends.exported.program import CapturedProgram
 from castplan.frontends.exported.tracing import trace
 from castplan.frontends.exported.weights import check_precision
-from castplan.frontends.program import Inputs, OpFailure
+from castplan.frontends.program import Captured, Inputs, OpFailure
 from castplan.frontends.python_model import check_arguments, run_eagerly
 from castplan.metrics import compare
 from castplan.samples import Batch, read_batches
@@ -28,13 +28,6 @@ from castplan.samples import Batch, read_batches
 _SAME = 1e-3  # two FP32 runs may differ by the order of their sums
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Captured:
-    program: CapturedProgram
-    batches: Sequence[Inputs]
-    example: Inputs  # has the sizes that the graph was traced with
 
 
 def capture(model: object, samples: object, dynamic_shapes: Any) -> Captured:
@@ -54,12 +47,7 @@ def capture(model: object, samples: object, dynamic_shapes: Any) -> Captured:
             f"model must be an nn.Module, an ExportedProgram or the path of a .pt2 file, not {type(model).__name__}."
         )
     with huggingface.cache_off(model) as had_cache:
-        captured = _from_module(model, samples, dynamic_shapes)
-    if had_cache:
-        program = captured.program
-        program.notes.insert(0, huggingface.CACHE_NOTE)
-        program.interface = replace(program.interface, defaults={**program.interface.defaults, "use_cache": False})
-    return captured
+        return _from_module(model, samples, dynamic_shapes, had_cache)
 
 
 def load(path: Path) -> ExportedProgram:
@@ -85,7 +73,7 @@ def _from_program(exported: ExportedProgram, samples: object) -> Captured:
     return Captured(program, batches, min(batches, key=_ones))
 
 
-def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any) -> Captured:
+def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any, had_cache: bool) -> Captured:
     check_precision(model.parameters())
     weights = [*model.parameters(), *model.buffers()]
     batches = read_batches(samples, _device_of(weights) if weights else None)
@@ -97,6 +85,9 @@ def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any) -> Capt
 
     program, example = _capture_widely(model, min(batches, key=lambda b: _ones(b.tensors())), device, dynamic_shapes)
     inputs = _each(batches, lambda batch: program.interface.flatten(*batch), program.notes)
+    if had_cache:
+        program.notes.insert(0, huggingface.CACHE_NOTE)
+        program.interface = replace(program.interface, defaults={**program.interface.defaults, "use_cache": False})
     if fills_decoder:
         program.notes.append(huggingface.DECODER_NOTE)
     return Captured(program, inputs, example)

@@ -24,16 +24,35 @@ _TORCH_LIBRARIES = ("aten", "prims", "higher_order")
 
 @dataclass(frozen=True)
 class Source:
-    """What the exporters start from. It holds nothing of the FP32 model."""
+    """What the exporters start from. Implements `Converted` and `FileSource` of `frontends.program`."""
 
     module: ConvertedModule
     initial_state: Mapping[str, torch.Tensor]
     example: Inputs  # has the sizes that the graph was traced with
     outputs: Any  # any result of the model, to show the structure
+    had_cache: bool = False
 
     @property
     def device(self) -> torch.device:
         return self.module._device
+
+    @property
+    def is_stateful(self) -> bool:
+        return bool(self.initial_state)
+
+    @property
+    def interface(self) -> Interface:
+        return self.module._interface
+
+    def source_for(self, format: str) -> "Source":
+        return self
+
+    def call(self, inputs: Inputs) -> tuple[str, Batch]:
+        return "forward", self.batch(inputs)
+
+    def notes(self) -> list[str]:
+        uncached = ["The file holds one uncached forward pass: it has no key-value cache and no generate()."]
+        return uncached * self.had_cache + self._flattening()
 
     def batch(self, inputs: Inputs) -> Batch:
         """The arguments with which a saved file is called."""
@@ -59,7 +78,7 @@ class Source:
             "Python, and its plan can be saved."
         ) from failure
 
-    def flattening(self) -> list[str]:
+    def _flattening(self) -> list[str]:
         """Says which of the model's own container classes become plain ones."""
         interface = self.module._interface
         args, kwargs = interface.batch_of(self.example)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from castplan.frontends.exported.clean import clean
 from castplan.frontends.exported.describe import describe
 from castplan.frontends.exported.execute import Executor
 from castplan.frontends.exported.module import ConvertedModule, compile_graph, new_module
+from castplan.frontends.exported.portable import Source
 from castplan.frontends.exported.rewrite import Rewriter, Rewritten
 from castplan.frontends.exported.weights import (
     Copies,
@@ -113,10 +114,17 @@ class CapturedProgram:
             interface = replace(interface, slots=tuple(slots))
         return new_module(compile_graph(rewritten.graph), interface, weights, packs, self.device)
 
-    def initial_state(self) -> dict[str, torch.Tensor]:
-        """Copies of the weights that a call changes."""
+    def converted(self, plan: Plan, example: Inputs, outputs: Any) -> Source:
         copies = {weight: weight.tensor.detach().clone() for weight in self.written_weights}
-        return {name: tensor for weight, tensor in copies.items() for name in weight.names}
+        state = {name: tensor for weight, tensor in copies.items() for name in weight.names}
+        return Source(self.rewrite(plan), state, example, outputs, huggingface.CACHE_NOTE in self.notes)
+
+    def call(self, module: nn.Module, inputs: Inputs) -> Callable[[], Any]:
+        args, kwargs = self.interface.batch_of(inputs).map(torch.clone)
+        return partial(module, *args, **kwargs)
+
+    def size_limits(self) -> list[str]:
+        return self.interface.size_limits()
 
     def original(self) -> nn.Module | None:
         if self._model is None:
