@@ -100,7 +100,7 @@ def test_io_low():
     x = torch.randn(4, 16)
     kernels = watch(module, x.half())
     assert kernels.outputs.dtype == torch.float16
-    assert kernels.count("_to_copy") == 2  # around the norm
+    assert kernels.count("_to_copy") == 0
     assert relative_error(model(x), kernels.outputs) < 1e-2
     assert torch.equal(module(x), kernels.outputs)
 

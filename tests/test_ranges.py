@@ -21,7 +21,7 @@ def by_rules(model, samples, **options):
         ("exponential", "exp", torch.exp),
         ("division", "div", lambda h: h / h.flip(0)),
         ("softmax", "_softmax", lambda h: h.softmax(-1)),
-        ("norm", "native_layer_norm", lambda h: F.layer_norm(h, (8,))),
+        ("norm", "var", lambda h: h.var(0)),
         ("loss", "mse_loss", lambda h: F.mse_loss(h, h.flip(0), reduction="none")),
         ("angle", "sin", torch.sin),
         ("decision", "floor", torch.floor),
@@ -38,19 +38,33 @@ def test_sensitive_ops_get_fp32_between_low_layers(rule, kernel, function):
 
 
 def test_batch_norm_takes_low_activations_and_fp32_statistics():
-    model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 1)).eval()
+    model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.ReLU(), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 1)).eval()
     kernels = watch(by_rules(model, torch.randn(2, 2, 4, 4)).module, torch.randn(2, 2, 4, 4))
     ((activation, *statistics),) = (floats for name, floats, _ in kernels.calls if "batch_norm" in name)
     assert activation.dtype == torch.float16
     assert {tensor.dtype for tensor in statistics} == {torch.float32}
 
 
+def test_fused_norm_is_low_only_where_its_input_and_its_readers_are():
+    for before, dtype in ((torch.relu, torch.float16), (torch.exp, torch.float32)):
+        model = Wrapped(
+            lambda m, x: m.last(m.norm(m.before(m.first(x)))),
+            first=nn.Linear(8, 8),
+            before=before,
+            norm=nn.LayerNorm(8),
+            last=nn.Linear(8, 8),
+        )
+        assert watch(by_rules(model, torch.randn(4, 8)).module, torch.randn(4, 8)).dtypes("native_layer_norm") == {
+            dtype
+        }
+
+
 def test_overflow_leaves_headroom_for_larger_data():
-    model = Wrapped(lambda m, x: m.big(x), big=scaled(nn.Linear(8, 8), 20000))
+    model = Wrapped(lambda m, x: m.layer(x) * 20000, layer=nn.Linear(8, 8))
     x = torch.randn(4, 8)
     assert 65504 / 4 < model(x).abs().max() < 65504
     result = by_rules(model, x)
-    assert fp32_rules(result) == {"linear": {"overflow"}}
+    assert fp32_rules(result) == {"mul": {"overflow"}}
     assert error_of(result.module, model, 4 * x) < 1e-2
 
 

@@ -250,7 +250,7 @@ def test_cond_with_different_precisions_in_its_branches():
         return torch.cond(x.sum() > 0, lambda h: (m.big(h), h + 1), lambda h: (m.small(h), h - 1), (x,))
 
     model = Wrapped(forward, big=scaled(nn.Linear(8, 8), 1e6), small=nn.Linear(8, 8))
-    result = castplan.convert(model, [torch.rand(4, 8), -torch.rand(4, 8)])
+    result = castplan.convert(model, [torch.rand(4, 8), -torch.rand(4, 8)], keep_fp32="big")
     for x, dtype in ((torch.rand(6, 8), torch.float32), (-torch.rand(6, 8), torch.float16)):
         assert watch(result.module, x).dtypes("addmm") == {dtype}
         assert error_of(result.module, model, x) < 1e-2

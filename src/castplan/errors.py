@@ -12,6 +12,10 @@ class ToleranceError(CastplanError):
     """The result is further from FP32 than the tolerance allows."""
 
 
+class CaptureError(CastplanError):
+    """A frontend cannot express the model. Another may."""
+
+
 def did_you_mean(wrong: str, known: Iterable[str]) -> str:
     """A sentence that suggests near matches, with a leading space; empty if there are none."""
     near = difflib.get_close_matches(wrong, sorted(set(known)), n=3, cutoff=0.6)

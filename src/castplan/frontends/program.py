@@ -23,7 +23,7 @@ class Call(NamedTuple):
 
 
 class Probe:
-    """Watches an FP32 run."""
+    """Watches a run."""
 
     def on_value(self, value: int, tensor: torch.Tensor) -> None:
         """Called each time a value of the graph is made."""
@@ -85,8 +85,11 @@ class Program(Protocol):
 
     def run_fp32(self, inputs: Inputs, probe: Probe | None = None) -> Any: ...
 
-    def runner(self, plan: Plan, emulate: bool) -> Run:
-        """With `emulate`, low matmuls, convolutions and attention use FP32 kernels and round the result."""
+    def runner(self, plan: Plan, emulate: bool, probe: Probe | None = None) -> Run:
+        """With `emulate`, low matmuls, convolutions and attention use FP32 kernels and round the result.
+
+        `probe` is shown the results of ops only.
+        """
 
     def packed_kernel(self, op: int, call: Call) -> Callable[[], Any]:
         """The same call, with packed weights."""

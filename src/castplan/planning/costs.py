@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from castplan.planning.graph import Graph, Origin, Profile
-from castplan.planning.rules import LOOKUP, Kind, rule_for
+from castplan.planning.rules import BATCH_NORM, FUSED_NORM, LOOKUP, Kind, rule_for
 
 _BYTES_CAST = 6  # a cast reads one width and writes the other
 _BYTES_SAVED = 2
@@ -30,7 +30,7 @@ def byte_costs(graph: Graph, profile: Profile) -> Costs:
     }
     return Costs(
         casts,
-        savings | _lookup_savings(graph, casts),
+        savings | _lookup_savings(graph, casts) | _norm_savings(graph, casts),
         stored={root: _BYTES_SAVED * size(root) for root in graph.aliases},
         required=frozenset(i for i, op in enumerate(graph.ops) if rule_for(op).kind is Kind.HEAVY),
     )
@@ -41,7 +41,15 @@ def time_costs(
 ) -> Costs:
     """Only the heavy ops were timed; light ones go wherever they need the fewest casts."""
     stored = dict.fromkeys(graph.aliases, 1)
-    return Costs(casts, {**savings, **_lookup_savings(graph, casts)}, stored, verdicts=verdicts)
+    # A batch norm takes about as long as a cast, and folds away if it has its convolution's dtype.
+    folds = {i: casts[op.results[0]] for i, op in enumerate(graph.ops) if rule_for(op) is BATCH_NORM and op.results}
+    light = folds | _lookup_savings(graph, casts) | _norm_savings(graph, casts)
+    return Costs(casts, {**savings, **light}, stored, verdicts=verdicts)
+
+
+def _norm_savings(graph: Graph, casts: Mapping[int, int]) -> dict[int, int]:
+    """A norm magnifies the rounding of its input, so it is low only where that saves a cast on both sides."""
+    return {i: -casts[op.results[0]] for i, op in enumerate(graph.ops) if rule_for(op) is FUSED_NORM and op.results}
 
 
 def _lookup_savings(graph: Graph, casts: Mapping[int, int]) -> dict[int, int]:

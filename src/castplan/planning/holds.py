@@ -1,5 +1,7 @@
 """Collects every reason, short of measurement, for an op to stay FP32."""
 
+from collections.abc import Collection
+
 from castplan.planning.formats import LowFormat
 from castplan.planning.graph import Graph, Origin, Profile, Trait
 from castplan.planning.ranges import Holds, Reason, range_checks
@@ -7,7 +9,9 @@ from castplan.planning.rules import Kind, rule_for
 from castplan.planning.selectors import Selection
 
 
-def find_holds(graph: Graph, profile: Profile, low: LowFormat, selection: Selection) -> dict[int, Reason]:
+def find_holds(
+    graph: Graph, profile: Profile, low: LowFormat, selection: Selection, rescaled: Collection[int]
+) -> dict[int, Reason]:
     """For each held op, the first reason that applies. `force_low` overrides all but the first two."""
     holds = {op: Reason("keep_fp32", f'keep_fp32 "{text}"') for op, text in selection.kept.items()}
     for op, reason in _state(graph):
@@ -19,7 +23,7 @@ def find_holds(graph: Graph, profile: Profile, low: LowFormat, selection: Select
         range_checks(graph, profile, low),
     ):
         for op, reason in found:
-            if op not in selection.forced:
+            if op not in selection.forced and not (op in rescaled and reason.rule in ("overflow", "underflow")):
                 holds.setdefault(op, reason)
     return holds
 

@@ -22,6 +22,16 @@ class Decision:
     rule: str = ""
     reason: str = ""
     source: str = ""
+    # Powers of two for the two factors of a low matmul or convolution. Its result is scaled back in FP32.
+    scales: tuple[float, float] = (1.0, 1.0)
+
+    @property
+    def rescaled(self) -> bool:
+        return self.scales != (1, 1)
+
+    @property
+    def result_dtype(self) -> str:
+        return FP32 if self.rescaled else self.dtype
 
     @property
     def lowered(self) -> bool:

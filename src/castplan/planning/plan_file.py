@@ -1,6 +1,7 @@
 """The plan's JSON format, laid out with one op a line so that it reads well in a diff."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -51,6 +52,7 @@ def encode(plan: Plan) -> str:
 def _encode_op(decision: Decision) -> dict[str, object]:
     fields = dict(zip(_OP, (*decision.key, decision.dtype), strict=True))
     optional = {name: getattr(decision, name) for name in _OP_DEFAULTS}
+    fields |= {"scales": decision.scales} if decision.rescaled else {}
     return fields | {name: value for name, value in optional.items() if value != _OP_DEFAULTS[name]}
 
 
@@ -88,13 +90,20 @@ def _decode_policy(data: dict[str, Any]) -> Policy:
 
 
 def _decode_op(data: Any, where: str, policy: Policy) -> Decision:
-    data = _OP_DEFAULTS | data if isinstance(data, dict) else data
-    _check(data, where, _OP | dict.fromkeys(_OP_DEFAULTS, str))
+    data = _OP_DEFAULTS | {"scales": [1, 1]} | data if isinstance(data, dict) else data
+    _check(data, where, _OP | dict.fromkeys(_OP_DEFAULTS, str) | {"scales": list})
     key = OpKey(data["module"], data["op"], data["ordinal"])
     _check_one_of(data["dtype"], f"the dtype of {key}", (FP32, policy.dtype))
     may_pack = policy.target == "native" and data["dtype"] == FP32
     _check_one_of(data["kernel"], f"the kernel of {key}", (DEFAULT, PACKED) if may_pack else (DEFAULT,))
-    return Decision(key, data["dtype"], **{name: data[name] for name in _OP_DEFAULTS})
+    if len(data["scales"]) != 2 or not all(map(_is_power_of_two, data["scales"])):
+        raise CastplanError(f"the scales of {key} must be two powers of two, such as [1, 0.125]. {_RESTORE}")
+    first, second = map(float, (1, 1) if data["dtype"] == FP32 else data["scales"])  # FP32 needs none
+    return Decision(key, data["dtype"], scales=(first, second), **{name: data[name] for name in _OP_DEFAULTS})
+
+
+def _is_power_of_two(number: object) -> bool:
+    return type(number) in (int, float) and 2.0**-60 <= number <= 2.0**60 and math.frexp(number)[0] == 0.5  # type: ignore[operator,arg-type]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

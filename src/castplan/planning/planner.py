@@ -15,9 +15,10 @@ from castplan.planning.placement import HIGH, LOW, Problem, Variable, place
 from castplan.planning.plan import DEFAULT, PACKED, Decision, Fingerprints, Plan
 from castplan.planning.policy import Policy
 from castplan.planning.ranges import Reason, misfit
-from castplan.planning.rules import Role, role_of
+from castplan.planning.rules import role_of
+from castplan.planning.scaling import RESCALED, Scaling, factors_of, find_scalings, folded_weights
 from castplan.planning.selectors import Selection, select
-from castplan.planning.storage import may_be_stored_low, reads_of, root_dtypes
+from castplan.planning.storage import is_read_in_fp32, may_be_stored_low, reads_of, root_dtypes
 
 _CHEAPER = "running it low would cost more in casts than it saves"
 
@@ -40,7 +41,10 @@ class Planner:
 
         decisions = []
         for index, op in enumerate(self.graph.ops):
-            if variables[index] in low:
+            if variables[index] in low and index in self._scalings:
+                scales, why = self._scalings[index]
+                decisions.append(Decision(op.key, self.policy.dtype, DEFAULT, RESCALED, why, op.source, scales))
+            elif variables[index] in low:
                 decisions.append(Decision(op.key, self.policy.dtype, source=op.source))
             else:
                 reason = held.get(index) or self._why_not_low(index)
@@ -63,7 +67,12 @@ class Planner:
 
     @cached_property
     def _holds(self) -> dict[int, Reason]:
-        return find_holds(self.graph, self.profile, LOW_FORMATS[self.policy.dtype], self.selection)
+        return find_holds(self.graph, self.profile, LOW_FORMATS[self.policy.dtype], self.selection, self._scalings)
+
+    @cached_property
+    def _scalings(self) -> dict[int, Scaling]:
+        found = find_scalings(self.graph, self.profile, LOW_FORMATS[self.policy.dtype])
+        return {op: scaling for op, scaling in found.items() if op not in self.selection.forced}
 
     @cached_property
     def _ties(self) -> list[list[int]]:
@@ -113,10 +122,11 @@ class Planner:
             readers: dict[int, set[Variable]] = {alias: set() for alias in aliases}
             for op, operand in reads_of(graph, root):
                 if op not in skipped:
-                    is_statistic = role_of(graph.ops[op], operand) is Role.STATISTIC
-                    readers[operand.value].add(HIGH if is_statistic else variables[op])
+                    scales = self._scalings[op].scales if op in self._scalings else (1, 1)
+                    is_high = is_read_in_fp32(graph.ops[op], operand, scales)
+                    readers[operand.value].add(HIGH if is_high else variables[op])
 
-            makers = [variables[op] for op in graph.makers(root)]
+            makers = [HIGH if op in self._scalings else variables[op] for op in graph.makers(root)]
             home: Variable = makers[-1] if makers else HIGH
             readers[root].update(makers)  # a tensor that is written in place is cast once, when it is made
             if may_be_stored_low(graph, root, self.policy.io):
@@ -135,6 +145,8 @@ class Planner:
 
 def assemble(graph: Graph, policy: Policy, fingerprints: Fingerprints, decisions: Sequence[Decision]) -> Plan:
     dtypes = root_dtypes(graph, decisions, policy.io)
+    for op, decision in zip(graph.ops, decisions, strict=True):
+        dtypes |= dict.fromkeys(folded_weights(graph, op, decision) if decision.rescaled else (), decision.dtype)
     weights = {
         graph.values[root].name: dtype for root, dtype in dtypes.items() if graph.values[root].origin is Origin.WEIGHT
     }
@@ -157,6 +169,9 @@ def adopt(plan: Plan, graph: Graph, fingerprints: Fingerprints) -> Plan:
         )
 
     decisions = [by_key[op.key] for op in graph.ops]
+    for op, decision in zip(graph.ops, decisions, strict=True):
+        if decision.rescaled and not factors_of(op):
+            raise CastplanError(f"The plan gives scales to {op}, which is not a matmul or convolution. Remove them.")
     for root, writers in graph.writers.items():
         outlives_call = [FP32] if graph.values[root].origin is not Origin.COMPUTED else []
         if len({*(decisions[op].dtype for op in writers), *outlives_call}) > 1:

@@ -26,7 +26,7 @@ class Rule:
 # fmt: off
 MATMUL = Rule("matmul", Kind.HEAVY, "",
     "linear addmm mm bmm matmul linalg_matmul baddbmm addbmm mv addmv einsum tensordot bilinear")
-CONVOLUTION = Rule("convolution", Kind.HEAVY, "", "conv[123]d convolution conv_transpose[123]d")
+CONVOLUTION = Rule("convolution", Kind.HEAVY, "", "conv[123]d convolution convolution_mode conv_transpose[123]d")
 ATTENTION = Rule("attention", Kind.HEAVY, "", "scaled_dot_product_attention")
 RECURRENT = Rule("recurrent", Kind.HEAVY, "", "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_*_cell")
 
@@ -39,7 +39,7 @@ MOVEMENT = Rule("movement", Kind.FREE, "",
     "flip roll pad constant_pad_nd reflection_pad?d replication_pad?d index index_select gather "
     "take_along_dim masked_select index_put index_copy index_fill scatter masked_scatter masked_fill "
     "slice_scatter select_scatter fill zero where tril triu pixel_shuffle pixel_unshuffle channel_shuffle "
-    "im2col upsample_nearest* cond")
+    "im2col upsample_nearest* cond If")
 ARITHMETIC = Rule("arithmetic", Kind.FREE, "",
     "add sub rsub mul div neg abs addcmul lerp maximum minimum max min amax amin clamp clamp_min clamp_max "
     "clip max_pool?d max_pool?d_with_indices adaptive_max_pool?d")
@@ -47,18 +47,19 @@ ACTIVATION = Rule("activation", Kind.FREE, "",
     "relu relu6 leaky_relu prelu elu selu celu gelu silu mish glu sigmoid tanh erf hardtanh hardswish "
     "hardsigmoid threshold")
 BATCH_NORM = Rule("batch-norm", Kind.FREE, "", "batch_norm native_batch_norm_legit_no_training")
+FUSED_NORM = Rule("fused-norm", Kind.FREE, "", "layer_norm group_norm")  # their kernels compute in FP32 inside
 
 SUM = Rule("sum", Kind.SENSITIVE, "sums lose small terms and outgrow their inputs",
     "sum nansum mean nanmean prod cumsum cumprod dot trace avg_pool?d adaptive_avg_pool?d index_add "
     "scatter_add scatter_reduce index_reduce col2im")
-LOOP = Rule("loop", Kind.SENSITIVE, "a loop-carried value gathers error on every trip", "while_loop")
+LOOP = Rule("loop", Kind.SENSITIVE, "a loop-carried value gathers error on every trip", "while_loop Loop")
 EXPONENTIAL = Rule("exponential", Kind.SENSITIVE, "exponentials, logarithms and powers need the range",
     "exp exp2 expm1 log log2 log10 log1p logit logsumexp logcumsumexp logaddexp softplus log_sigmoid xlogy "
     "sinh cosh pow square sqrt rsqrt reciprocal")
 DIVISION = Rule("division", Kind.SENSITIVE, "a divisor can be tiny or huge on other data", "addcdiv")
 SOFTMAX = Rule("softmax", Kind.SENSITIVE, "softmax sums exponentials", "softmax log_softmax safe_softmax")
 NORM = Rule("norm", Kind.SENSITIVE, "normalisation statistics need the range and the digits",
-    "layer_norm native_layer_norm group_norm native_group_norm instance_norm rms_norm fused_rms_norm "
+    "native_layer_norm native_group_norm instance_norm rms_norm fused_rms_norm "
     "weight_norm norm linalg_norm linalg_vector_norm var std var_mean std_mean cosine_similarity "
     "pairwise_distance")
 LOSS = Rule("loss", Kind.SENSITIVE, "losses sum many small terms",
@@ -74,14 +75,16 @@ NO_KERNEL = Rule("no-kernel", Kind.FIXED, "has no low kernel on some devices",
 CONVERSION = Rule("conversion", Kind.FIXED, "makes or reinterprets numbers of a stated type",
     "to to_copy view view_as_complex view_as_real arange linspace logspace rand* normal uniform item "
     "local_scalar_dense")
+CONTAINER = Rule("container", Kind.FIXED, "a TorchScript list, tuple, dict or attribute holds it",
+    "List* Tuple* Dict* GetAttr SetAttr unchecked_cast getitem set_item append insert pop")
 UNKNOWN = Rule("unknown", Kind.FIXED, "no rule covers it, so it keeps the dtypes it had", "")
 
 # The first match wins.
 RULES = (
     MATMUL, CONVOLUTION, ATTENTION, RECURRENT,
-    LOOKUP, FILL, MOVEMENT, ARITHMETIC, ACTIVATION, BATCH_NORM,
+    LOOKUP, FILL, MOVEMENT, ARITHMETIC, ACTIVATION, BATCH_NORM, FUSED_NORM,
     SUM, LOOP, EXPONENTIAL, DIVISION, SOFTMAX, NORM, LOSS, ANGLE, SAMPLING, DECISION,
-    NO_KERNEL, CONVERSION, UNKNOWN,
+    NO_KERNEL, CONVERSION, CONTAINER, UNKNOWN,
 )
 # fmt: on
 
@@ -96,7 +99,7 @@ class Role(Enum):
 def plain_name(name: str) -> str:
     """`aten::_softmax` is `softmax` and `aten::relu_` is `relu`. Other libraries keep their prefix."""
     library, _, short = name.partition("::")
-    return short.strip("_") if library in ("aten", "higher_order") else name
+    return short.strip("_") if library in ("aten", "higher_order", "prim") else name
 
 
 @cache

@@ -72,8 +72,15 @@ def _module_paths(graph: Graph, selector: str) -> set[str]:
     return by_path or {
         path
         for path, classes in graph.classes.items()
-        if any(selector in (name, name.rpartition(".")[2]) for name in classes)
+        # TorchScript's names leave out the function in which a class was defined.
+        if any(
+            name.rpartition(".")[2] == selector or name in (selector, _outside_function(selector)) for name in classes
+        )
     }
+
+
+def _outside_function(qualified_name: str) -> str:
+    return re.sub(r"\w+\.<locals>\.", "", qualified_name)
 
 
 def _hint(graph: Graph, selector: str) -> str:

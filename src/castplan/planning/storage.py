@@ -6,10 +6,16 @@ from castplan.planning.formats import FP32
 from castplan.planning.graph import Graph, Op, Operand, Origin
 from castplan.planning.plan import PACKED, Decision
 from castplan.planning.rules import Role, role_of
+from castplan.planning.scaling import scale_of
 
 
 def reads_as(op: Op, operand: Operand, decision: Decision) -> str:
-    return FP32 if role_of(op, operand) is Role.STATISTIC else decision.dtype
+    return FP32 if is_read_in_fp32(op, operand, decision.scales) else decision.dtype
+
+
+def is_read_in_fp32(op: Op, operand: Operand, scales: tuple[float, float]) -> bool:
+    """Even if the op is low."""
+    return role_of(op, operand) is Role.STATISTIC or scale_of(op, operand, scales) != 1
 
 
 def reads_of(graph: Graph, root: int) -> Iterator[tuple[int, Operand]]:
@@ -39,5 +45,5 @@ def root_dtypes(graph: Graph, decisions: Sequence[Decision], io: str) -> dict[in
             dtypes[root] = wanted.pop() if len(wanted) == 1 else FP32
         else:
             makers = graph.makers(root)
-            dtypes[root] = decisions[makers[-1]].dtype if makers else FP32
+            dtypes[root] = decisions[makers[-1]].result_dtype if makers else FP32
     return dtypes

@@ -37,6 +37,7 @@ class Report:
     packed_flops: int
     lowered_ops: int
     fp32_ops: tuple[Decision, ...]
+    rescaled_ops: tuple[Decision, ...]
 
     size_limits: tuple[str, ...]
     speedups: Mapping[str, float]  # for native: each candidate's speed over FP32's
@@ -55,22 +56,18 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data."""
         data = asdict(self) | {"lowered_share": self.lowered_share, "weight_ratio": self.weight_ratio}
-        data["fp32_ops"] = [
-            {
-                "module": op.key.module,
-                "op": op.key.name,
-                "rule": op.rule,
-                "reason": op.reason,
-                "source": op.source,
-            }
-            for op in self.fp32_ops
-        ]
+        data["fp32_ops"] = [_described(op) for op in self.fp32_ops]
+        data["rescaled_ops"] = [_described(op) | {"scales": op.scales} for op in self.rescaled_ops]
         return as_json_data(data)
 
     def __repr__(self) -> str:
         from castplan.report.text import render
 
         return render(self)
+
+
+def _described(op: Decision) -> dict[str, Any]:
+    return {"module": op.key.module, "op": op.key.name, "rule": op.rule, "reason": op.reason, "source": op.source}
 
 
 def as_json_data(data: Any) -> Any:

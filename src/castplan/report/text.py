@@ -1,9 +1,11 @@
 """The report as plain text."""
 
+import math
 import re
 from collections.abc import Sequence
 
 from castplan.errors import figure
+from castplan.planning.formats import FP32
 from castplan.planning.plan import Decision
 from castplan.planning.rules import Kind, plain_name, rule_named_by
 from castplan.report.data import Report
@@ -14,7 +16,8 @@ _ALWAYS_LISTED = ("keep_fp32", "measured")
 
 
 def render(report: Report) -> str:
-    sections = [[_headline(report)], table(_facts(report)), *_fp32_sections(report.fp32_ops)]
+    sections = [[_headline(report)], table(_facts(report)), _listing("Rescaled to stay low", report.rescaled_ops)]
+    sections += _fp32_sections(report.fp32_ops)
     notes = [f"Note: {note}" for note in report.notes]
     sections.insert(len(sections) if report.lowered_ops else 1, notes)
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
@@ -93,14 +96,26 @@ def _fp32_sections(decisions: Sequence[Decision]) -> list[list[str]]:
             by_rule.setdefault(decision.rule, []).append(decision)
 
     listed.sort(key=lambda decision: not _is_heavy(decision))
-    rows = table([_row(decision) for decision in listed[:_MOST_ROWS]])
-    if len(listed) > _MOST_ROWS:
-        rows.append(f"  and {len(listed) - _MOST_ROWS} more; the saved plan lists them all")
     groups = table([(f"{len(group):>4}", rule, *_row(group[0])) for rule, group in by_rule.items()], indent="")
     return [
-        ["Heavy ops and pins in FP32", *rows] if rows else [],
+        _listing("Heavy ops and pins in FP32", listed),
         ["Other FP32 ops: how many, the rule, and the first of each", *groups] if groups else [],
     ]
+
+
+def _listing(title: str, decisions: Sequence[Decision]) -> list[str]:
+    rows = table([_row(decision) for decision in decisions[:_MOST_ROWS]])
+    if len(decisions) > _MOST_ROWS:
+        rows.append(f"  and {len(decisions) - _MOST_ROWS} more; the saved plan lists them all")
+    return [title, *rows] if rows else []
+
+
+def precision(decision: Decision) -> str:
+    """`FP32`, `float16`, or with each factor's scale, `float16 x(1, 2^-4)`."""
+    if not decision.rescaled:
+        return "FP32" if not decision.lowered else decision.dtype if decision.dtype != FP32 else decision.kernel
+    scales = ("1" if scale == 1 else f"2^{math.log2(scale):.0f}" for scale in decision.scales)
+    return f"{decision.dtype} x({', '.join(scales)})"
 
 
 def _is_heavy(decision: Decision) -> bool:
@@ -111,7 +126,7 @@ def _row(decision: Decision) -> tuple[str, ...]:
     cells = (
         decision.key.module or "(model)",
         plain_name(decision.key.name),
-        "FP32",
+        precision(decision),
         decision.reason,
         decision.source,
     )

@@ -42,6 +42,7 @@ def report_of(program: Program, profile: Profile, tuned: Tuned) -> Report:
         packed_flops=sum(profile.flops.get(op, 0) for op in lowered if plan.ops[op].kernel == PACKED),
         lowered_ops=len(lowered),
         fp32_ops=tuple(decision for decision in plan.ops if not decision.lowered),
+        rescaled_ops=tuple(decision for decision in plan.ops if decision.rescaled),
         size_limits=tuple(program.size_limits()),
         speedups=tuned.speedups,
         chosen=tuned.chosen,

@@ -28,8 +28,8 @@ class Executor(fx.Interpreter):
             result = self._call(node)
         else:
             result = super().run_node(node)
-        if self._probe and node in self._index.values:
-            self._probe.on_value(self._index.values[node], result)
+        if self._probe and (value := self._index.values.get(node, node.meta.get(nodes.VALUE))) is not None:
+            self._probe.on_value(value, result)
         return result
 
     def _attribute(self, value: Any) -> Any:

@@ -18,6 +18,7 @@ ATTRIBUTE = "castplan_attribute"  # what a get_attr node stands for: a nested fx
 ASKED_FP32 = "castplan_asked_fp32"
 AUTOCAST_OFF = "castplan_autocast_off"
 OP = "castplan_op"  # in a rewritten graph, the index of the op
+VALUE = "castplan_value"  # and of the value that an op gives
 
 COND = "higher_order::cond"
 WHILE_LOOP = "higher_order::while_loop"

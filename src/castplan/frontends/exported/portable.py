@@ -60,18 +60,20 @@ class Source:
         admitted = interface.gather(*interface.batch_of(inputs))
         return self._plain_interface().batch_of(admitted).map(lambda tensor: tensor.to(self.device, copy=True))
 
-    def exported(self) -> ExportedProgram:
-        interface = self._plain_interface()
-        twin, batch = self.module._twin(interface, self.initial_state), self.batch(self.example)
+    def exported(self, fixed_to: Batch | None = None) -> ExportedProgram:
+        """With free sizes, or with those of `fixed_to`."""
+        twin = self.module._twin(self._plain_interface(), self.initial_state)
+        batch = self.batch(self.example) if fixed_to is None else fixed_to.map(torch.clone)
+        shapes = free_sizes(twin, batch) if fixed_to is None else None
         for size_one_is_free in (True, False):
             try:
                 with tracing(size_one_is_free):
-                    program = torch.export.export(twin, *batch, dynamic_shapes=free_sizes(twin, batch), strict=False)
+                    program = torch.export.export(twin, *batch, dynamic_shapes=shapes, strict=False)
             except Exception as error:
                 failure = error
                 continue
             # The graph is valid where the original's Python was found to be, whatever this trace assumed.
-            set_guards(program, self._guards(batch))
+            set_guards(program, self._guards(batch) if fixed_to is None else [])
             return program
         raise CastplanError(
             f"torch.export cannot capture the converted graph ({summary(failure)}). The result still runs in "

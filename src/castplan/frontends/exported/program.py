@@ -11,8 +11,9 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from castplan.frontends import huggingface
-from castplan.frontends.exported import nodes, packed
+from castplan.frontends.exported import batch_norm, nodes, packed
 from castplan.frontends.exported.clean import clean
+from castplan.frontends.exported.constants import Folder
 from castplan.frontends.exported.describe import describe
 from castplan.frontends.exported.execute import Executor
 from castplan.frontends.exported.module import ConvertedModule, compile_graph, new_module
@@ -32,6 +33,9 @@ from castplan.frontends.program import Call, Inputs, Probe, Run
 from castplan.frontends.python_model import class_names
 from castplan.planning.plan import Fingerprints, Plan
 from castplan.torch_state import seeded
+
+# How much constant folding may add to the weights. A generic result is for shipping, a native one for speed.
+_FOLDING_GROWTH = {"generic": 0.002, "native": 0.1}
 
 
 class CapturedProgram:
@@ -56,6 +60,7 @@ class CapturedProgram:
         self.written_weights = [weight for node, weight in self._cleaned.weights.items() if node in self._written]
         check_no_overlap(self.written_weights, self._cleaned.weights.values())
         self._low_copies = Copies()
+        self._folder = Folder(device, self._for_one_run)
         self._packs: dict[packed.Packing, packed.PackedWeight] = {}
 
     @cached_property
@@ -71,15 +76,15 @@ class CapturedProgram:
         weights = [self._for_one_run(weight, weight.tensor.dtype) for weight in self._cleaned.weights.values()]
         return self._run(Executor(self._cleaned.graph, self._index, probe), weights, inputs)
 
-    def runner(self, plan: Plan, emulate: bool) -> Run:
+    def runner(self, plan: Plan, emulate: bool, probe: Probe | None = None) -> Run:
         rewritten = self._rewritten(plan)
 
         def run(inputs: Inputs) -> Any:
-            state = [self._for_one_run(weight, dtype) for weight, dtype in rewritten.weights]
+            state = [self._for_one_run(weight, dtype) for weight, dtype in rewritten.weights.values()]
             state += [self._pack(packing).packed for packing in rewritten.packings]
             pairs = zip(inputs, rewritten.input_dtypes, strict=True)
             cast = [value.to(dtype) if dtype else value for value, dtype in pairs]
-            return self._run(Executor(rewritten.graph, emulate=emulate), state, cast)
+            return self._run(Executor(rewritten.graph, probe=probe, emulate=emulate), state, cast)
 
         return run
 
@@ -94,11 +99,12 @@ class CapturedProgram:
         rewritten = self._rewritten(plan)
         own = Copies()  # the result shares no memory with the original
         weights = [
-            replace(
-                weight,
-                tensor=(own if dtype == weight.tensor.dtype else self._low_copies).get(weight.tensor, dtype),
+            weight
+            if weight.is_derived
+            else replace(
+                weight, tensor=(own if dtype == weight.tensor.dtype else self._low_copies).get(weight.tensor, dtype)
             )
-            for weight, dtype in rewritten.weights
+            for weight, dtype in rewritten.weights.values()
         ]
         packs = [
             (
@@ -140,12 +146,18 @@ class CapturedProgram:
             return _unique_bytes((weight, weight.tensor.dtype) for weight in self._cleaned.weights.values())
         rewritten = self._rewritten(plan)
         operands = (packed.operands_of(packing, self._cleaned.weights) for packing in rewritten.packings)
-        return _unique_bytes(rewritten.weights) + sum(
+        return _unique_bytes(rewritten.weights.values()) + sum(
             2 * matrix.numel() + (0 if bias is None else bias.nbytes) for matrix, bias in operands
         )
 
     def _rewritten(self, plan: Plan) -> Rewritten:
-        return Rewriter(self._cleaned, self.graph, self._index, self.packable, plan).rewrite()
+        rewritten = Rewriter(self._cleaned, self.graph, self._index, self.packable, self._foldable, plan).rewrite()
+        weights = self._folder.fold(rewritten.graph, rewritten.weights, _FOLDING_GROWTH[plan.policy.target])
+        return replace(rewritten, weights=weights)
+
+    @cached_property
+    def _foldable(self) -> list[batch_norm.Foldable]:
+        return batch_norm.find_foldable(self._cleaned)
 
     def _run(self, executor: fx.Interpreter, state: list[Any], inputs: Inputs) -> Any:
         pairs = zip(self._cleaned.inputs, inputs, strict=True)

@@ -1,7 +1,7 @@
 """Writes a plan into the graph as ordinary casts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +9,17 @@ import torch
 from torch import fx
 
 from castplan.errors import CastplanError
-from castplan.frontends.exported import nodes, packed
+from castplan.frontends.exported import batch_norm, nodes, packed
 from castplan.frontends.exported._compat import schema_of
 from castplan.frontends.exported.clean import Cleaned, remove_dead_code
 from castplan.frontends.exported.describe import Index
+from castplan.frontends.exported.simplify import simplify
 from castplan.frontends.exported.weights import Weight
-from castplan.planning.formats import FP32
+from castplan.planning.formats import FP32, LOW_FORMATS
 from castplan.planning.graph import Graph, Operand
 from castplan.planning.plan import PACKED, Plan
 from castplan.planning.rules import FILL, Role, role_of, rule_named_by
+from castplan.planning.scaling import scale_of
 from castplan.planning.storage import reads_as, root_dtypes
 
 aten = torch.ops.aten
@@ -28,7 +30,7 @@ class Rewritten:
     """The graph takes the weights, then the packings, then the inputs."""
 
     graph: fx.Graph
-    weights: list[tuple[Weight, torch.dtype]]
+    weights: dict[fx.Node, tuple[Weight, torch.dtype]]
     packings: list[packed.Packing]
     input_dtypes: list[torch.dtype | None]  # None unless the input is an FP32 tensor in the original
 
@@ -40,10 +42,15 @@ class Rewriter:
         graph: Graph,
         index: Index,
         packable: Mapping[int, packed.Packable],
+        foldable: Sequence[batch_norm.Foldable],
         plan: Plan,
     ) -> None:
         self.cleaned, self.graph, self.index, self.packable, self.plan = cleaned, graph, index, packable, plan
         self.homes = root_dtypes(graph, plan.ops, plan.policy.io)
+        self.folds = {fold.layer: fold for fold in foldable if self._may_fold(fold)}
+        self.folded_away = {node for fold in self.folds.values() for node in (fold.norm, fold.result)}
+        for fold in self.folds.values():
+            self.homes |= {index.values[parameter]: FP32 for parameter in fold.parameters}
 
     def rewrite(self) -> Rewritten:
         block = _Block(self)
@@ -57,10 +64,13 @@ class Rewriter:
         outputs: Any = self.cleaned.graph.output_node().args[0]
         as_fp32 = dict.fromkeys(range(len(outputs)), FP32) if self.plan.policy.io == "keep" else {}
         block.copy(self.cleaned.graph, as_fp32)
-        remaining = [weights[node] for node in block.target.find_nodes(op="placeholder") if node in weights]
+        remaining = {node: weights[node] for node in block.target.find_nodes(op="placeholder") if node in weights}
         return Rewritten(
             block.target,
-            [(self.cleaned.weights[node], self._dtype(node) or nodes.example_of(node).dtype) for node in remaining],
+            {
+                new: (self.cleaned.weights[old], self._dtype(old) or nodes.example_of(old).dtype)
+                for new, old in remaining.items()
+            },
             list(block.packings),
             [self._dtype(node) for node in self.cleaned.inputs],
         )
@@ -76,6 +86,14 @@ class Rewriter:
     def _dtype(self, node: fx.Node) -> torch.dtype | None:
         home = self.home(node)
         return getattr(torch, home) if home else None
+
+    def _may_fold(self, fold: batch_norm.Foldable) -> bool:
+        layer, norm = (self.plan.ops[self.index.ops[node]] for node in (fold.layer, fold.norm))
+        if layer.dtype != norm.dtype or layer.rescaled or layer.kernel == PACKED:
+            return False
+        if layer.dtype == FP32:  # a generic graph keeps FP32 layers as their author wrote them
+            return self.plan.policy.target == "native" and math.isfinite(fold.peak)
+        return fold.peak <= LOW_FORMATS[layer.dtype].largest
 
     def _packing(self, op: int) -> packed.Packing:
         if op not in self.packable:
@@ -112,6 +130,9 @@ class _Block:
                 self._copies[node] = self._attribute(node.meta[nodes.ATTRIBUTE])
             elif node.op == "call_function":
                 self._copies[node] = self._settled(node, self._call(node))
+                if node in self.rewriter.index.ops and node in self.rewriter.index.values:
+                    self._copies[node].meta[nodes.VALUE] = self.rewriter.index.values[node]
+        simplify(self.target)
         remove_dead_code(self.target)
 
     def _attribute(self, value: Any) -> fx.Node:
@@ -122,7 +143,7 @@ class _Block:
 
     def _call(self, node: fx.Node) -> fx.Node:
         index = self.rewriter.index
-        if node.target is aten.alias.default:
+        if node.target is aten.alias.default or node in self.rewriter.folded_away:
             return self._copies[nodes.first_input(node)]
         if node in index.joins:
             copied = self._control_flow(node)
@@ -130,7 +151,7 @@ class _Block:
             copied = self._op(node, index.ops[node])
         else:
             copied = self._emit(node.target, *nodes.map_arguments(node, lambda source, _: self._copies[source]))
-        copied.meta["stack_trace"] = node.meta.get("stack_trace")
+        copied.meta.setdefault("stack_trace", node.meta.get("stack_trace"))
         if node in index.joins or (node in index.ops and self.rewriter.graph.ops[index.ops[node]].writes):
             # A cast made before a write would hide the write from later readers.
             self._casts = {key: cast for key, cast in self._casts.items() if not self.rewriter.is_written(key[0])}
@@ -138,23 +159,32 @@ class _Block:
 
     def _op(self, node: fx.Node, number: int) -> fx.Node:
         op, decision = self.rewriter.graph.ops[number], self.rewriter.plan.ops[number]
+        dtype = getattr(torch, decision.dtype)
 
         def read(source: fx.Node, argument: str) -> fx.Node:
             operand = Operand(self.rewriter.index.values.get(source, -1), argument)
             if operand not in op.operands:
                 return self._copies[source]
+            if (scale := scale_of(op, operand, decision.scales)) != 1:
+                return self._cast(self._emit(aten.mul.Tensor, (self._read(source, FP32), scale)), dtype)
             return self._read(source, reads_as(op, operand, decision), role_of(op, operand) is Role.MASK)
 
         if decision.kernel == PACKED:
             packable = self.rewriter.packable[number]
             copied = self._emit(packed.KERNEL, (self._read(packable.activation, FP32), self.packings[packable.packing]))
+        elif fold := self.rewriter.folds.get(node):
+            folded = batch_norm.folded(fold.layer, fold.norm, self._copies.__getitem__, self._emit)
+            parameters = [each if dtype == torch.float32 else self._cast(each, dtype) for each in folded]
+            arguments = (read(nodes.first_input(node), "input"), *parameters, *node.args[3:])
+            copied = self._emit(node.target, arguments, {k: v for k, v in node.kwargs.items() if k != "bias"})
         else:
             copied = self._emit(node.target, *nodes.map_arguments(node, read))
-            if (op.results and rule_named_by(op.key.name) is FILL) or nodes.arguments_of(node).get(
-                "dtype"
-            ) == torch.float32:
-                _set_dtype(copied, getattr(torch, decision.dtype))
-        copied.meta[nodes.OP] = number
+            is_fill = op.results and rule_named_by(op.key.name) is FILL
+            if is_fill or nodes.arguments_of(node).get("dtype") == torch.float32:
+                _set_dtype(copied, dtype)
+        copied.meta |= {nodes.OP: number, "stack_trace": node.meta.get("stack_trace")}
+        if decision.rescaled:
+            return self._emit(aten.mul.Tensor, (self._cast(copied, torch.float32), 1 / math.prod(decision.scales)))
         return copied
 
     def _control_flow(self, node: fx.Node) -> fx.Node:
@@ -183,7 +213,7 @@ class _Block:
         """A tensor that will be written in place takes its writers' dtype as soon as it is made."""
         producer = self.rewriter.graph.producers.get(self.rewriter.index.values.get(node, -1))
         home = self.rewriter.home(node)
-        if producer is None or home is None or self.rewriter.plan.ops[producer].dtype == home:
+        if producer is None or home is None or self.rewriter.plan.ops[producer].result_dtype == home:
             return copied
         return self._cast(copied, getattr(torch, home))
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from castplan.errors import CastplanError, summary
+from castplan.errors import CaptureError, summary
 from castplan.frontends import huggingface
 from castplan.frontends.exported._compat import GuardOnDataDependentSymNode, tracing
 from castplan.frontends.exported.calling import interface_of, lower_bounds
@@ -59,7 +59,7 @@ def trace(
 
     assert failure is not None
     run_eagerly(model, example, device, model.parameters())  # if the samples are to blame, this says so
-    raise CastplanError(_explain(failure, is_default)) from failure
+    raise CaptureError(_explain(failure, is_default)) from failure
 
 
 def _spell_out_keywords(model: nn.Module, example: Batch) -> None:

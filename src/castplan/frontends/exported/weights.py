@@ -23,6 +23,7 @@ class Weight:
     names: tuple[str, ...]  # several if it is tied
     tensor: torch.Tensor
     kind: Kind
+    is_derived: bool = False  # computed by castplan, so it shares no memory with the original
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
