@@ -1,0 +1,49 @@
+"""From a Relax module to a shared library that holds its weights."""
+
+from pathlib import Path
+
+import tvm
+from tvm import relax, tirx
+
+from castplan.errors import CastplanError, summary
+from castplan.exporters.tvm import fmlal
+from castplan.exporters.tvm.cpus import Arithmetic, Cpu
+from castplan.exporters.tvm.lowering import lower_products
+from castplan.exporters.tvm.schedules import scheduled
+
+
+def compile_library(module: tvm.IRModule, cpu: Cpu, linker: str, path: Path) -> None:
+    tir_pipeline = fmlal.PIPELINE if cpu.arithmetic is Arithmetic.FMLAL else "default"
+    # LLVM shares common subexpressions anyway, and TVM's doing so would hide the pattern that fmlal replaces.
+    settings = tvm.transform.PassContext(opt_level=3, config={"tirx.disable_cse_tir": True})
+    try:
+        with cpu.target, settings:
+            executable = relax.build(_optimised(module, cpu), cpu.target, tir_pipeline=tir_pipeline)
+        executable.export_library(str(path), cc=linker, workspace_dir=str(path.parent))
+    except OSError:
+        raise
+    except Exception as error:
+        raise CastplanError(
+            f"TVM cannot compile the model for {cpu.name} ({summary(error)}). Check the free space, or save in "
+            'another format, such as "pt2".'
+        ) from error
+
+
+def _optimised(module: tvm.IRModule, cpu: Cpu) -> tvm.IRModule:
+    # No constant folding: it would store a float16 weight in FP32 wherever an FP32 op reads it.
+    fuse = tvm.transform.Sequential(
+        [
+            relax.backend.DispatchSortScan(),
+            relax.transform.LegalizeOps(),
+            relax.transform.AnnotateTIROpPattern(),
+            relax.transform.FuseOps(),
+            relax.transform.FuseTIR(),
+            relax.transform.RewriteDataflowReshape(),
+            relax.transform.DeadCodeElimination(),
+        ]
+    )
+    module = fuse(lower_products(module, cpu))
+    for name, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc):
+            module[name] = scheduled(function, cpu)
+    return module

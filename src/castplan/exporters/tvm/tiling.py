@@ -1,0 +1,48 @@
+"""How a product is cut up: its outputs into tiles that fit the registers, and its sums into blocks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# A longer block is faster, because it is moved to FP32 less often, and its error grows as the root of its length.
+BLOCK_TERMS = 64
+_SUMS_IN_FLIGHT = 8  # two multiply-add units, four cycles deep
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The loops of one sum, outermost first: those that go from block to block, and those inside a block."""
+
+    outer: tuple[int, ...]
+    inner: tuple[int, ...]
+    channels: int  # padded with zeros to a whole number of blocks
+
+
+def best_tile(rows: int, columns: int, lanes: int, registers: int, shares_rows: bool = True) -> Tile:
+    """The tile that takes the fewest instructions. `shares_rows` is false if each column has its own left operand."""
+
+    def instructions(shape: tuple[int, int]) -> float:
+        height, vectors = shape
+        tiles = math.ceil(rows / height) * math.ceil(columns / (vectors * lanes))
+        loads = vectors + height * (1 if shares_rows else vectors)
+        is_ragged = columns % (vectors * lanes) != 0  # then results are stored one by one
+        return tiles * (max(height * vectors, _SUMS_IN_FLIGHT) + loads) * (1.25 if is_ragged else 1)
+
+    shapes = [(h, v) for h in range(1, 9) for v in range(1, 9) if h * v + h + v < registers]
+    height, vectors = min(shapes, key=instructions)
+    return Tile(height, min(vectors * lanes, columns))
+
+
+def blocks_of(window: Sequence[int], channels: int) -> Blocks:
+    """A sum runs over a convolution's window, if it has one, and innermost over channels."""
+    count = math.ceil(channels / BLOCK_TERMS)
+    length = math.ceil(channels / count)
+    loops = (*window, count, length)
+    first_inner = next(start for start in range(len(loops)) if math.prod(loops[start:]) <= BLOCK_TERMS)
+    return Blocks(loops[:first_inner], loops[first_inner:], count * length)
