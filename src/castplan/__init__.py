@@ -6,11 +6,30 @@ from typing import TYPE_CHECKING, Any
 from castplan.errors import CastplanError, ToleranceError
 
 if TYPE_CHECKING:
+    from castplan.contracts.functions import contract
+    from castplan.contracts.operators import op_contract
     from castplan.conversion import Conversion, convert
+    from castplan.eager.auditing import audit
+    from castplan.eager.pins import keep_fp32
+    from castplan.eager.serving import apply
+    from castplan.eager.training import autocast
     from castplan.planning.plan import Plan
     from castplan.report.data import Report
 
-__all__ = ["CastplanError", "Conversion", "Plan", "Report", "ToleranceError", "convert"]
+__all__ = [
+    "CastplanError",
+    "Conversion",
+    "Plan",
+    "Report",
+    "ToleranceError",
+    "apply",
+    "audit",
+    "autocast",
+    "contract",
+    "convert",
+    "keep_fp32",
+    "op_contract",
+]
 
 # Loaded on first use, so that the command line starts without importing torch.
 _HOMES = {
@@ -18,6 +37,12 @@ _HOMES = {
     "convert": "castplan.conversion",
     "Plan": "castplan.planning.plan",
     "Report": "castplan.report.data",
+    "apply": "castplan.eager.serving",
+    "audit": "castplan.eager.auditing",
+    "autocast": "castplan.eager.training",
+    "contract": "castplan.contracts.functions",
+    "keep_fp32": "castplan.eager.pins",
+    "op_contract": "castplan.contracts.operators",
 }
 
 

@@ -1,9 +1,14 @@
 """The private torch API that more than one part of castplan needs."""
 
+import types
+import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -12,12 +17,19 @@ __all__ = [
     "autocast_disabled",
     "autocast_is_on",
     "defining_module",
+    "is_fake",
     "leaves_with_paths",
     "pytree",
 ]
 
 autocast_is_on = torch._C._is_any_autocast_enabled
 autocast_disabled = torch._C._DisableAutocast
+plain_tensors = torch._C.DisableTorchFunctionSubclass
+next_sequence_number = torch._C._autograd._get_sequence_nr
+running_autograd_node = torch._C._current_autograd_node
+
+MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
 def defining_module(operator: str) -> str | None:
@@ -32,3 +44,81 @@ def leaves_with_paths(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -
     except ValueError:  # a class was registered without names for its children
         leaves = pytree.tree_leaves(tree, is_leaf)
         return [((pytree.SequenceKey(index),), leaf) for index, leaf in enumerate(leaves)]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Grows with every change in place. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sequence_number_of(autograd_node: Any) -> int:
+    return autograd_node._sequence_nr()
+
+
+def operator_name(function: object) -> str | None:
+    """`library::name`, if this is a registered operator."""
+    if isinstance(function, torch._ops.OpOverload):
+        return function._schema.name
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return function._qualified_op_name
+    return function._qualname if isinstance(function, torch.library.CustomOpDef) else None
+
+
+def operator_names() -> list[str]:
+    return [name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()]
+
+
+def schema_of_operator(overload: Any) -> Any:
+    return overload._schema
+
+
+def has_kernel(overload: Any, key: str) -> bool:
+    name = overload.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def is_catch_all(operator: Any) -> bool:
+    """True if the operator runs as if it were a plain function, so that no dispatch mode sees it."""
+    is_packet = isinstance(operator, torch._ops.OpOverloadPacket)
+    overloads = [getattr(operator, name) for name in operator.overloads()] if is_packet else [operator]
+    return all(has_kernel(overload, "CompositeImplicitAutograd") for overload in overloads)
+
+
+def has_own_fake_kernel(overload: Any) -> bool:
+    """A catch-all C++ kernel passes for a fake one, and then reads memory that is not there."""
+    serves_all_devices = has_kernel(overload, "CompositeExplicitAutograd") and not has_kernel(overload, "Meta")
+    return not (is_catch_all(overload) or serves_all_devices) and torch._library.utils.has_fake_kernel(overload)
+
+
+def override_kernel(library: torch.library.Library, overload: Any, key: str, kernel: Callable[..., Any]) -> None:
+    """The kernel is called with the dispatch keys, then the arguments."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that a kernel is being overridden
+        library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+
+
+def call_backend(overload: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Go on from the BackendSelect key."""
+    return overload.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
+
+
+@cache
+def body_of(function: Any) -> Callable[..., Any]:
+    """A Python function of torch that does not first hand itself to the active mode, which so sees its ops."""
+    scope = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+
+
+def wrap_checkpointed_functions(wrap: Callable[[Any], Any]) -> Callable[[], None]:
+    """Pass every function that `torch.utils.checkpoint` is given through `wrap`. Returns the undoing."""
+    module: Any = torch.utils.checkpoint
+    reentrant, generator = module.CheckpointFunction, module._checkpoint_without_reentrant_generator
+    apply = reentrant.apply
+    reentrant.apply = staticmethod(lambda function, *args: apply(wrap(function), *args))
+    module._checkpoint_without_reentrant_generator = lambda fn, *args, **kwargs: generator(wrap(fn), *args, **kwargs)
+
+    def undo() -> None:
+        del reentrant.apply
+        module._checkpoint_without_reentrant_generator = generator
+
+    return undo

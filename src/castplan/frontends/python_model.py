@@ -1,12 +1,13 @@
 """Working with the caller's `nn.Module` without changing it."""
 
 import copy
+import hashlib
 import inspect
 import itertools
 import sysconfig
 import traceback
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from castplan.contracts import references, regions
 from castplan.errors import CastplanError, did_you_mean, summary
 from castplan.frontends.interface import by_name, positional_names
 from castplan.samples import Batch
@@ -39,6 +41,29 @@ def class_names(model: nn.Module) -> dict[str, tuple[str, ...]]:
 
 def qualified_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def parameters_digest(parameters: Mapping[str, torch.Tensor]) -> str:
+    """Of their values. A tied parameter counts once, under its first name."""
+    first_names = {
+        (weight.data_ptr(), weight.shape, weight.stride()): name for name, weight in reversed(list(parameters.items()))
+    }
+    digest = hashlib.sha256()
+    for name in sorted(first_names.values()):
+        digest.update(parameters[name].detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def check_references(
+    model: nn.Module, batches: Iterable[Batch], device: torch.device, written: Iterable[torch.Tensor]
+) -> None:
+    """The graph holds a function's reference, so only the model itself can show that its kernel agrees."""
+    written = list(written)
+    for batch in batches if references.declared else ():
+        with references.checking_references() as checked:
+            run_eagerly(model, batch, device, written)
+        if not checked:
+            return
 
 
 def check_arguments(model: nn.Module, batch: Batch) -> None:
@@ -90,8 +115,10 @@ def run_eagerly(model: nn.Module, batch: Batch, device: torch.device, written: I
     torch.backends.mha.set_fastpath_enabled(False)
     args, kwargs = batch.map(torch.clone)
     try:
-        with preserved(model, written), seeded(device):
+        with preserved(model, written), seeded(device), references.checking_references(), regions.plans_suspended():
             return model(*args, **kwargs)
+    except references.WrongReferenceError:
+        raise
     except Exception as error:
         raise CastplanError(
             f"The FP32 model itself fails on the samples: {summary(error)}.{user_line(error)}\n"
@@ -112,6 +139,15 @@ def user_line(error: BaseException) -> str:
         if not (is_standard or is_generated or is_ours or is_torch_file(frame.filename)):
             return f"\n  {frame.filename}:{frame.lineno}, in {frame.name}\n    {frame.line}"
     return ""
+
+
+def is_library_file(filename: str) -> bool:
+    """True of torch's files and of castplan's, whose pins and contracts run inside the user's forward."""
+    return (
+        is_torch_file(filename)
+        or Path(filename).is_relative_to(_CASTPLAN / "contracts")
+        or Path(filename).is_relative_to(_CASTPLAN / "eager")
+    )
 
 
 def is_torch_file(filename: str) -> bool:

@@ -56,6 +56,14 @@ class Trait(Flag):
     AUTOCAST_OFF = auto()  # inside autocast(enabled=False)
 
 
+class Contract(NamedTuple):
+    """What a custom operator, or the function that an op is in, has declared."""
+
+    owner: str
+    accepts_low: bool
+    fp32_arguments: frozenset[str] = frozenset()  # FP32 even when the op is low
+
+
 @dataclass(frozen=True)
 class Op:
     key: OpKey
@@ -66,6 +74,12 @@ class Op:
     writes: tuple[int, ...] = ()  # roots that it changes in place
     constants: tuple[float, ...] = ()
     traits: Trait = Trait.NONE
+    contract: Contract | None = None
+    pin: str | None = None  # the selector with which castplan.keep_fp32 pinned it on the model
+
+    @property
+    def is_declared_fp32(self) -> bool:
+        return self.pin is not None or (self.contract is not None and not self.contract.accepts_low)
 
     def __str__(self) -> str:
         return f"{self.key} ({self.source})" if self.source else str(self.key)

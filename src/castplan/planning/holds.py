@@ -1,20 +1,21 @@
 """Collects every reason, short of measurement, for an op to stay FP32."""
 
 from collections.abc import Collection
+from itertools import chain
 
 from castplan.planning.formats import LowFormat
 from castplan.planning.graph import Graph, Origin, Profile, Trait
 from castplan.planning.ranges import Holds, Reason, range_checks
-from castplan.planning.rules import Kind, rule_for
+from castplan.planning.rules import Kind, is_custom, rule_for
 from castplan.planning.selectors import Selection
 
 
 def find_holds(
     graph: Graph, profile: Profile, low: LowFormat, selection: Selection, rescaled: Collection[int]
 ) -> dict[int, Reason]:
-    """For each held op, the first reason that applies. `force_low` overrides all but the first two."""
+    """For each held op, the first reason that applies. `force_low` overrides all but the first three."""
     holds = {op: Reason("keep_fp32", f'keep_fp32 "{text}"') for op, text in selection.kept.items()}
-    for op, reason in _state(graph):
+    for op, reason in chain(_by_contract(graph), _state(graph)):
         holds.setdefault(op, reason)
     for found in (
         _by_rule(graph),
@@ -26,6 +27,12 @@ def find_holds(
             if op not in selection.forced and not (op in rescaled and reason.rule in ("overflow", "underflow")):
                 holds.setdefault(op, reason)
     return holds
+
+
+def _by_contract(graph: Graph) -> Holds:
+    for index, op in enumerate(graph.ops):
+        if op.contract and not op.contract.accepts_low:
+            yield index, Reason("contract" if is_custom(op) else "author", f"{op.contract.owner} asks for FP32")
 
 
 def _state(graph: Graph) -> Holds:

@@ -48,6 +48,7 @@ ACTIVATION = Rule("activation", Kind.FREE, "",
     "hardsigmoid threshold")
 BATCH_NORM = Rule("batch-norm", Kind.FREE, "", "batch_norm native_batch_norm_legit_no_training")
 FUSED_NORM = Rule("fused-norm", Kind.FREE, "", "layer_norm group_norm")  # their kernels compute in FP32 inside
+CONTRACT = Rule("contract", Kind.FREE, "", "")  # a custom operator that is declared to accept low inputs
 
 SUM = Rule("sum", Kind.SENSITIVE, "sums lose small terms and outgrow their inputs",
     "sum nansum mean nanmean prod cumsum cumprod dot trace avg_pool?d adaptive_avg_pool?d index_add "
@@ -113,6 +114,8 @@ def rule_named_by(name: str) -> Rule:
 def rule_for(op: Op) -> Rule:
     """The op's name decides, unless its arguments or results make it something stricter."""
     rule = rule_named_by(op.key.name)
+    if is_custom(op) and op.contract and op.contract.accepts_low:
+        rule = CONTRACT
     is_discrete = Trait.DISCRETE in op.traits and rule is not LOOKUP
     if rule.kind is Kind.FIXED:
         # Comparisons, argmax and casts to integers are known by their results.
@@ -128,6 +131,10 @@ def rule_for(op: Op) -> Rule:
     return rule
 
 
+def is_custom(op: Op) -> bool:
+    return "::" in plain_name(op.key.name)
+
+
 def _is_plain_function(op: Op) -> bool:
     """Not a custom operator, and not a view of the bits."""
     return op.key.name.startswith("aten::") and not op.writes
@@ -135,6 +142,8 @@ def _is_plain_function(op: Op) -> bool:
 
 def role_of(op: Op, operand: Operand) -> Role:
     rule = rule_named_by(op.key.name)
+    if op.contract and operand.argument in op.contract.fp32_arguments:
+        return Role.STATISTIC
     if rule is BATCH_NORM and operand.argument != "input":
         return Role.STATISTIC
     if rule is ATTENTION and operand.argument == "attn_mask":

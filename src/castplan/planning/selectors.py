@@ -18,6 +18,7 @@ class Selection:
 
 def select(graph: Graph, policy: Policy) -> Selection:
     kept = {op: text for text in policy.keep_fp32 for op in _matches(graph, "keep_fp32", text)}
+    kept |= {index: op.pin for index, op in enumerate(graph.ops) if op.pin is not None and index not in kept}
     forced = {op: text for text in policy.force_low for op in _lowerable_matches(graph, text)}
     for op in sorted(kept.keys() & forced.keys()):
         raise CastplanError(
@@ -33,26 +34,27 @@ def _lowerable_matches(graph: Graph, selector: str) -> list[int]:
     lowerable = [
         op for op in matches if rules[op].kind is not Kind.FIXED or (rules[op] is UNKNOWN and "::" in selector)
     ]
+    contracts = {op: contract for op in matches if (contract := graph.ops[op].contract) and not contract.accepts_low}
+    lowerable = [op for op in lowerable if op not in contracts]
     if not lowerable:
+        first = matches[0]
+        reason = f"{contracts[first].owner} asks for FP32" if first in contracts else rules[first].reason
         raise CastplanError(
-            f'force_low: "{selector}" selects only ops that must stay FP32, such as {graph.ops[matches[0]]}: '
-            f"{rules[matches[0]].reason}. Remove this selector."
+            f'force_low: "{selector}" selects only ops that must stay FP32, such as {graph.ops[first]}: '
+            f"{reason}. Remove this selector."
         )
     return lowerable
 
 
 def _matches(graph: Graph, option: str, selector: str) -> list[int]:
     if "::" in selector:
-        wanted = plain_name(selector)
-        found = [i for i, op in enumerate(graph.ops) if _same_op(op.key.name, selector, wanted)]
+        found = [i for i, op in enumerate(graph.ops) if names_op(selector, op.key.name)]
         if not found:
             hint = did_you_mean(selector, (op.key.name for op in graph.ops))
             raise CastplanError(f'{option}: "{selector}" matches no floating-point op in this model.{hint}')
         return found
 
-    paths = _module_paths(graph, selector)
-    if not paths:
-        raise CastplanError(f'{option}: "{selector}" matches no module.{_hint(graph, selector)}')
+    paths = module_paths(graph, option, selector)
     found = [index for index, op in enumerate(graph.ops) if op.modules & paths]
     if not found:
         raise CastplanError(
@@ -62,14 +64,14 @@ def _matches(graph: Graph, option: str, selector: str) -> list[int]:
     return found
 
 
-def _same_op(name: str, selector: str, plain_selector: str) -> bool:
-    library = name.partition("::")[0]
-    return fnmatchcase(name, selector) or (selector.startswith(f"{library}::") and plain_name(name) == plain_selector)
+def names_op(selector: str, name: str) -> bool:
+    is_same_library = selector.partition("::")[0] == name.partition("::")[0]
+    return fnmatchcase(name, selector) or (is_same_library and plain_name(name) == plain_name(selector))
 
 
-def _module_paths(graph: Graph, selector: str) -> set[str]:
+def module_paths(graph: Graph, option: str, selector: str) -> set[str]:
     by_path = {path for path in graph.classes if path == selector or fnmatchcase(path, selector)}
-    return by_path or {
+    paths = by_path or {
         path
         for path, classes in graph.classes.items()
         # TorchScript's names leave out the function in which a class was defined.
@@ -77,6 +79,9 @@ def _module_paths(graph: Graph, selector: str) -> set[str]:
             name.rpartition(".")[2] == selector or name in (selector, _outside_function(selector)) for name in classes
         )
     }
+    if not paths:
+        raise CastplanError(f'{option}: "{selector}" matches no module.{_hint(graph, selector)}')
+    return paths
 
 
 def _outside_function(qualified_name: str) -> str:

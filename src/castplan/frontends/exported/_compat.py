@@ -18,6 +18,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from castplan._compat import pytree
+from castplan.frontends.exported.declarations import ReferencesInPlace, declarations_shown
 
 __all__ = ["GuardOnDataDependentSymNode", "HigherOrderOperator", "OpOverload"]
 
@@ -57,9 +58,11 @@ def shape_guards(program: ExportedProgram, placeholders: Sequence[fx.Node]) -> l
 
 
 @contextmanager
-def tracing(size_one_is_free: bool) -> Iterator[None]:
+def tracing(size_one_is_free: bool, for_file: bool = True) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(quiet())
+        stack.enter_context(torch.fx.traceback.preserve_node_meta())
+        stack.enter_context(ReferencesInPlace() if for_file else declarations_shown())
         stack.enter_context(shape_config.patch(backed_size_oblivious=size_one_is_free))  # type: ignore[attr-defined]
         for name in _RNNS:
             stack.enter_context(_shapes_only(getattr(torch.ops.aten, name).input))

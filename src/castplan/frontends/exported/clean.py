@@ -1,7 +1,8 @@
 """Copies an exported graph into the plain form that the rest of the frontend reads.
 
-Afterwards the placeholders are the weights and then the inputs; regions are inlined; nothing asserts a
-dtype; and casts and dropouts that do nothing are gone, so that they do not hide which tensors share memory.
+Afterwards the placeholders are the weights and then the inputs; regions are inlined, with their casts written out;
+nothing asserts a dtype; and casts and dropouts that do nothing are gone, so that they do not hide which
+tensors share memory.
 """
 
 import copy
@@ -14,9 +15,11 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from castplan._compat import is_fake
 from castplan.errors import CastplanError
 from castplan.frontends.exported import nodes
 from castplan.frontends.exported._compat import schema_of, unlifted
+from castplan.frontends.exported.hidden_casts import hidden_casts
 from castplan.frontends.exported.nodes import arguments_of, example_of, name_of
 from castplan.frontends.exported.weights import Weight
 
@@ -38,6 +41,17 @@ class Cleaned:
     inputs: list[fx.Node]
 
 
+@dataclass(frozen=True)
+class _Autocast:
+    """What the author's regions say at one point of the graph."""
+
+    is_off: bool = False  # the innermost region is a disabled one, for whichever device
+    devices: frozenset[str] = frozenset()  # those for which it is enabled
+
+    def entering(self, device: str, enabled: bool) -> "_Autocast":
+        return _Autocast(not enabled, self.devices | {device} if enabled else self.devices - {device})
+
+
 def clean(program: ExportedProgram, weights: Mapping[str, Weight]) -> Cleaned:
     source = unlifted(program)
     graph = fx.Graph()
@@ -51,7 +65,7 @@ def clean(program: ExportedProgram, weights: Mapping[str, Weight]) -> Cleaned:
             known[node] = lifted[weight]
     placeholders = source.graph.find_nodes(op="placeholder")
     inputs = [_placeholder(graph, f"input_{i}", example_of(node)) for i, node in enumerate(placeholders)]
-    graph.output(tuple(_copy(source, graph, iter(inputs), known)))
+    graph.output(tuple(_copy(source, graph, iter(inputs), known, _Autocast())))
     remove_dead_code(graph)
     return Cleaned(graph, {node: weight for weight, node in lifted.items() if node.users}, inputs)
 
@@ -81,7 +95,7 @@ def _copy(
     graph: fx.Graph,
     inputs: Iterator[Any],
     known: dict[fx.Node, Any],
-    autocast_off: bool = False,
+    autocast: _Autocast,
 ) -> Any:
     """Append the source's nodes to `graph`, and return its outputs."""
     for node in source.graph.nodes:
@@ -90,22 +104,22 @@ def _copy(
         if node.op == "placeholder":
             known[node] = next(inputs)
         elif node.op == "get_attr":
-            known[node] = _attribute(source, node, graph, autocast_off)
+            known[node] = _attribute(source, node, graph, autocast)
         elif node.op == "call_function":
             _refuse_training(node)
-            known[node] = _call(node, graph, known, autocast_off)
+            known[node] = _call(node, graph, known, autocast)
         elif node.op == "call_module":
             raise CastplanError(f"The program calls the module {node.target}. Export it again, without unflattening.")
     return fx.map_arg(source.graph.output_node().args[0], known.__getitem__)
 
 
-def _attribute(source: fx.GraphModule, node: fx.Node, graph: fx.Graph, autocast_off: bool) -> fx.Node:
+def _attribute(source: fx.GraphModule, node: fx.Node, graph: fx.Graph, autocast: _Autocast) -> fx.Node:
     value = attrgetter(str(node.target))(source)
     if any(name_of(user) in (nodes.COND, nodes.WHILE_LOOP) for user in node.users) and hasattr(value, "graph"):
         branch = fx.Graph()
         placeholders = value.graph.find_nodes(op="placeholder")
         inputs = [_placeholder(branch, f"input_{i}", example_of(each)) for i, each in enumerate(placeholders)]
-        branch.output(_copy(value, branch, iter(inputs), {}, autocast_off))
+        branch.output(_copy(value, branch, iter(inputs), {}, autocast))
         remove_dead_code(branch)
         value = branch
     elif isinstance(value, fx.GraphModule) and not any(map(_is_inlined, node.users)):
@@ -116,13 +130,10 @@ def _attribute(source: fx.GraphModule, node: fx.Node, graph: fx.Graph, autocast_
 
 
 def _is_inlined(node: fx.Node) -> bool:
-    name = name_of(node)
-    return name == "higher_order::wrap_with_set_grad_enabled" or (
-        name == "higher_order::wrap_with_autocast" and not node.args[2]
-    )
+    return name_of(node) in ("higher_order::wrap_with_set_grad_enabled", "higher_order::wrap_with_autocast")
 
 
-def _call(node: fx.Node, graph: fx.Graph, known: dict[fx.Node, Any], autocast_off: bool) -> Any:
+def _call(node: fx.Node, graph: fx.Graph, known: dict[fx.Node, Any], autocast: _Autocast) -> Any:
     name = name_of(node)
     args: Any = fx.map_arg(node.args, known.__getitem__)
     kwargs: Any = fx.map_arg(node.kwargs, known.__getitem__)
@@ -131,7 +142,8 @@ def _call(node: fx.Node, graph: fx.Graph, known: dict[fx.Node, Any], autocast_of
     if _is_inlined(node):
         is_autocast = name.endswith("autocast")
         region, *operands = args[4 if is_autocast else 1 :]
-        return _copy(region.meta[nodes.ATTRIBUTE], graph, iter(operands), {}, autocast_off or is_autocast)
+        inner = autocast.entering(args[0], args[2]) if is_autocast else autocast
+        return _copy(region.meta[nodes.ATTRIBUTE], graph, iter(operands), {}, inner)
     if nodes.is_item(node) and isinstance(args[0], tuple | list):
         return args[0][args[1]]
     if name == "aten::_assert_tensor_metadata":
@@ -150,10 +162,22 @@ def _call(node: fx.Node, graph: fx.Graph, known: dict[fx.Node, Any], autocast_of
     elif target in (aten.view.default, aten._unsafe_view.default):
         # The same where a view is possible. Casts and other devices change strides, and then it may not be.
         target = aten.reshape.default
+    elif casts := hidden_casts(node, autocast.devices):
+        args, kwargs = nodes.map_arguments(
+            node, lambda source, argument: _cast(graph, known[source], casts.get((source, argument)), node)
+        )
 
     copied = graph.call_function(target, args, kwargs)
-    copied.meta = {**node.meta, nodes.ASKED_FP32: asked_fp32, nodes.AUTOCAST_OFF: autocast_off}
+    copied.meta = {**node.meta, nodes.ASKED_FP32: asked_fp32, nodes.AUTOCAST_OFF: autocast.is_off}
     return copied
+
+
+def _cast(graph: fx.Graph, source: fx.Node, dtype: torch.dtype | None, reader: fx.Node) -> fx.Node:
+    if dtype is None:
+        return source
+    cast, example = graph.call_function(aten.to.dtype, (source, dtype)), example_of(source)
+    cast.meta = {**reader.meta, "val": example.to(dtype) if is_fake(example) else example.to("meta", dtype)}
+    return cast
 
 
 def _changes_nothing(cast: fx.Node) -> bool:

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from castplan.contracts import regions
+from castplan.contracts.operators import planning_contract
 from castplan.frontends.exported import nodes
 from castplan.frontends.exported._compat import schema_of
 from castplan.frontends.exported.clean import Cleaned
 from castplan.frontends.exported.nodes import arguments_of, example_of, is_fp32, name_of, nodes_in
-from castplan.planning.graph import Graph, Op, Operand, OpKey, Origin, Trait, Value
+from castplan.planning.graph import Contract, Graph, Op, Operand, OpKey, Origin, Trait, Value
 from castplan.planning.rules import FILL, plain_name, rule_named_by
 
 _SHAPE_QUERIES = ("aten::sym_size", "aten::sym_numel", "aten::sym_stride", "aten::sym_storage_offset")
@@ -56,6 +58,7 @@ class _Builder:
         self.index = Index()
         self.running = {path: cls for node in walk_all(cleaned.graph) for path, cls in nodes.module_stack(node).items()}
         self._weight_names = {weight.names[0]: weight.names for weight in cleaned.weights.values()}
+        self._computed_from_fp32: set[int] = set()  # in a contract's body, from its FP32 arguments
         self._ordinals: Counter[tuple[str, str]] = Counter()
 
     def add_root(self, node: fx.Node, name: str, origin: Origin = Origin.COMPUTED) -> None:
@@ -132,6 +135,7 @@ class _Builder:
         key = OpKey(module, name_of(node), self._ordinals[module, name_of(node)])
         self._ordinals[module, key.name] += 1
         writes = tuple(sorted({self.values[value].root for value in written}))
+        contract = self._contract(node, operands, results)
         if node.meta.get(nodes.AUTOCAST_OFF):
             traits |= Trait.AUTOCAST_OFF
         self.ops.append(
@@ -144,9 +148,33 @@ class _Builder:
                 writes,
                 _constants(node),
                 traits,
+                contract,
+                nodes.marks_of(node).get(regions.PINNED),
             )
         )
         return len(self.ops) - 1
+
+    def _contract(self, node: fx.Node, operands: list[Operand], results: list[int]) -> Contract | None:
+        marks = nodes.marks_of(node)
+        if regions.FP32_ONLY in marks:
+            return Contract(f"the contract of {marks[regions.FP32_ONLY]}", accepts_low=False)
+        if regions.CUSTOM_FWD in marks:
+            return Contract(f"custom_fwd on {marks[regions.CUSTOM_FWD]}", accepts_low=False)
+        if (own := planning_contract(name_of(node))) or regions.ACCEPTS_LOW not in marks:
+            return own
+
+        owner = f"the contract of {marks[regions.ACCEPTS_LOW]}"
+        fp32_arguments = frozenset(
+            argument
+            for value, argument in operands
+            if self.values[value].asked_fp32 or self.values[value].root in self._computed_from_fp32
+        )
+        if "::" in plain_name(name_of(node)):
+            return Contract(owner, True, fp32_arguments)
+        if not fp32_arguments:
+            return None
+        self._computed_from_fp32.update(results)  # as type promotion would have it
+        return Contract(owner, accepts_low=False)
 
     def _enter(self, subgraph: Any, values: Sequence[int | None]) -> list[int | None]:
         """Inside a branch or a loop, an operand is the same value that it is outside."""

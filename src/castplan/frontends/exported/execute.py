@@ -1,16 +1,18 @@
 """Runs a graph node by node, for observation and for trials."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from castplan._compat import pytree
+from castplan.contracts.references import WrongReferenceError, checking_references
 from castplan.frontends.exported import nodes
 from castplan.frontends.exported.describe import Index
 from castplan.frontends.program import Call, OpFailure, Probe
-from castplan.planning.rules import ATTENTION, CONVOLUTION, FILL, MATMUL, plain_name, rule_named_by
+from castplan.planning.rules import ATTENTION, CONVOLUTION, FILL, MATMUL, UNKNOWN, plain_name, rule_named_by
 
 _LOW = (torch.float16, torch.bfloat16)
 
@@ -46,8 +48,9 @@ class Executor(fx.Interpreter):
             # Not RNNs: they round their state at every step, so only the real kernel shows their error.
             if self._emulate and rule in (MATMUL, CONVOLUTION, ATTENTION):
                 return _emulated(function, args, kwargs)
-            result = function(*args, **kwargs)
-        except OpFailure:
+            with checking_references() if node in self._index.ops and rule is UNKNOWN else nullcontext():
+                result = function(*args, **kwargs)
+        except (OpFailure, WrongReferenceError):
             raise
         except Exception as error:
             raise OpFailure(error, node.meta.get(nodes.OP), nodes.source_of(node)) from error

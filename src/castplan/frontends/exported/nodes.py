@@ -11,7 +11,7 @@ from torch import fx
 
 from castplan._compat import pytree
 from castplan.frontends.exported._compat import HigherOrderOperator, schema_of
-from castplan.frontends.python_model import is_torch_file
+from castplan.frontends.python_model import is_library_file
 
 # Keys that castplan adds to a node's meta.
 ATTRIBUTE = "castplan_attribute"  # what a get_attr node stands for: a nested fx.Graph, or any object
@@ -130,10 +130,15 @@ def module_stack(node: fx.Node) -> dict[str, str]:
     return {re.sub(r"slice\(.*?\)\.(_modules\.)?", "", path): str(cls) for path, cls in stack}
 
 
+def marks_of(node: fx.Node) -> dict[str, Any]:
+    """The pins and contracts that were in force, under the keys in `contracts.regions`."""
+    return node.meta.get("custom") or {}
+
+
 def source_of(node: fx.Node) -> str:
     """`file.py:12`: the innermost line that is not torch's own, if there is one."""
     frames = re.findall(r'File "([^"<][^"]*)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not is_torch_file(frame[0])]
+    own = [frame for frame in frames if not is_library_file(frame[0])]
     if not frames:
         return ""
     filename, line = (own or frames)[-1]

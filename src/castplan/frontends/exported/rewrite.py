@@ -46,6 +46,11 @@ class Rewriter:
         plan: Plan,
     ) -> None:
         self.cleaned, self.graph, self.index, self.packable, self.plan = cleaned, graph, index, packable, plan
+        for op, decision in zip(graph.ops, plan.ops, strict=True):
+            if op.is_declared_fp32 and decision.lowered:
+                raise CastplanError(
+                    f"The plan lowers {op}, which a pin or a contract now holds in FP32. Convert without the plan."
+                )
         self.homes = root_dtypes(graph, plan.ops, plan.policy.io)
         self.folds = {fold.layer: fold for fold in foldable if self._may_fold(fold)}
         self.folded_away = {node for fold in self.folds.values() for node in (fold.norm, fold.result)}
@@ -79,6 +84,14 @@ class Rewriter:
         """The dtype in which this node's tensor is kept, if it was FP32."""
         value = self.index.values.get(node)
         return None if value is None else self.homes[self.graph.values[value].root]
+
+    def may_differ_from_home(self, node: fx.Node) -> bool:
+        """A contract says what a low kernel takes, not what it gives. A result that stays FP32 is not rounded."""
+        root = self.graph.values[self.index.values[node]].root
+        producer = self.graph.producers.get(root)
+        return (
+            producer is not None and self.graph.ops[producer].contract is not None and self.plan.ops[producer].lowered
+        )
 
     def is_written(self, node: fx.Node) -> bool:
         return self.graph.values[self.index.values[node]].root in self.graph.writers
@@ -213,7 +226,10 @@ class _Block:
         """A tensor that will be written in place takes its writers' dtype as soon as it is made."""
         producer = self.rewriter.graph.producers.get(self.rewriter.index.values.get(node, -1))
         home = self.rewriter.home(node)
-        if producer is None or home is None or self.rewriter.plan.ops[producer].result_dtype == home:
+        if producer is None or home is None:
+            return copied
+        is_unsure = self.rewriter.may_differ_from_home(node) and self.rewriter.is_written(node)
+        if self.rewriter.plan.ops[producer].result_dtype == home and not is_unsure:
             return copied
         return self._cast(copied, getattr(torch, home))
 
@@ -226,7 +242,8 @@ class _Block:
         )
 
     def _read(self, source: fx.Node, dtype: str | None, saturate: bool = False) -> fx.Node:
-        if dtype is None or self.rewriter.home(source) in (None, dtype):
+        home = self.rewriter.home(source)
+        if dtype is None or home is None or (home == dtype and not self.rewriter.may_differ_from_home(source)):
             return self._copies[source]
         key = source, dtype, saturate and dtype != FP32
         if key not in self._casts:

@@ -36,7 +36,7 @@ def trace(
     for is_dynamic, size_one_is_free in attempts:
         batch = example.map(torch.clone)
         try:
-            with preserved(model), tracing(size_one_is_free):
+            with preserved(model), tracing(size_one_is_free, for_file=False):
                 _spell_out_keywords(model, batch)
                 _freeze_inference_tensors(model)
                 shapes = free_sizes(model, batch) if is_default else _with_decoder_sizes(dynamic_shapes, batch)
@@ -103,8 +103,8 @@ def _explain(failure: Exception, default_shapes: bool) -> str:
         cause = summary(failure)
         remedy = (
             "Rewrite that step with torch operations on tensors, or register it with torch.library.custom_op "
-            "and give it a fake kernel. Inputs and outputs must be tensors in tuples, lists, dicts or "
-            "classes registered with torch.export.register_dataclass."
+            "and give it a fake kernel, or give it a castplan.contract with reference=. Inputs and outputs must "
+            "be tensors in tuples, lists, dicts or classes registered with torch.export.register_dataclass."
             if default_shapes
             else "Check dynamic_shapes against the model's arguments, or leave it out to keep every size free."
         )

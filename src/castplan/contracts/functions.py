@@ -1,0 +1,187 @@
+"""`contract`: for functions, module `forward`s and `autograd.Function`s."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.autograd.function import BackwardCFunction
+
+from castplan._compat import autocast_is_on, operator_name
+from castplan.contracts import regions
+from castplan.contracts.references import Reference
+from castplan.contracts.terms import ANY, MATCH, Casts, Kind, Terms, map_floats, target_of, terms_from, wanted_dtypes
+from castplan.contracts.widening import weights_in, with_cast_weights
+from castplan.errors import CastplanError
+
+T = TypeVar("T")
+
+_DECLARED = "_castplan_terms"
+_BEFORE_SCRIPTING = "__prepare_scriptable__"
+
+
+def contract(
+    default: Kind | None = None, /, *, reference: Callable[..., Any] | None = None, **arguments: Kind
+) -> Callable[[T], T]:
+    """Declare the dtypes that a function, a module's `forward` or an `autograd.Function` accepts.
+
+    Float tensors, in containers too, are cast on every call, whether or not autocast is on. Autocast is off in
+    the body, and gradients come back in each input's dtype.
+
+    Args:
+        default: A dtype, "match" (the widest among the matching arguments) or "any".
+        reference: The same function in plain torch, for where the kernel cannot be captured, exported or run.
+        arguments: The same three kinds, for single arguments by name.
+    """
+    terms = terms_from(default, arguments)
+
+    def under_contract(function: Callable[..., Any]) -> Callable[..., Any]:
+        return _wrapped(function, _name_of(function), _parameters_of(function, terms), terms, reference)
+
+    def decorate(target: Any) -> Any:
+        if isinstance(target, staticmethod | classmethod):
+            return type(target)(decorate(target.__func__))
+        if isinstance(target, type) and issubclass(target, torch.autograd.Function):
+            return _for_autograd_function(target, terms, reference)
+        if isinstance(target, type) and issubclass(target, nn.Module):
+            _Method(under_contract(target.forward)).__set_name__(target, "forward")
+            return target
+        if name := operator_name(target):
+            raise CastplanError(f'{name} is a registered operator. Use castplan.op_contract("{name}", ...) for it.')
+        if isinstance(target, type | nn.Module) or not callable(target):
+            raise CastplanError(
+                "A contract goes on a function, a forward method, or a subclass of nn.Module or autograd.Function, "
+                f"not on {target!r:.60}. For one module of a model, use castplan.keep_fp32(model, module)."
+            )
+        is_method = [parameter.name for parameter in _parameters_of(target, terms)[:1]] == ["self"]
+        return _Method(under_contract(target)) if is_method else under_contract(target)
+
+    return decorate
+
+
+class _Method:
+    """`torch.jit.script` would compile a method's source and drop its decorator, so the class must refuse."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        setattr(owner, name, self._function)
+        setattr(owner, _BEFORE_SCRIPTING, getattr(self._function, _BEFORE_SCRIPTING))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._function.__get__(instance, owner)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
+def _for_autograd_function(cls: Any, terms: Terms, reference: Callable[..., Any] | None) -> Any:
+    """The casts go around `apply`, so that autograd records them and `setup_context` sees their results."""
+    takes_context = cls.setup_context is torch.autograd.Function.setup_context
+    parameters = _parameters_of(cls.forward, terms)[takes_context:]
+    inherited = cls.apply.__func__
+    declared = (vars(cls).get("apply") and getattr(inherited, _DECLARED, None)) or getattr(cls.forward, _DECLARED, None)
+    if declared:
+        terms.check_agrees(declared, cls.__qualname__, [parameter.name for parameter in parameters])
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        return inherited(*args, **kwargs)
+
+    def reference_of_class(_: type, *args: Any, **kwargs: Any) -> Any:
+        return reference(*args, **kwargs)  # type: ignore[misc]
+
+    first = inspect.Parameter("cls", inspect.Parameter.POSITIONAL_ONLY)
+    stand_in = reference_of_class if callable(reference) else reference
+    cls.apply = classmethod(_wrapped(apply, cls.__qualname__, [first, *parameters], terms, stand_in))
+    return cls
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__name__" if inspect.isbuiltin(function) else "__qualname__", function))
+
+
+def _parameters_of(function: Callable[..., Any], terms: Terms) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        if terms.named:
+            raise CastplanError(
+                f"{_name_of(function)} does not tell Python the names of its arguments, so a contract cannot name "
+                "them. Put the contract on a Python function that calls it."
+            ) from None
+        return [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+
+
+def _wrapped(
+    function: Callable[..., Any],
+    name: str,
+    parameters: list[inspect.Parameter],
+    terms: Terms,
+    stand_in: Callable[..., Any] | None,
+) -> Callable[..., Any]:
+    names = [parameter.name for parameter in parameters]
+    terms.check_names(name, names)
+    if declared := getattr(function, _DECLARED, None):
+        terms.check_agrees(declared, name, names)
+    reference = None if stand_in is None else Reference(stand_in, name)
+    positional = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    more_positional = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "")
+    more_keywords = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), "")
+    mark = regions.ACCEPTS_LOW if terms.accepts_low else regions.FP32_ONLY
+    weight_dtype = terms.default if isinstance(terms.default, torch.dtype) and names[:1] == ["self"] else None
+
+    def body(*args: Any, **kwargs: Any) -> Any:
+        if reference is None:
+            return function(*args, **kwargs)
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # a tracer cannot see into the kernel
+            return reference.function(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        return reference.run(function, *args, **kwargs)
+
+    def body_with_weights(module: Any, *args: Any, **kwargs: Any) -> Any:
+        """A module's weights are inputs too, and `.half()` has changed them."""
+        if not isinstance(module, nn.Module) or all(weight.dtype == weight_dtype for weight in weights_in(module)):
+            return body(module, *args, **kwargs)
+        with with_cast_weights(module, lambda weight: weight.to(weight_dtype)) as twin:
+            return body(twin, *args, **kwargs)
+
+    @functools.wraps(function)
+    def under_contract(*args: Any, **kwargs: Any) -> Any:
+        given = [*positional, *[more_positional] * len(args)][: len(args)]
+        given += [keyword if keyword in names else more_keywords for keyword in kwargs]
+        kinds, values, casts = [terms.kind_of(each) for each in given], [*args, *kwargs.values()], Casts()
+        pairs = zip(values, kinds, wanted_dtypes(kinds, values), strict=True)
+        cast = [_cast(value, kind, dtype, casts) for value, kind, dtype in pairs]
+        if not torch.compiler.is_compiling() and args and isinstance(args[0], BackwardCFunction) and autocast_is_on():
+            args[0].register_prehook(regions.turn_autocast_off)  # type: ignore[attr-defined]
+        keywords = dict(zip(kwargs, cast[len(args) :], strict=True))
+        result = regions.run_region(
+            mark, name, body_with_weights if weight_dtype else body, cast[: len(args)], keywords
+        )
+        casts.write_back()
+        return result
+
+    setattr(under_contract, _DECLARED, terms)
+    setattr(under_contract, _BEFORE_SCRIPTING, lambda *_: _refuse_scripting(name))
+    return under_contract
+
+
+def _cast(value: Any, kind: Kind | None, dtype: torch.dtype | None, casts: Casts) -> Any:
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        made = casts.to(tensor, target_of(tensor, dtype))
+        # In an exported graph only `.float()` can be told from a cast that happens to change nothing.
+        return made.float() if kind not in (ANY, MATCH) and made.dtype == torch.float32 else made
+
+    return map_floats(cast, value)
+
+
+def _refuse_scripting(name: str) -> None:
+    raise CastplanError(
+        f"torch.jit.script cannot keep the contract of {name}. Use torch.jit.trace or castplan.convert, or register "
+        "the kernel as an operator and give it an op_contract."
+    )

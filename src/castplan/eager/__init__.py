@@ -1,0 +1,1 @@
+"""Pins, plans and audits on the original Python model."""

@@ -1,0 +1,43 @@
+"""Checks that a plan and a Python model belong together."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from castplan.eager.calls import plain_path
+from castplan.errors import CastplanError
+from castplan.files import PathLike
+from castplan.planning.plan import Plan
+
+
+def fitted(plan: Plan | PathLike, model: nn.Module, caller: str) -> Plan:
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise CastplanError(
+            f"{caller} takes the Python nn.Module that the plan was made for, not {type(model).__name__}. "
+            "For TorchScript and exported programs, use castplan.convert(model, samples, plan=plan)."
+        )
+    if isinstance(plan, str | os.PathLike):
+        plan = Plan.load(plan)
+    if not isinstance(plan, Plan):
+        raise CastplanError(
+            f"plan must be a castplan.Plan, such as result.plan, or its path, not {type(plan).__name__}."
+        )
+    again = "Pass the model that was converted, or make a plan for this one with castplan.convert."
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise CastplanError("The model has lazy weights, whose shapes are unknown. Run it once first.")
+    if plan.fingerprints.model != _shapes_digest(parameters_of(model)):
+        raise CastplanError(f"The plan was made for another model: its weights' names or shapes differ. {again}")
+    return plan
+
+
+def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By every name."""
+    return {plain_path(name): weight for name, weight in model.named_parameters(remove_duplicate=False)}
+
+
+def _shapes_digest(parameters: Mapping[str, torch.Tensor]) -> str:
+    shapes = [(name, tuple(weight.shape)) for name, weight in parameters.items()]
+    return hashlib.sha256(repr(sorted(shapes)).encode()).hexdigest()[:16]

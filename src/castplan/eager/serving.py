@@ -1,0 +1,156 @@
+"""`apply`: a plan on the original Python class, with low weights."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from castplan._compat import autocast_disabled
+from castplan.contracts.terms import LOW, map_floats
+from castplan.eager.calls import run_as
+from castplan.eager.checkpoints import Checkpoint
+from castplan.eager.fitting import fitted
+from castplan.eager.overrides import Override
+from castplan.eager.steps import PlanMode, Steps, heavy_decisions, steps_for
+from castplan.eager.storing import REPLAN, Places, Slot, guard_weights, refuse_casts, slots_for
+from castplan.eager.weights import thread
+from castplan.errors import CastplanError, summary
+from castplan.files import PathLike
+from castplan.frontends.exported import packed
+from castplan.planning.plan import Plan
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def apply(model: Model, plan: Plan | PathLike, *, inplace: bool = False, weights: PathLike | None = None) -> Model:
+    """The model, of the same class, with low weights and its heavy ops run as the plan says. It is for inference.
+
+    Args:
+        model: The FP32 model that the plan was made for. It may be on the meta device, to be loaded afterwards.
+        plan: A `Plan` or its path.
+        inplace: Change and return `model` itself, instead of a copy.
+        weights: A safetensors file, or a folder of them, to read the weights from, one at a time. They may be
+            FP32, or saved from a served model.
+    """
+    plan = fitted(plan, model, "castplan.apply")
+    slots = slots_for(model, plan, heavy_decisions(model, plan))
+    _check(model, slots, has_checkpoint=weights is not None)
+    with torch.inference_mode(False), torch.no_grad():
+        # Whatever can fail comes before the first change to the model.
+        new = _from_model(model, slots, inplace) if weights is None else _from_checkpoint(model, slots, weights)
+        served = model if inplace else _copy_with(model, new)
+        for name, tensor in new.items():
+            path, _, attribute = name.rpartition(".")
+            setattr(served.get_submodule(path), attribute, tensor)
+
+    decisions = heavy_decisions(served, plan)
+    for module in served.modules():
+        _Served(module, steps_for(decisions.get(module, ())))
+    guard_weights([Places(served, slot) for slot in slots])
+    _NoCasts(served)
+    return served
+
+
+def _check(model: nn.Module, slots: list[Slot], has_checkpoint: bool) -> None:
+    for path, module in model.named_modules():
+        if _Served.is_on(module):
+            raise CastplanError("The model already follows a plan. Apply the new one to the FP32 model.")
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CastplanError(f"{path} is TorchScript, which apply cannot change. Use castplan.convert's module.")
+    for slot in slots:
+        weight = model.get_parameter(slot.names[0])
+        if slot.is_packed and not weight.is_meta and not packed.is_available(weight.device):
+            raise CastplanError(f"The plan packs weights for an x86 CPU, and the model is on {weight.device}. {REPLAN}")
+        if weight.dtype in LOW and weight.dtype != slot.dtype and not (weight.is_meta or has_checkpoint):
+            raise CastplanError(
+                f"{slot.names[0]} is already {weight.dtype}, but the plan needs it in {slot.dtype}. Load the model "
+                "in FP32, or pass its checkpoint as weights=."
+            )
+
+
+def _from_model(model: nn.Module, slots: list[Slot], inplace: bool) -> dict[str, torch.Tensor]:
+    new: dict[str, torch.Tensor] = {}
+    for slot in slots:
+        weight = model.get_parameter(slot.names[0])
+        new |= dict.fromkeys(
+            slot.names, slot.converted(weight if inplace or weight.dtype != slot.dtype else weight.clone())
+        )
+    return new
+
+
+def _from_checkpoint(model: nn.Module, slots: list[Slot], path: PathLike) -> dict[str, torch.Tensor]:
+    checkpoint, saved = Checkpoint(path), model.state_dict(keep_vars=True)
+
+    def read(names: list[str], old: torch.Tensor) -> torch.Tensor:
+        return checkpoint.read(names, old.shape).to("cpu" if old.is_meta else old.device)
+
+    new: dict[str, torch.Tensor] = {}
+    for slot in slots:
+        new |= dict.fromkeys(slot.names, slot.converted(read(slot.names, model.get_parameter(slot.names[0]))))
+    others = defaultdict(list)
+    for name, tensor in _tensors_of(model).items():
+        if name in saved and name not in new:
+            others[tensor].append(name)
+        elif tensor.is_meta and name not in saved:
+            raise CastplanError(
+                f"The buffer {name} is on the meta device, and no checkpoint holds it. Build the model on a real "
+                "device; in float16, if FP32 would not fit, since the weights are replaced."
+            )
+    for old, names in others.items():
+        value = read(names, old).to(torch.float32 if old.dtype in LOW else old.dtype)
+        new |= dict.fromkeys(
+            names, nn.Parameter(value, requires_grad=False) if isinstance(old, nn.Parameter) else value
+        )
+    return new
+
+
+def _tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(model.named_parameters(remove_duplicate=False)), **dict(model.named_buffers(remove_duplicate=False))}
+
+
+def _copy_with(model: Model, new: dict[str, torch.Tensor]) -> Model:
+    """The FP32 weights are never copied."""
+    try:
+        return copy.deepcopy(model, {id(old): new[name] for name, old in _tensors_of(model).items() if name in new})
+    except (RuntimeError, TypeError) as error:
+        raise CastplanError(f"The model cannot be copied ({summary(error)}). Pass inplace=True.") from error
+
+
+class _Served(Override):
+    """Any module may be the first to be called: `generate()` calls the encoder on its own."""
+
+    def __init__(self, module: nn.Module, steps: Steps) -> None:
+        super().__init__(module)
+        self.mode = PlanMode({module: steps}) if steps else None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it cannot trace weights that look FP32 and are not
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
+        if not thread.is_serving:
+            return self._enter(args, kwargs)
+        if self.mode is None:
+            return self.__wrapped__(*args, **kwargs)
+        with self.mode:
+            return run_as(self.module, self.__wrapped__, args, kwargs)
+
+    def _enter(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs = map_floats(lambda tensor: tensor.float() if tensor.dtype in LOW else tensor, (args, kwargs))
+        thread.is_serving = True
+        try:
+            with autocast_disabled():  # it would lower the ops that the plan keeps in FP32
+                return self(*args, **kwargs)
+        finally:
+            thread.is_serving = False
+
+
+class _NoCasts(Override):
+    """Refuses before the first child is reached."""
+
+    method = "_apply"
+
+    def __call__(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        refuse_casts(convert, next((weight.device for weight in self.module.parameters()), torch.device("cpu")))
+        return self.__wrapped__(convert, recurse)

@@ -1,0 +1,181 @@
+"""Decides how a served model stores each weight, and keeps it so through loads and moves."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from castplan.contracts.terms import LOW
+from castplan.eager.overrides import Override
+from castplan.eager.pins import pinned_modules
+from castplan.eager.weights import PlannedWeight, value_of
+from castplan.errors import CastplanError, figure
+from castplan.planning.formats import FP32
+from castplan.planning.plan import PACKED, Decision, Plan
+from castplan.planning.rules import CONVOLUTION, rule_named_by
+
+
+@dataclass(eq=False)
+class Slot:
+    """One weight of the model, under all its names."""
+
+    names: list[str]
+    dtype: torch.dtype = torch.float32
+    scale: float = 1.0
+    is_packed: bool = False
+
+    def converted(self, value: torch.Tensor) -> nn.Parameter:
+        """The parameter that stores this value of the weight. It may share the value's memory."""
+        value = value_of(value).detach()
+        stored = (value if self.scale == 1 else value.float() * self.scale).to(self.dtype)
+        if stored is not value and not value.is_meta and stored.isinf().sum() != value.isinf().sum():
+            raise CastplanError(
+                f"{self.names[0]} reaches {figure(value[value.isfinite()].abs().max().item())}, too much for the "
+                f"plan's {self.dtype}. These are not the weights that the plan was made for: convert the model again."
+            )
+        return self.holding(stored)
+
+    def holding(self, stored: torch.Tensor) -> nn.Parameter:
+        is_plain = self.dtype not in LOW and not self.is_packed
+        return nn.Parameter(stored, requires_grad=False) if is_plain else PlannedWeight(stored, self.scale)
+
+
+def slots_for(model: nn.Module, plan: Plan, decisions: Mapping[nn.Module, list[Decision]]) -> list[Slot]:
+    slots = {name: slot for slot in _planned_slots(model, plan) for name in slot.names}
+    paths = {module: f"{path}.".lstrip(".") for path, module in model.named_modules()}
+
+    # A plan does not say which op reads which weight. In a layer with one matrix and one op there is no doubt.
+    for module, ops in decisions.items():
+        own = [slots[name] for name in _weights_read_by(module, paths[module], decisions) if name in slots]
+        matrices = [slot for slot in own if model.get_parameter(slot.names[0]).dim() >= 2]
+        is_alike = len({(op.key.name, op.kernel, op.scales) for op in ops}) == 1
+        sole = matrices[0] if len(matrices) == 1 and len(matrices[0].names) == 1 and is_alike else None
+        if any(op.kernel == PACKED for op in ops):
+            for slot in matrices:
+                slot.is_packed = True
+                # Packing a bfloat16 table that is tied to this layer would round the layer's weights twice.
+                slot.dtype = torch.float16 if slot is sole or slot.dtype in LOW else torch.float32
+        if any(op.rescaled for op in ops):
+            for slot in own:
+                slot.dtype = torch.float32
+            if sole and _takes_weight_second(ops[0].key.name):
+                sole.dtype, sole.scale = getattr(torch, ops[0].dtype), ops[0].scales[1]
+    for module in pinned_modules(model):
+        for slot in (slot for name, slot in slots.items() if name.startswith(paths[module])):
+            slot.dtype, slot.scale, slot.is_packed = torch.float32, 1.0, False
+    return list(dict.fromkeys(slots.values()))
+
+
+def _planned_slots(model: nn.Module, plan: Plan) -> Iterator[Slot]:
+    """A plan lists a tied weight once. A blank transformers model may tie two that its checkpoint keeps apart."""
+    tied = defaultdict(list)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if weight.dtype in (torch.float32, *LOW):
+            tied[weight].append(name)
+    for names in tied.values():
+        first, *apart = [name for name in names if name in plan.weights] or names[:1]
+        yield Slot([name for name in names if name not in apart], getattr(torch, plan.weights.get(first, FP32)))
+        yield from (Slot([name], getattr(torch, plan.weights[name])) for name in apart)
+
+
+def _weights_read_by(module: nn.Module, prefix: str, decisions: Mapping[nn.Module, list[Decision]]) -> Iterator[str]:
+    yield from (prefix + name for name, _ in module.named_parameters(recurse=False))
+    for path, child in module.named_children():
+        if isinstance(child, nn.Linear) and child not in decisions:  # its parent reads it without calling it
+            yield from (f"{prefix}{path}.{name}" for name, _ in child.named_parameters())
+
+
+def _takes_weight_second(op: str) -> bool:
+    return op in ("aten::linear", "aten::addmm") or rule_named_by(op) is CONVOLUTION
+
+
+class Places:
+    """Where a slot's weight is registered. Replacing it everywhere at once keeps tied weights tied."""
+
+    def __init__(self, model: nn.Module, slot: Slot) -> None:
+        self.slot = slot
+        self.owners = [(model.get_submodule(path), name) for path, _, name in (n.rpartition(".") for n in slot.names)]
+
+    def get(self) -> nn.Parameter:
+        return getattr(*self.owners[0])
+
+    def put(self, weight: nn.Parameter) -> None:
+        for owner, name in self.owners:
+            setattr(owner, name, weight)
+
+
+def guard_weights(places: list[Places]) -> None:
+    by_owner: dict[nn.Module, dict[str, Places]] = defaultdict(dict)
+    for each in places:
+        for owner, name in each.owners:
+            by_owner[owner][name] = each
+    for owner, own in by_owner.items():
+        for guard in (_Loading, _Saving, _Moving):
+            guard(owner, own)
+
+
+class _Guard(Override):
+    def __init__(self, module: nn.Module, own: dict[str, Places]) -> None:
+        super().__init__(module)
+        self.own = own
+
+
+class _Saving(_Guard):
+    """A state dict holds unscaled weights, so no checkpoint can be scaled twice, and any model can load it."""
+
+    method = "_save_to_state_dict"
+
+    def __call__(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self.__wrapped__(state, prefix, keep_vars)
+        for name, places in self.own.items():
+            if places.slot.scale != 1:
+                value = value_of(getattr(self.module, name))
+                low = value.to(places.slot.dtype)
+                state[prefix + name] = low if value.is_meta or torch.equal(low.float(), value) else value
+
+
+class _Loading(_Guard):
+    method = "_load_from_state_dict"
+
+    def __call__(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        state = dict(state)
+        for name, places in self.own.items():
+            value, current = state.get(prefix + name), getattr(self.module, name)
+            if isinstance(value, torch.Tensor) and value.shape == current.shape:
+                weight = places.slot.converted(value)
+                if current.is_meta or metadata.get("assign_to_params_buffers"):
+                    places.put(weight)
+                state[prefix + name] = weight
+        self.__wrapped__(state, prefix, metadata, *rest)
+
+
+class _Moving(_Guard):
+    """`.to()`, `.cuda()` and `.half()` all arrive here. Find out which by trying them on nothing."""
+
+    method = "_apply"
+
+    def __call__(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        device = next(iter(self.own.values())).get().device
+        moved = refuse_casts(convert, device)
+        if moved.type not in ("cpu", "meta") and any(places.slot.is_packed for places in self.own.values()):
+            raise CastplanError(f"This plan packs weights for the CPU, so the model cannot move to {moved}. {REPLAN}")
+        result = self.__wrapped__(convert, recurse)
+        if moved != device:  # torch may have made plain, untied parameters
+            for name, places in self.own.items():
+                places.put(places.slot.holding(getattr(self.module, name).data))
+        return result
+
+
+REPLAN = 'Convert the FP32 model on that device, or use target="generic".'
+
+
+def refuse_casts(convert: Callable[[torch.Tensor], torch.Tensor], device: torch.device) -> torch.device:
+    """Returns the device that `convert` moves to."""
+    for dtype in (torch.float32, torch.float16):
+        probe = convert(torch.empty(0, 0, 0, 0, dtype=dtype, device=device))
+        if probe.dtype != dtype:
+            raise CastplanError("A served model's dtypes are set by its plan, so it cannot be cast. Use .to(device).")
+    return probe.device
