@@ -31,4 +31,4 @@ def relax_module(source: Source, batch: Batch) -> "tvm.IRModule":
     from castplan.exporters.tvm.flat import flatten
     from castplan.exporters.tvm.importer import import_program
 
-    return import_program(flatten(source.exported(batch)))
+    return import_program(flatten(source, batch))

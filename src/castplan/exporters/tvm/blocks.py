@@ -55,8 +55,7 @@ def choose_blocks(program: FlatProgram, cases: Sequence[Case], limit: float) -> 
 
 
 def _is_low_product(node: fx.Node) -> bool:
-    is_tiled = node.target in _PRODUCTS and not nodes.arguments_of(node).get("transposed")
-    return is_tiled and nodes.example_of(node).dtype == torch.float16
+    return node.target in _PRODUCTS and nodes.example_of(node).dtype == torch.float16
 
 
 def _error(program: FlatProgram, case: Case, values: dict[fx.Node, Any]) -> float:
@@ -69,7 +68,7 @@ def _emulate(program: FlatProgram, case: Case, in_blocks: Collection[fx.Node]) -
     for node in program.ops:
         if node in in_blocks:
             values[node] = _summed_in_blocks(node, values)
-        elif node.target in _PRODUCTS and nodes.example_of(node).dtype == torch.float16:
+        elif _is_low_product(node):
             values[node] = run_node(node, {each: values[each].float() for each in node.all_input_nodes}).half()
         else:
             values[node] = run_node(node, values)

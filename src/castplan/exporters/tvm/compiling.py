@@ -1,9 +1,10 @@
 """From a Relax module to a shared library that holds its weights."""
 
+import math
 from pathlib import Path
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax, te, tirx, topi
 
 from castplan.errors import CastplanError, summary
 from castplan.exporters.tvm import fmlal
@@ -34,7 +35,7 @@ def _optimised(module: tvm.IRModule, cpu: Cpu) -> tvm.IRModule:
     fuse = tvm.transform.Sequential(
         [
             relax.backend.DispatchSortScan(),
-            relax.transform.LegalizeOps(),
+            relax.transform.LegalizeOps({"relax.nn.gelu": _gelu}),
             relax.transform.AnnotateTIROpPattern(),
             relax.transform.FuseOps(),
             relax.transform.FuseTIR(),
@@ -47,3 +48,14 @@ def _optimised(module: tvm.IRModule, cpu: Cpu) -> tvm.IRModule:
         if isinstance(function, tirx.PrimFunc):
             module[name] = scheduled(function, cpu)
     return module
+
+
+def _gelu(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """With erf as a ratio of polynomials, which is right to about 1e-7 and vectorises, unlike the C library's."""
+
+    def gelu(x: te.Tensor) -> te.Tensor:
+        erf = topi.fast_erf if str(x.dtype) == "float32" else topi.erf
+        half, root_half = (tirx.const(number, str(x.dtype)) for number in (0.5, math.sqrt(0.5)))
+        return x * (half + erf(x * root_half) * half)
+
+    return builder.call_te(gelu, call.args[0])

@@ -31,7 +31,7 @@ def export(job: Job[Source], cpu_name: str | None) -> Written:
     compiler = tools.cross_compiler() if cpu.is_foreign else tools.host_compiler()
     linker = compiler.require(f"Building a TVM library for {'this machine' if cpu.name == HOST else cpu.name}")
 
-    program = flatten(job.source.exported(job.first.batch))
+    program = flatten(job.source, job.first.batch)
     module = import_program(program)  # first, so that an op that cannot be imported is reported at once
     cases = _cases_that_fit(job)
     choice = choose_blocks(program, cases, job.limit) if cpu.arithmetic is Arithmetic.FMLA else Choice()

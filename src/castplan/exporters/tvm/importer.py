@@ -50,19 +50,33 @@ class _Importer:
             aten.amax.default: lambda node: self._extreme(node, op.max),
             aten.amin.default: lambda node: self._extreme(node, op.min),
             aten.index.Tensor: self._index,
+            aten.pow.Tensor_Scalar: self._power,
+            aten.div.Tensor_mode: self._rounded_quotient,
+            # ConvertLayout corrupts memory on some uses of Relax's own ops for these.
+            aten.squeeze.dims: self._reshape,
+            aten.unsqueeze.default: self._reshape,
         }
 
     def module(self) -> tvm.IRModule:
         for node in self.program.inputs:
             self.values[node] = relax.Var(node.name, relax.TensorType(_shape(node), _dtype(node)))
+        failure = None
         with self.builder.function("main", list(self.values.values())):
             with self.builder.dataflow():
-                for node in self.program.ops:
-                    self.values[node] = self._convert(node)
-                outputs = [self._read(node) for node in self.program.outputs if isinstance(node, fx.Node)]
+                try:
+                    outputs = self._body()
+                except CastplanError as error:  # a function that is left open prints a warning of its own
+                    failure, outputs = error, []
                 result = self.builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
             self.builder.emit_func_output(result)
+        if failure:
+            raise failure
         return relax.transform.DeadCodeElimination()(self.builder.get())
+
+    def _body(self) -> list[relax.Expr]:
+        for node in self.program.ops:
+            self.values[node] = self._convert(node)
+        return [self._read(node) for node in self.program.outputs if isinstance(node, fx.Node)]
 
     def _convert(self, node: fx.Node) -> Any:
         try:
@@ -92,7 +106,7 @@ class _Importer:
 
     def _stock(self, node: fx.Node, **replaced: relax.Expr) -> Any:
         converter = self.stock.convert_map.get(getattr(node.target, "__name__", ""))
-        if converter is None or not (nodes.is_item(node) or nodes.name_of(node).startswith("aten::")):
+        if converter is None:
             raise cannot_import(node, "it has no converter for this op")
         self.stock.env = {
             source: replaced[source.name] if source.name in replaced else self._read(source, _widened(node, source))
@@ -118,9 +132,8 @@ class _Importer:
         given = nodes.arguments_of(node)
         rank, dtype = len(_shape(node)) - 2, self._sum_dtype(node)
         names = {"stride": "strides", "padding": "padding", "dilation": "dilation"}
-        names |= {"output_padding": "output_padding"} if given["transposed"] else {}
         window = {theirs: (list(given[ours]) * rank)[:rank] for ours, theirs in names.items()}
-        convolve = getattr(op.nn, f"conv{rank}d{'_transpose' * given['transposed']}")
+        convolve = getattr(op.nn, f"conv{rank}d")
         operands = self._read(given["input"]), self._read(given["weight"])
         product = self.emit(convolve(*operands, **window, groups=given["groups"], out_dtype=dtype))
         if given["bias"] is None:
@@ -164,14 +177,30 @@ class _Importer:
             reduce(self._read(node.args[0]), list(given.get("dim", ())) or None, given.get("keepdim", False))
         )
 
+    def _power(self, node: fx.Node) -> relax.Expr:
+        """The cube in a spelled-out GELU would be a call to the C library for each element."""
+        base, exponent = nodes.arguments_of(node).values()
+        if exponent != 3:
+            return self._stock(node)
+        x = self._read(base, _widened(node, base))
+        return self.emit(x * x * x)
+
+    def _reshape(self, node: fx.Node) -> relax.Expr:
+        return self.emit(op.reshape(self._read(node.args[0]), _shape(node)))
+
+    def _rounded_quotient(self, node: fx.Node) -> relax.Expr:
+        if node.kwargs.get("rounding_mode") != "floor" or nodes.example_of(node).is_floating_point():
+            return self._stock(node)
+        return self.emit(op.floor_divide(*(self._read(each, _dtype(node)) for each in node.args)))
+
     def _index(self, node: fx.Node) -> relax.Expr:
         """Relax does not count a negative index from the end."""
         source, indices = nodes.arguments_of(node).values()
-        wrapped = {
-            index.name: self.emit(op.floor_mod(self._read(index), self._read(size, _dtype(index))))
-            for index, size in zip(indices, _shape(source), strict=False)
-            if index is not None and indices.count(index) == 1
-        }
+        wrapped = {}
+        for index, size in zip(indices, _shape(source), strict=False):
+            if index is not None and indices.count(index) == 1:
+                places, zero, length = (self._read(each, _dtype(index)) for each in (index, 0, size))
+                wrapped[index.name] = self.emit(op.where(op.less(places, zero), op.add(places, length), places))
         return self._stock(node, **wrapped)
 
 

@@ -1,11 +1,12 @@
 """Replaces Relax's convolutions and matmuls with the kernels of `kernels.py`, and packs their weights."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy
 import tvm
-from tvm import relax, te
+from tvm import relax, te, tirx
 
 from castplan.exporters.tvm import kernels
 from castplan.exporters.tvm.cpus import Cpu
@@ -42,7 +43,7 @@ class _Products(relax.PyExprMutator):
     def visit_call_(self, call: relax.Call) -> relax.Expr:
         call = self.builder_.normalize(self.visit_expr_post_order(call))
         name = getattr(call.op, "name", "")
-        if name == "relax.permute_dims" and _is_constant(call.args[0]) and call.attrs.axes is not None:
+        if name == "relax.permute_dims" and _is_constant(call.args[0]) and call.ty.ndim > 2:  # a bias, channels last
             return _constant(call.args[0].value.numpy().transpose([int(axis) for axis in call.attrs.axes]))
         is_product = name == "relax.matmul" or name in CHANNELS_LAST
         if not is_product or str(call.ty.dtype) not in ("float16", "float32"):
@@ -92,10 +93,10 @@ class _Products(relax.PyExprMutator):
 
     def _transposed_weight(self, operand: relax.Expr) -> relax.Expr | None:
         call = self.lookup_binding(operand) if isinstance(operand, relax.Var) else None
-        is_transpose = isinstance(call, relax.Call) and getattr(call.op, "name", "") == "relax.permute_dims"
-        if call is None or not is_transpose or operand.ty.ndim != 2 or call.attrs.axes is not None:
+        if not isinstance(call, relax.Call) or getattr(call.op, "name", "") != "relax.permute_dims":
             return None
-        return call.args[0] if _is_constant(call.args[0]) else None
+        is_transpose = call.ty.ndim == 2 and list(call.attrs.axes or (1, 0)) == [1, 0]
+        return call.args[0] if is_transpose and _is_constant(call.args[0]) else None
 
     def _panels(self, weight: relax.Expr, axes: tuple[int, ...], product: Product) -> relax.Expr:
         key = weight, axes, product.tile.columns, product.blocks.channels
@@ -109,7 +110,10 @@ class _Products(relax.PyExprMutator):
 
 @relax.expr_functor.mutator
 class _Lookups(relax.PyExprMutator):
-    """An embedding that is tied to a linear layer reads that layer's panels, so the table is stored once."""
+    """An index out of range gives NaN, where TVM would read whatever memory is there.
+
+    An embedding that is tied to a linear layer reads that layer's panels, so the table is stored once.
+    """
 
     def __init__(self, module: tvm.IRModule, tables: dict[relax.Expr, relax.Expr]) -> None:
         super().__init__(module)
@@ -117,17 +121,26 @@ class _Lookups(relax.PyExprMutator):
 
     def visit_call_(self, call: relax.Call) -> relax.Expr:
         call = self.builder_.normalize(self.visit_expr_post_order(call))
-        if getattr(call.op, "name", "") != "relax.take" or call.args[0] not in self.tables or call.attrs.axis != 0:
+        if getattr(call.op, "name", "") != "relax.take":
             return call
+        table, indices = call.args
+        dtype, axis = str(call.ty.dtype), int(call.attrs.axis or 0) % table.ty.ndim
+        is_packed = axis == 0 and table in self.tables
 
-        def lookup(panels: te.Tensor, rows: te.Tensor) -> te.Tensor:
+        def lookup(data: te.Tensor, places: te.Tensor) -> te.Tensor:
             def element(*index: Any) -> Any:
-                row, width = rows(*index[:-1]), panels.shape[-1]
-                return panels(row // width, index[-1], row % width)
+                after = axis + len(places.shape)
+                place = places(*index[axis:after])
+                inside = tirx.max(0, tirx.min(place, _shape(table)[axis] - 1))
+                if is_packed:
+                    value = data(inside // data.shape[-1], index[-1], inside % data.shape[-1])
+                else:
+                    value = data(*index[:axis], inside, *index[after:])
+                return tirx.Select(inside == place, value, tirx.const(math.nan, dtype)) if "float" in dtype else value
 
             return te.compute(_shape(call), element, name="lookup")
 
-        return self.builder_.call_te(lookup, self.tables[call.args[0]], call.args[1])
+        return self.builder_.call_te(lookup, self.tables[table] if is_packed else table, indices)
 
 
 def _is_constant(value: relax.Expr) -> bool:

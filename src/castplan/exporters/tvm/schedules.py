@@ -13,12 +13,12 @@ _WORTH_THREADS = 1 << 14  # elements; below this, waking the threads takes longe
 
 
 def scheduled(function: tirx.PrimFunc, cpu: Cpu) -> tirx.PrimFunc:
-    if not isinstance(function.body, s_tir.SBlockRealize):
-        return function
+    if not isinstance(function.body, s_tir.SBlockRealize) or function.body.block.name_hint != "root":
+        return function  # a single statement, such as a call into the runtime
     schedule = s_tir.Schedule(function)
     stages = schedule.get_child_blocks(schedule.get_sblock("root"))
     if not all(_is_loop_nest(schedule, stage) for stage in stages):
-        return function  # such as a sort or a scatter, which brings its own loops
+        return function  # such as a scatter, which brings its own loops
 
     names = [schedule.get(stage).name_hint for stage in stages]
     if TILE_SUMS in names:
