@@ -91,7 +91,8 @@ def test_torchscript():
     scaled(model.head, 2e5)
     audit = audited(torch.jit.script(model), torch.randn(30, 16))
     assert audit.low_share == 1
-    assert audit.first_nonfinite.op == "aten::addmm"
+    assert audit.modules["body.0"].heavy_dtypes == {HALF}
+    assert audit.first_nonfinite.module == "head"
 
 
 def test_plans_in_every_form():

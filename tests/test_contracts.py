@@ -134,6 +134,24 @@ def test_backward_is_fp32_and_gradients_take_each_inputs_dtype(place):
     assert torch.allclose(b.grad, a.float().T @ torch.ones(3, 3))
 
 
+def test_compile_keeps_the_contract_of_an_autograd_function():
+    @contract(FP32)
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * ctx.saved_tensors[0] * gradient
+
+    x = torch.tensor(300.0, dtype=HALF, requires_grad=True)
+    square = torch.compile(lambda x: Square.apply(x), backend="aot_eager")(x)
+    square.backward()
+    assert (square.item(), x.grad.item(), x.grad.dtype) == (90000, 600, HALF)
+
+
 class Projection(nn.Module):
     def __init__(self):
         super().__init__()
@@ -243,6 +261,17 @@ def test_a_reference_stands_in_and_is_checked(on, tmp_path):
     assert error_of(program.module(), model, x) < 1e-2
     with pytest.raises(CastplanError, match=r"reference of .* disagrees with the kernel"):
         castplan.convert(model_with(lambda x: x.cumsum(0)), noise(4, 8))
+
+
+@pytest.mark.parametrize("reference", [lambda x: x.cumsum(-1), lambda self, x: x.cumsum(-1)])
+def test_a_methods_reference_may_take_self(reference):
+    class Scan(nn.Module):
+        @contract(FP32, reference=reference)
+        def forward(self, x):
+            return through_numpy(x)
+
+    model = around(lambda m, h: m.scan(h), scan=Scan())
+    assert error_of(castplan.convert(model, noise(4, 8)).module, model, torch.randn(5, 8)) < 1e-2
 
 
 def test_the_reference_runs_where_the_kernel_cannot():

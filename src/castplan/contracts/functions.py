@@ -38,7 +38,10 @@ def contract(
     terms = terms_from(default, arguments)
 
     def under_contract(function: Callable[..., Any]) -> Callable[..., Any]:
-        return _wrapped(function, _name_of(function), _parameters_of(function, terms), terms, reference)
+        parameters = _parameters_of(function, terms)
+        is_method = bool(parameters) and parameters[0].name in ("self", "ctx")
+        stand_in = _without_first(reference) if is_method and not _takes(reference, len(parameters)) else reference
+        return _wrapped(function, _name_of(function), parameters, terms, stand_in)
 
     def decorate(target: Any) -> Any:
         if isinstance(target, staticmethod | classmethod):
@@ -82,22 +85,25 @@ class _Method:
 def _for_autograd_function(cls: Any, terms: Terms, reference: Callable[..., Any] | None) -> Any:
     """The casts go around `apply`, so that autograd records them and `setup_context` sees their results."""
     takes_context = cls.setup_context is torch.autograd.Function.setup_context
-    parameters = _parameters_of(cls.forward, terms)[takes_context:]
-    inherited = cls.apply.__func__
-    declared = (vars(cls).get("apply") and getattr(inherited, _DECLARED, None)) or getattr(cls.forward, _DECLARED, None)
-    if declared:
-        terms.check_agrees(declared, cls.__qualname__, [parameter.name for parameter in parameters])
+    name, parameters, inherited = cls.__qualname__, _parameters_of(cls.forward, terms), cls.apply.__func__
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         return inherited(*args, **kwargs)
 
-    def reference_of_class(_: type, *args: Any, **kwargs: Any) -> Any:
-        return reference(*args, **kwargs)  # type: ignore[misc]
-
     first = inspect.Parameter("cls", inspect.Parameter.POSITIONAL_ONLY)
-    stand_in = reference_of_class if callable(reference) else reference
-    cls.apply = classmethod(_wrapped(apply, cls.__qualname__, [first, *parameters], terms, stand_in))
+    around = _wrapped(apply, name, [first, *parameters[takes_context:]], terms, _without_first(reference))
+    inside = _wrapped(cls.forward, name, parameters, terms, None)  # torch.compile goes straight to forward
+    cls.apply, cls.forward = classmethod(around), staticmethod(inside)
     return cls
+
+
+def _without_first(reference: Any) -> Any:
+    """For a reference that has no use for the class, the context or the module."""
+    return (lambda _, /, *args, **kwargs: reference(*args, **kwargs)) if callable(reference) else reference
+
+
+def _takes(function: Any, count: int) -> bool:
+    return inspect.isfunction(function) and len(inspect.signature(function).parameters) == count
 
 
 def _name_of(function: Callable[..., Any]) -> str:

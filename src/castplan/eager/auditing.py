@@ -3,7 +3,7 @@
 import math
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -65,6 +65,13 @@ class _Kernels(_compat.TorchDispatchMode):
         self.python_call = ""  # the torch function that is running; empty in TorchScript and in backward
         self._paths = {module: path for path, module in model.named_modules()}
         self._forward_places: dict[int, tuple[str, str]] = {}  # by the number of the autograd node
+        self._owners: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary(
+            {
+                weight.untyped_storage(): name.rpartition(".")[0]
+                for name, weight in model.named_parameters()
+                if _has_plain_floats(weight)
+            }
+        )
         self._widened: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -85,15 +92,17 @@ class _Kernels(_compat.TorchDispatchMode):
         if not (inputs or outputs):
             return result
 
-        path = self._place()[0]
+        path = self._place(inputs)[0]
         if name == "aten::_to_copy" and inputs and outputs and inputs[0].dtype != outputs[0].dtype:
             self._activity(path).casts[inputs[0].dtype, outputs[0].dtype] += 1
             self._follow_cast(inputs[0], outputs[0])
+            if (owner := self._owner_of(inputs[0])) and _has_plain_floats(outputs[0]):
+                self._owners[outputs[0].untyped_storage()] = owner
         elif inputs and not is_view:
             _count(self._activity(path), name, inputs, _flops(function, name, args, kwargs, result))
         if searches and (made := _worst(outputs)) > given:
             what = f"made the first {'NaN' if made == 2 else 'inf'}, in {dtype_name(outputs[0].dtype)}."
-            self.audit.first_nonfinite = self._finding(name, what)
+            self.audit.first_nonfinite = self._finding(name, what, inputs)
         return result
 
     def check_dtypes(self, name: str, inputs: list[torch.Tensor]) -> None:
@@ -103,11 +112,11 @@ class _Kernels(_compat.TorchDispatchMode):
             self._note(self.audit.mixed_dtypes, self._finding(name, text))
 
     def note_widened(self, tensor: torch.Tensor) -> None:
-        if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided:
+        if _has_plain_floats(tensor):
             self._widened[tensor.untyped_storage()] = _source()
 
     def _follow_cast(self, before: torch.Tensor, after: torch.Tensor) -> None:
-        if _compat.running_autograd_node() or type(before) not in (torch.Tensor, nn.Parameter) or before.is_sparse:
+        if _compat.running_autograd_node() or not _has_plain_floats(before):
             return
         if not self.python_call and before.dtype in LOW and after.dtype == torch.float32:
             self.note_widened(after)
@@ -125,9 +134,15 @@ class _Kernels(_compat.TorchDispatchMode):
 
         return run
 
-    def _place(self) -> tuple[str, str]:
+    def _owner_of(self, tensor: torch.Tensor) -> str:
+        return self._owners.get(tensor.untyped_storage(), "") if _has_plain_floats(tensor) else ""
+
+    def _place(self, inputs: Sequence[torch.Tensor]) -> tuple[str, str]:
         """The module and the source line. In backward they are those of the forward op."""
         path = next((self._paths[module] for module in running_modules() if module in self._paths), OUTSIDE)
+        # TorchScript and converted modules call no children, so only an op's weights tell its module.
+        owners = (owner for owner in map(self._owner_of, inputs) if owner and owner.startswith(f"{path}.".lstrip(".")))
+        path = next(owners, path)
         if node := _compat.running_autograd_node():
             known = self._forward_places.get(_compat.sequence_number_of(node), (OUTSIDE, ""))
             return known if path == OUTSIDE else (path, _source())  # a checkpoint runs the forward again
@@ -138,8 +153,8 @@ class _Kernels(_compat.TorchDispatchMode):
     def _activity(self, path: str) -> Activity:
         return self.audit.modules.setdefault(path, Activity())
 
-    def _finding(self, op: str, text: str) -> Finding:
-        path, source = self._place()
+    def _finding(self, op: str, text: str, inputs: Sequence[torch.Tensor] = ()) -> Finding:
+        path, source = self._place(inputs)
         return Finding(path, op, "backward" if _compat.running_autograd_node() else "forward", source, text)
 
     @staticmethod

@@ -126,7 +126,12 @@ def subgraph_of(node: Any) -> fx.Graph | None:
 
 def module_stack(node: fx.Node) -> dict[str, str]:
     """Path and class name of each module that was running, outermost first."""
-    stack = (node.meta.get("nn_module_stack") or {}).values()
+    # Inside cond and while_loop a path is an expression over closures, such as L['args'][1].
+    stack = [
+        (path, cls)
+        for path, cls in (node.meta.get("nn_module_stack") or {}).values()
+        if not path.startswith(("L[", "G["))
+    ]
     return {re.sub(r"slice\(.*?\)\.(_modules\.)?", "", path): str(cls) for path, cls in stack}
 
 
