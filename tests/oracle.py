@@ -26,7 +26,7 @@ class Kernels(TorchDispatchMode):
         floats = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.is_floating_point()]
         name = function.overloadpacket.__name__
         # Inside cond and while_loop, linear arrives whole.
-        self.calls.append(("addmm" if name == "linear" else name, floats, result))
+        self.calls.append(({"linear": "addmm", "_convolution": "convolution"}.get(name, name), floats, result))
         return result
 
     def _watched(self, branch):

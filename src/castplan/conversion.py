@@ -1,6 +1,7 @@
 """`convert`, from top to bottom."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch.export import ExportedProgram
 from castplan.errors import CastplanError, ToleranceError, figure
 from castplan.exporters.saving import Expected, Saved, save
 from castplan.files import PathLike
-from castplan.frontends.exported.capture import capture
+from castplan.frontends.capture import capture
 from castplan.frontends.program import Captured, Converted, OpFailure
 from castplan.metrics import Metric
 from castplan.options import DEFAULT_TOLERANCE, Selectors, policy_from, saved_plan
@@ -69,16 +70,18 @@ def convert(
     dynamic_shapes: Any = None,
     plan: Plan | PathLike | None = None,
     progress: bool | None = None,
+    methods: Mapping[str, Any] | None = None,
 ) -> Conversion:
     """Convert an FP32 model to mixed precision, and check it against the original on the samples.
 
     Args:
-        model: An `nn.Module`, an `ExportedProgram` or the path of a .pt2 file. It is not changed.
+        model: An `nn.Module`, an `ExportedProgram`, a `ScriptModule`, or the path of a .pt2 or TorchScript
+            file. It is not changed.
         samples: Real inputs: one batch (a tensor, a tuple of arguments or a mapping of keyword arguments),
             or a list or other iterable of batches, which is read once.
         dtype: float16 or bfloat16. "auto" is float16 for `generic`, and the faster one for `native`.
         tolerance: The largest error allowed on any batch. None applies the rules with no search.
-        metric: "l2", "logits", "auto", or a function of (reference outputs, outputs) where lower is better.
+        metric: "auto", "l2", "logits", "detections", or a function of (reference outputs, outputs).
         keep_fp32: What must stay FP32: module paths or globs, module classes or instances, or op names.
         force_low: What must be low even if the rules or the numbers say otherwise; the same selectors.
         target: "generic" for plain ATen ops that export, or "native" for this device's fastest kernels.
@@ -86,6 +89,7 @@ def convert(
         dynamic_shapes: As for `torch.export`. By default every size that the model does not fix is free.
         plan: A saved plan to apply and verify instead of searching.
         progress: Whether to show progress bars; by default only on a terminal.
+        methods: For a TorchScript module, samples for its other exported methods, by name.
 
     Raises:
         CastplanError: For any bad input. It is a `ToleranceError` if the tolerance cannot be met.
@@ -99,7 +103,7 @@ def convert(
 
     with isolated():
         with bars.stage("Capturing the model"):
-            captured = capture(model, samples, dynamic_shapes)
+            captured = capture(model, samples, dynamic_shapes, methods)
         program = captured.program
         if plan is None:
             select(program.graph, policy)  # a mistyped selector should fail before the long steps

@@ -1,10 +1,12 @@
 """Writing files so that a failure leaves nothing half-written."""
 
+import io
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from castplan.errors import CastplanError
 
@@ -16,6 +18,30 @@ def check_destination(path: Path) -> None:
         raise CastplanError(f"Cannot write {path}: it is a folder. Give a file name.")
     if not path.parent.is_dir():
         raise CastplanError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
+
+
+class ArchiveFile(io.FileIO):
+    """For torch's zip writer, which aborts the process if a write fails. The error is raised on closing instead."""
+
+    _error: BaseException | None = None
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "w")
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        try:
+            while rest and self._error is None:
+                rest = rest[super().write(rest) :]
+        except (OSError, KeyboardInterrupt) as error:
+            self._error = error
+        return size
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        if self._error is not None:
+            raise self._error
 
 
 @contextmanager

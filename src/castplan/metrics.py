@@ -8,7 +8,10 @@ from typing import Any
 import torch
 
 from castplan._compat import leaves_with_paths, pytree
+from castplan.detections import aligned
 from castplan.errors import CastplanError, summary
+
+SAME = 1e-3  # two FP32 runs may differ by the order of their sums
 
 Metric = str | Callable[[Any, Any], float]
 
@@ -50,6 +53,8 @@ def compare(reference: Any, outputs: Any, metric: Metric) -> Comparison:
     expected, actual = named_outputs(reference), pytree.tree_leaves(outputs)
     if len(expected) != len(actual):
         return Comparison(math.inf, ())
+    if metric == "detections":
+        return _compare_detections(reference, pytree.tree_structure(reference).unflatten(actual))
     logits = logits_among([name for name, _ in expected], metric)
     each = tuple(
         _compare_output(name, want, got, name in logits) for (name, want), got in zip(expected, actual, strict=True)
@@ -57,6 +62,21 @@ def compare(reference: Any, outputs: Any, metric: Metric) -> Comparison:
     if isinstance(metric, str):
         return Comparison(max((output.error for output in each), default=0.0), each)
     return Comparison(_call_metric(metric, reference, actual), each)
+
+
+def _compare_detections(reference: Any, outputs: Any) -> Comparison:
+    expected, actual, unmatched = aligned(reference, outputs)
+    errors = (_compare_output("", want, got, False).error for want, got in zip(expected, actual, strict=True))
+    error = max(unmatched, *errors)
+    return Comparison(error, (OutputError("detections", error),))
+
+
+def difference(expected: Any, actual: Any) -> float:
+    """Between two FP32 runs. NaN from the model has an error of its own, later."""
+    expected, actual = pytree.tree_map_only(
+        torch.Tensor, lambda tensor: tensor.masked_fill(tensor.isnan(), 0), (expected, actual)
+    )
+    return compare(expected, actual, "l2").error
 
 
 def _call_metric(metric: Callable[[Any, Any], float], reference: Any, actual: list[Any]) -> float:

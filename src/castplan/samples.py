@@ -1,6 +1,7 @@
 """Reads the `samples` argument into batches."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
@@ -32,7 +33,7 @@ def read_batches(samples: object, device: torch.device | None) -> list[Batch]:
 
     items: Any = [samples] if is_one_batch else samples
     batches = [
-        _as_batch(item, number).map(lambda tensor: tensor.detach().to(device=device, copy=True))
+        _as_batch(item, number).map(partial(_moved, device=device, copy=not isinstance(item, Batch)))
         for number, item in enumerate(items, 1)
     ]
     if not batches:
@@ -43,7 +44,13 @@ def read_batches(samples: object, device: torch.device | None) -> list[Batch]:
     return batches
 
 
+def _moved(tensor: torch.Tensor, device: torch.device | None, copy: bool) -> torch.Tensor:
+    return tensor.detach().to(device=device, copy=copy)
+
+
 def _as_batch(item: object, number: int) -> Batch:
+    if isinstance(item, Batch):
+        return item
     if isinstance(item, Mapping):
         batch = Batch((), dict(item))
     else:

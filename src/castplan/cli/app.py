@@ -24,7 +24,8 @@ _SELECTOR = "A module path or glob, a class name, or an op name such as aten::so
 @app.command()
 def convert(
     model: Annotated[
-        str, typer.Argument(help="A .pt2 file, package.module:factory, or hf:ID (a hub name or a folder).")
+        str,
+        typer.Argument(help="A .pt2 or TorchScript file, package.module:factory, or hf:ID (a hub name or a folder)."),
     ],
     samples: Annotated[
         list[Path],
@@ -35,20 +36,37 @@ def convert(
         ),
     ],
     output: Annotated[
-        list[Path] | None, typer.Option("--output", "-o", metavar="OUT", help="A .pt2 file to write.")
+        list[Path] | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="OUT",
+            help="A file to write: .pt2, .pt or .onnx, or any name with --format. May be repeated.",
+        ),
     ] = None,
     dtype: Annotated[str, typer.Option(help="auto, float16 or bfloat16.")] = "auto",
     tolerance: Annotated[
         str | None, typer.Option(help="The largest error allowed, or none for no search.  [default: 1e-2]")
     ] = None,
-    metric: Annotated[str, typer.Option(help="auto, l2 or logits.")] = "auto",
+    metric: Annotated[str, typer.Option(help="auto, l2, logits or detections.")] = "auto",
     keep_fp32: Annotated[list[str] | None, typer.Option(metavar="SELECTOR", help=f"Keep FP32. {_SELECTOR}")] = None,
     force_low: Annotated[list[str] | None, typer.Option(metavar="SELECTOR", help=f"Force low. {_SELECTOR}")] = None,
     target: Annotated[
         str, typer.Option(help="generic, which exports, or native, the fastest on this device.")
     ] = "generic",
     io: Annotated[str, typer.Option(help="keep the dtypes of inputs and outputs, or make them low.")] = "keep",
-    format: Annotated[str | None, typer.Option(help="The format, if the suffix does not give it.")] = None,
+    formats: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--format",
+            help="pt2, torchscript, onnx, aoti or tvm, where a suffix does not give it. Or give one for each -o.",
+        ),
+    ] = None,
+    cpu: Annotated[str | None, typer.Option(help="For tvm: neoverse-n1, neoverse-v1.  [default: this host]")] = None,
+    device: Annotated[
+        str | None, typer.Option(help="Write the files for this device, and convert on it if this machine has it.")
+    ] = None,
+    weights: Annotated[Path | None, typer.Option(metavar="FILE", help="A state dict to load into the model.")] = None,
     plan: Annotated[Path | None, typer.Option(metavar="FILE", help="Apply and verify this plan; no search.")] = None,
     save_plan: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as JSON.")] = None,
     imports: Annotated[
@@ -74,7 +92,7 @@ def convert(
         "plan": plan,
         "progress": progress,
     }
-    job = command.Job(model, imports or (), samples, output or (), format, save_plan)
+    job = command.Job(model, imports or (), weights, device, samples, output or (), formats or (), cpu, save_plan)
     print(command.run(job, options | _tolerance(tolerance), as_json))
 
 

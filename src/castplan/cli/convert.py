@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from castplan.cli.models import import_module, load_model
 from castplan.cli.sample_files import check_exist, read_samples
-from castplan.conversion import convert
+from castplan.conversion import Conversion, convert
 from castplan.errors import CastplanError, figure
-from castplan.exporters.formats import format_for
+from castplan.exporters.formats import FORMATS, format_for
 from castplan.exporters.saving import Saved
 from castplan.files import check_destination, replacing
 from castplan.report.data import as_json_data
@@ -23,32 +23,90 @@ from castplan.report.text import size
 class Job:
     model: str
     imports: Sequence[str]
+    weights: Path | None
+    device: str | None
     samples: Sequence[Path]
     outputs: Sequence[Path]
-    format: str | None
+    formats: Sequence[str]
+    cpu: str | None
     plan_output: Path | None
+
+
+class _Target(NamedTuple):
+    path: Path
+    format: str
+    options: dict[str, str]
 
 
 def run(job: Job, options: Mapping[str, Any], as_json: bool) -> str:
     """Returns what goes to standard output."""
     _check_paths(job)
+    targets = _targets(job)
     with redirect_stdout(sys.stderr), ExitStack() as drafts:  # the user's code may print
         for name in job.imports:
             import_module(name)
-        model, preprocessor = load_model(job.model)
+        model, preprocessor = load_model(job.model, job.weights, job.device)
         result = convert(model, read_samples(job.samples, preprocessor), **options)
         if job.plan_output:  # it keeps a draft's name until the models are saved, so a failure writes nothing
             result.plan.save(drafts.enter_context(replacing(job.plan_output)))
-        saved = [result.save(path, job.format) for path in job.outputs]
+        saved = _save_all(result, targets)
 
     if as_json:
         files = [
-            {"path": str(each.path), "format": each.format, "error": each.error, "notes": each.notes} for each in saved
+            {
+                "path": str(each.path),
+                "format": each.format,
+                "error": each.error,
+                "errors": dict(each.errors),
+                "notes": each.notes,
+            }
+            for each in saved
         ]
         return json.dumps(as_json_data(result.report.to_dict() | {"files": files}), indent=2)
     lines = [f"Wrote {each.path}: {size(each.path.stat().st_size)}, {_checks(each)}." for each in saved]
     lines += [f"Wrote the plan to {job.plan_output}."] if job.plan_output else []
     return "\n".join([str(result.report), "", *(lines or ["Nothing was saved. Add -o model.pt2 to write a file."])])
+
+
+def _targets(job: Job) -> list[_Target]:
+    """Checked before the slow steps."""
+    names: list[str | None] = list(job.formats)
+    if len(names) != len(job.outputs):
+        if len(names) > 1 or (names and not job.outputs):
+            raise CastplanError("Give --format once, or once for each -o, and at least one -o.")
+        names = [names[0] if names and path in _described_by_format(job) else None for path in job.outputs]
+    targets = []
+    for path, name in zip(job.outputs, names, strict=True):
+        format = format_for(path, name)
+        options = {"device": job.device} if job.device else {}
+        options |= {"cpu": job.cpu} if job.cpu and format.name == "tvm" else {}
+        format.writer(options)
+        targets.append(_Target(path, format.name, options))
+    if job.cpu and not any("cpu" in target.options for target in targets):
+        raise CastplanError("--cpu is for TVM libraries. Add --format tvm -o model.so, or leave it out.")
+    return targets
+
+
+def _described_by_format(job: Job) -> list[Path]:
+    """One --format among several outputs is for those whose suffix names none, or else for a .pt2 that is a package."""
+    unnamed = [path for path in job.outputs if all(path.suffix.lower() != each.suffix for each in FORMATS.values())]
+    packages = [path for path in job.outputs if path.suffix.lower() == ".pt2" and job.formats[0] == "aoti"]
+    if not unnamed and len(packages) != 1:
+        raise CastplanError(
+            f"Cannot tell which output --format {job.formats[0]} is for. Give one --format for each -o."
+        )
+    return unnamed or packages
+
+
+def _save_all(result: Conversion, targets: Sequence[_Target]) -> list[Saved]:
+    saved: list[Saved] = []
+    for path, format, options in targets:
+        try:
+            saved.append(result.save(path, format, **options))
+        except CastplanError as error:
+            done = f" Already written and verified: {', '.join(str(each.path) for each in saved)}." if saved else ""
+            raise type(error)(f"{error}{done}") from error
+    return saved
 
 
 def _checks(saved: Saved) -> str:
@@ -59,9 +117,7 @@ def _checks(saved: Saved) -> str:
 def _check_paths(job: Job) -> None:
     """Before the slow steps."""
     check_exist(job.samples)
-    for path in job.outputs:
-        format_for(path, job.format)
-    taken = {path.resolve() for path in (Path(job.model), *job.samples)}
+    taken = {path.resolve() for path in (Path(job.model), *job.samples, *filter(None, [job.weights]))}
     for path in (*job.outputs, *([job.plan_output] if job.plan_output else [])):
         check_destination(path)
         if path.resolve() in taken:

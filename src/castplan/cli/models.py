@@ -10,22 +10,39 @@ from types import ModuleType
 
 from torch import nn
 from torch.export import ExportedProgram
+from torch.export.passes import move_to_device_pass
 
 from castplan.cli.pretrained import Preprocessor, load_pretrained
+from castplan.cli.weight_files import load_weights
+from castplan.devices import is_present, parse_device
 from castplan.errors import CastplanError, did_you_mean, summary
+from castplan.frontends.capture import load
 from castplan.frontends.python_model import user_line
 
 
-def load_model(spec: str) -> tuple[nn.Module | ExportedProgram | Path, Preprocessor | None]:
+def load_model(
+    spec: str, weights: Path | None = None, device: str | None = None
+) -> tuple[nn.Module | ExportedProgram, Preprocessor | None]:
+    """The model goes to `device` only if this machine has it."""
+    wanted = None if device is None else parse_device(device)
+    model, preprocessor = _load(spec)
+    if weights is not None:
+        load_weights(model, weights)
+    if wanted is not None and is_present(wanted):
+        model = move_to_device_pass(model, wanted) if isinstance(model, ExportedProgram) else model.to(wanted)
+    return model.eval() if isinstance(model, nn.Module) else model, preprocessor
+
+
+def _load(spec: str) -> tuple[nn.Module | ExportedProgram, Preprocessor | None]:
     if spec.startswith("hf:"):
         return load_pretrained(spec.removeprefix("hf:"))
-    if Path(spec).is_file() or spec.lower().endswith(".pt2"):
-        return Path(spec), None
+    if Path(spec).is_file() or spec.lower().endswith((".pt2", ".pt")):
+        return load(Path(spec)), None
     if re.fullmatch(r"\w[\w.]*:\w[\w.]*", spec):
         return _from_factory(*spec.split(":")), None
     raise CastplanError(
-        f'"{spec}" is not a model. Give a .pt2 file, package.module:factory, or hf:ID for a Hugging Face '
-        "name or folder."
+        f'"{spec}" is not a model. Give a .pt2 or TorchScript file, package.module:factory, or hf:ID for a '
+        "Hugging Face name or folder."
     )
 
 
@@ -57,4 +74,4 @@ def _from_factory(module_name: str, name: str) -> nn.Module | ExportedProgram:
         ) from error
     if not isinstance(model, nn.Module | ExportedProgram):
         raise CastplanError(f"{module_name}:{name} returned a {type(model).__name__}. It must return an nn.Module.")
-    return model.eval() if isinstance(model, nn.Module) else model
+    return model

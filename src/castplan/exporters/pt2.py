@@ -1,18 +1,30 @@
 """The .pt2 format, for `torch.export.load`."""
 
-import torch
+import json
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any
 
+import torch
+from torch.export.passes import move_to_device_pass
+
+from castplan.devices import is_present
 from castplan.errors import CastplanError, summary
 from castplan.exporters.job import Job, Written
 from castplan.exporters.reloading import verify_torch_file
+from castplan.files import ArchiveFile
 from castplan.frontends.exported.portable import Source, custom_operators
 
 
 def write(job: Job[Source]) -> Written:
     program = job.source.exported()
+    if job.device != job.source.device and is_present(job.device):
+        program = move_to_device_pass(program, job.device)
     archive = job.path.with_name("program.pt2")  # the stock loader insists on this suffix
     try:
-        torch.export.save(program, archive)
+        with ArchiveFile(archive) as file:
+            torch.export.save(program, file)
     except OSError:
         raise
     except Exception as error:
@@ -21,5 +33,25 @@ def write(job: Job[Source]) -> Written:
             "is not a tensor is a number, a string or None."
         ) from error
     written = verify_torch_file(job, "pt2", archive, custom_operators(program))
+    if not is_present(job.device):
+        archive = _relabelled(archive, job.source.device, job.device)
     archive.replace(job.path)
     return written
+
+
+def _relabelled(archive: Path, old: torch.device, new: torch.device) -> Path:
+    """No tensor can be made on an absent device, but the archive only names devices, in its JSON."""
+
+    def relabel(item: dict[str, Any]) -> dict[str, Any]:
+        is_old = item.keys() == {"type", "index"} and item["type"] == old.type
+        return {"type": new.type, "index": new.index or 0} if is_old else item
+
+    result = archive.with_name("relabelled.pt2")
+    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(result, "w") as target:
+        for name in source.namelist():
+            with source.open(name) as reading, target.open(name, "w", force_zip64=True) as writing:
+                if name.endswith(".json"):
+                    writing.write(json.dumps(json.load(reading, object_hook=relabel)).encode())
+                else:
+                    shutil.copyfileobj(reading, writing)
+    return result

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from castplan._compat import defining_module
+from castplan.devices import is_present
 from castplan.errors import CastplanError
 from castplan.exporters import torch_loader
 from castplan.exporters.job import Job, Written
+from castplan.files import ArchiveFile
 from castplan.torch_state import SEED
 
 
@@ -30,15 +32,9 @@ def run_script(script: ModuleType, *arguments: Path, tolerated: int = 0) -> int:
     return finished.returncode
 
 
-def is_present(device: torch.device) -> bool:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    is_ours = accelerator is not None and accelerator.type == device.type
-    return device.type == "cpu" or (is_ours and (device.index or 0) < torch.accelerator.device_count())
-
-
 def verify_torch_file(job: Job[Any], format: str, path: Path, operators: Sequence[str]) -> Written:
     """`operators` are those that the loader must register first."""
-    notes = []
+    notes = job.source.flattening()
     device = job.device if is_present(job.device) else job.source.device
     if device != job.device:
         notes.append(f"This machine has no {job.device}, so the file was verified on {device}, not where it will run.")
@@ -48,7 +44,6 @@ def verify_torch_file(job: Job[Any], format: str, path: Path, operators: Sequenc
         "calls": [(case.method, *case.batch.map(lambda tensor: tensor.to(device))) for case in job.cases],
         "seed": SEED,
         "stateful": job.source.is_stateful,
-        "device": None if device == job.device else str(device),
     }
     modules = sorted({module for name in operators if (module := defining_module(name)) not in (None, "__main__")})
     libraries = sorted(torch.ops.loaded_libraries) if operators else []
@@ -58,7 +53,7 @@ def verify_torch_file(job: Job[Any], format: str, path: Path, operators: Sequenc
 
     setup = {"operators": list(operators), "modules": modules, "libraries": libraries, "search_path": sys.path}
     question, answer = path.with_name("castplan-request.bin"), path.with_name("castplan-reply.bin")
-    with question.open("wb") as file:
+    with ArchiveFile(question) as file:
         torch.save((request, setup), file)
     if run_script(torch_loader, question, answer, tolerated=torch_loader.MISSING_OPERATOR):
         notes.append("The file was verified in this process, because a fresh one cannot import those operators.")

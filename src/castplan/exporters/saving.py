@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from castplan.devices import parse_device
 from castplan.errors import CastplanError, ToleranceError, figure
 from castplan.exporters.formats import format_for
 from castplan.exporters.job import Case, Job
@@ -52,7 +51,7 @@ def save(
             "file, or save the plan and pass it to convert() or apply() where the model is served."
         )
     options = dict(options)
-    device = _device(options.pop("device", None) or converted.device)
+    device = parse_device(options.pop("device", None) or converted.device)
     source = converted.source_for(format.name)
 
     def cases(pairs: Sequence[tuple[Inputs, Any]]) -> list[Case]:
@@ -75,10 +74,3 @@ def save(
         for companion in written.companions:
             companion.replace(path.with_name(companion.name))
     return Saved(path, format.name, written.errors, (*source.notes(), *written.notes))
-
-
-def _device(name: Any) -> torch.device:
-    try:
-        return torch.device(name)
-    except (RuntimeError, TypeError):
-        raise CastplanError(f'{name!r} is not a device. Give one such as "cpu", "cuda" or "cuda:1".') from None

@@ -12,25 +12,23 @@ MISSING_OPERATOR = 3
 _WARM_UP = 2  # TorchScript profiles its first runs, and only then moves casts and fuses ops
 
 
-def _load(format: str, path: str, device: str | None) -> Any:
+def _load(format: str, path: str) -> Any:
     if format == "torchscript":
-        return torch.jit.load(path, map_location=device)
+        return torch.jit.load(path)
     if format == "aoti":
         return importlib.import_module("torch._inductor").aoti_load_package(path)
-    program = torch.export.load(path)
-    if device is not None:
-        program = importlib.import_module("torch.export.passes").move_to_device_pass(program, device)
-    return program.module()
+    with open(path, "rb") as file:
+        return torch.export.load(file).module()
 
 
-def run(format: str, path: str, calls: list[Any], seed: int, stateful: bool, device: str | None = None) -> list[Any]:
+def run(format: str, path: str, calls: list[Any], seed: int, stateful: bool) -> list[Any]:
     """Each call is (method, args, kwargs). A `stateful` file is loaded again for each."""
 
     def modules() -> Iterator[Any]:
-        module = _load(format, path, device)
+        module = _load(format, path)
         while True:
             yield module
-            module = _load(format, path, device) if stateful else module
+            module = _load(format, path) if stateful else module
 
     def result(method: str, arguments: Any) -> Any:
         module = next(loaded)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from castplan._compat import pytree
-from castplan.errors import CastplanError, did_you_mean
+from castplan.errors import CaptureError, CastplanError, did_you_mean
 from castplan.frontends.sizes import Sizes, axes_in, shapes_of, spell
 from castplan.samples import Batch
 
@@ -26,12 +26,16 @@ class Slot:
     fixed: Any = _ABSENT
     any_float: bool = False  # cast other float dtypes instead of refusing them
 
+    @property
+    def is_fixed(self) -> bool:
+        return self.fixed is not _ABSENT
+
     def admit(self, value: Any) -> Any:
         """The slow path, for anything but a tensor that fits."""
         if self.dtype is None:
-            if isinstance(value, int) if self.fixed is _ABSENT else _same(value, self.fixed):
+            if _same(value, self.fixed) if self.is_fixed else isinstance(value, int):
                 return value
-            wanted = "an integer" if self.fixed is _ABSENT else repr(self.fixed)
+            wanted = repr(self.fixed) if self.is_fixed else "an integer"
             raise CastplanError(
                 f"{self.name} is {_describe(value)}, but the graph was captured for {wanted}. Arguments that "
                 "are not tensors are fixed: pass that value, or convert once for each."
@@ -154,7 +158,7 @@ def _flatten_like(structure: pytree.TreeSpec, name: str, value: Any) -> list[Any
     try:
         return structure.flatten_up_to(value)
     except ValueError as error:
-        raise CastplanError(
+        raise CaptureError(
             f"{name} is not nested as it was when the graph was captured ({str(error).rstrip('.')}). "
             "Keep its containers, keys and lengths the same, or convert once for each."
         ) from None

@@ -56,6 +56,9 @@ class FileSource(Protocol):
     def notes(self) -> list[str]:
         """How the file differs from the module."""
 
+    def flattening(self) -> list[str]:
+        """Which of the model's own container classes become plain ones, in a format that has containers."""
+
 
 class Converted(Protocol):
     """A rewritten model. It holds nothing of the FP32 one."""

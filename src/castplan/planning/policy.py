@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from castplan.errors import CastplanError
 from castplan.planning.formats import LOW_FORMATS
 
-METRICS = ("auto", "l2", "logits")
+METRICS = ("auto", "l2", "logits", "detections")
 CUSTOM_METRIC = "custom"  # stands for a callable, which a plan file cannot hold
 
 

@@ -130,11 +130,12 @@ def _whole_numbers(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
 def _paths_to_decisions(graph: Graph, profile: Profile) -> Holds:
     """Ops on the way to an index, an angle or a coordinate.
 
-    The path ends at a heavy op, which is left to the search unless it multiplies positions or digits.
+    The path ends at a heavy op, which is left to the search unless it multiplies positions or digits, or its
+    result is rounded. Rounding has a threshold at every step, so samples that cross none were only lucky.
     """
     counts = set(_counts(profile))
     seen: set[int] = set()
-    for end in graph.ops:
+    for end in sorted(graph.ops, key=lambda op: not _rounds(op)):
         rule = rule_for(end)
         is_exact = rule in (rules.DECISION, rules.ANGLE)
         pending = [operand.value for operand in end.operands if is_exact or operand.argument in ("grid", "theta")]
@@ -148,8 +149,16 @@ def _paths_to_decisions(graph: Graph, profile: Profile) -> Holds:
                 if rule_for(op).kind is not Kind.HEAVY and rule_for(op) is not rules.LOOKUP:
                     pending += inputs
                     yield index, reason
-                elif counts.intersection(inputs) and _only_scales(op, profile.flops.get(index, 0), profile):
+                elif (_rounds(end) and rule_for(op) is not rules.LOOKUP) or (
+                    counts.intersection(inputs) and _only_scales(op, profile.flops.get(index, 0), profile)
+                ):
                     yield index, reason
+
+
+def _rounds(op: Op) -> bool:
+    return rule_for(op) is rules.DECISION and _is(
+        op, "round", "floor", "ceil", "trunc", "floor_divide", "to", "to_copy"
+    )
 
 
 def _only_scales(op: Op, flops: int, profile: Profile) -> bool:

@@ -158,7 +158,8 @@ class _Search:
         if changed and unpinned.error == math.inf:
             self.notes.append(
                 f"Discrete outputs forced pins: {', '.join(changed)} must equal FP32's exactly. If near-ties may "
-                'flip, return the scores and use metric="logits", or pass a metric function that allows them.'
+                'flip, use metric="detections" for boxes, return the scores and use metric="logits" for classes, or '
+                "pass a metric function that allows them."
             )
         if untested := sum(error is None for error in pins.values()):
             self.notes.append(

@@ -1,6 +1,5 @@
 """Captures a module, an exported program or a .pt2 file, and fits the samples to it."""
 
-import os
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,28 +10,28 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from castplan._compat import pytree
 from castplan.errors import CastplanError, figure, summary
 from castplan.frontends import huggingface
 from castplan.frontends.exported import size_one
 from castplan.frontends.exported._compat import load_program
 from castplan.frontends.exported.calling import interface_of
+from castplan.frontends.exported.portable import Source
 from castplan.frontends.exported.program import CapturedProgram
 from castplan.frontends.exported.tracing import trace
 from castplan.frontends.exported.weights import check_precision
 from castplan.frontends.program import Captured, Inputs, OpFailure
 from castplan.frontends.python_model import check_arguments, run_eagerly
-from castplan.metrics import compare
+from castplan.metrics import SAME, difference
+from castplan.planning.formats import FP32
+from castplan.planning.plan import Decision
+from castplan.planning.planner import assemble
+from castplan.planning.policy import Policy
 from castplan.samples import Batch, read_batches
-
-_SAME = 1e-3  # two FP32 runs may differ by the order of their sums
 
 T = TypeVar("T")
 
 
-def capture(model: object, samples: object, dynamic_shapes: Any) -> Captured:
-    if isinstance(model, str | os.PathLike):
-        model = load(Path(model))
+def capture(model: nn.Module | ExportedProgram, samples: object, dynamic_shapes: Any) -> Captured:
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
             raise CastplanError(
@@ -40,21 +39,30 @@ def capture(model: object, samples: object, dynamic_shapes: Any) -> Captured:
                 "torch.export.export, or convert the nn.Module."
             )
         return _from_program(model, samples)
-    if isinstance(model, torch.jit.ScriptModule):
-        raise CastplanError("TorchScript modules cannot be converted. Pass the nn.Module that it was made from.")
-    if not isinstance(model, nn.Module):
-        raise CastplanError(
-            f"model must be an nn.Module, an ExportedProgram or the path of a .pt2 file, not {type(model).__name__}."
-        )
     with huggingface.cache_off(model) as had_cache:
         return _from_module(model, samples, dynamic_shapes, had_cache)
 
 
+def capture_as_it_is(model: nn.Module, example: Batch, device: torch.device) -> Source:
+    """For a model that is already converted."""
+    program, inputs = _capture_widely(model, example, device, None)
+    unchanged = [Decision(op.key, FP32) for op in program.graph.ops]
+    plan = assemble(program.graph, Policy(), program.fingerprints, unchanged)
+    return program.converted(plan, inputs, program.run_fp32(inputs))
+
+
 def load(path: Path) -> ExportedProgram:
-    if not path.is_file():
-        raise CastplanError(f"There is no model file {path}. Check the path.")
     if not zipfile.is_zipfile(path):
-        raise CastplanError(f"{path} is truncated or is not a .pt2 file. Write it again with torch.export.save.")
+        raise CastplanError(
+            f"{path} is truncated or is not a .pt2 or TorchScript file. "
+            "Write it again with torch.export.save or torch.jit.save."
+        )
+    with zipfile.ZipFile(path) as archive:
+        if any(name.partition("/")[2] == "data.pkl" for name in archive.namelist()):
+            raise CastplanError(
+                f"{path} came from torch.save, so it holds weights but no graph. Build the model in Python and load "
+                "them (package.module:factory --weights FILE)."
+            )
     try:
         return load_program(path)
     except Exception as error:
@@ -108,20 +116,18 @@ def _capture_widely(
     def eager(inputs: Inputs) -> Any:
         return run_eagerly(model, batch_of(inputs), device, [weight.tensor for weight in first.written_weights])
 
-    def difference(program: CapturedProgram, inputs: Inputs) -> float:
-        # NaN from the model has an error of its own, later.
-        expected, actual = pytree.tree_map_only(torch.Tensor, _without_nan, (eager(inputs), program.run_fp32(inputs)))
-        return compare(expected, actual, "l2").error
+    def gap(program: CapturedProgram, inputs: Inputs) -> float:
+        return difference(eager(inputs), program.run_fp32(inputs))
 
     example = first.interface.gather(*batch)
     try:
-        error = difference(first, example)
+        error = gap(first, example)
     except OpFailure as failure:
         raise CastplanError(
             f"The model runs, but its captured graph fails at {failure.source}: {failure}. "
             "If that is a custom operator, check that its fake kernel gives the real shapes and dtypes."
         ) from failure
-    if error > _SAME:
+    if error > SAME:
         raise CastplanError(
             f"The captured graph does not compute what the model does (error {figure(error)} in FP32). The model "
             "may use NumPy or Python random numbers, or act differently while it is exported. Move that step "
@@ -132,15 +138,11 @@ def _capture_widely(
         capture=lambda inputs: captured(batch_of(inputs)),
         conditions=lambda inputs: trace(model, batch_of(inputs), device, fix_ones=True).interface.sizes.conditions,
         runs=lambda inputs: _succeeds(lambda: eager(inputs) is not None),
-        agrees=lambda program, inputs: _succeeds(lambda: difference(program, inputs) <= _SAME),
+        agrees=lambda program, inputs: _succeeds(lambda: gap(program, inputs) <= SAME),
     )
     program, example = size_one.widen(first, example, python) if dynamic_shapes is None else (first, example)
     size_one.admit_size_one(program, example, python)
     return program, example
-
-
-def _without_nan(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.masked_fill(tensor.isnan(), 0)
 
 
 def _succeeds(check: Callable[[], bool]) -> bool:
@@ -156,7 +158,7 @@ def _each(batches: Sequence[Batch], step: Callable[[Batch], T], notes: Sequence[
         try:
             results.append(step(batch))
         except CastplanError as error:
-            raise CastplanError(" ".join([f"Batch {number} does not fit. {error}", *notes])) from error.__cause__
+            raise type(error)(" ".join([f"Batch {number} does not fit. {error}", *notes])) from error.__cause__
     return results
 
 

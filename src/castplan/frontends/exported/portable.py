@@ -1,11 +1,14 @@
 """Turns a converted module into an `ExportedProgram` that needs neither castplan nor the model's source."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 import torch
+from torch import fx
 from torch.export import ExportedProgram
 
 from castplan._compat import leaves_with_paths, pytree
@@ -47,23 +50,24 @@ class Source:
     def source_for(self, format: str) -> "Source":
         return self
 
-    def call(self, inputs: Inputs) -> tuple[str, Batch]:
+    def call(self, inputs: Inputs) -> tuple[str, Batch] | None:
         return "forward", self.batch(inputs)
 
     def notes(self) -> list[str]:
         uncached = ["The file holds one uncached forward pass: it has no key-value cache and no generate()."]
-        return uncached * self.had_cache + self._flattening()
+        return uncached * self.had_cache
 
     def batch(self, inputs: Inputs) -> Batch:
         """The arguments with which a saved file is called."""
         interface = self.module._interface
         admitted = interface.gather(*interface.batch_of(inputs))
-        return self._plain_interface().batch_of(admitted).map(lambda tensor: tensor.to(self.device, copy=True))
+        return self.plain_interface().batch_of(admitted).map(lambda tensor: tensor.to(self.device, copy=True))
 
     def exported(self, fixed_to: Batch | None = None) -> ExportedProgram:
         """With free sizes, or with those of `fixed_to`."""
-        twin = self.module._twin(self._plain_interface(), self.initial_state)
-        batch = self.batch(self.example) if fixed_to is None else fixed_to.map(torch.clone)
+        twin = self.module._twin(self.plain_interface(), self.initial_state)
+        batch = self.batch(self.example) if fixed_to is None else fixed_to
+        batch = batch.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
         shapes = free_sizes(twin, batch) if fixed_to is None else None
         for size_one_is_free in (True, False):
             try:
@@ -74,14 +78,14 @@ class Source:
                 continue
             # The graph is valid where the original's Python was found to be, whatever this trace assumed.
             set_guards(program, self._guards(batch) if fixed_to is None else [])
+            _restore_sources(program.graph_module, self.module._code)
             return program
         raise CastplanError(
             f"torch.export cannot capture the converted graph ({summary(failure)}). The result still runs in "
             "Python, and its plan can be saved."
         ) from failure
 
-    def _flattening(self) -> list[str]:
-        """Says which of the model's own container classes become plain ones."""
+    def flattening(self) -> list[str]:
         interface = self.module._interface
         args, kwargs = interface.batch_of(self.example)
         trees = dict(zip(interface.arguments, (*args, *kwargs.values()), strict=True)) | {"The output": self.outputs}
@@ -92,12 +96,12 @@ class Source:
                 paths = zip(leaves_with_paths(plain), leaves_with_paths(tree), strict=True)
                 leaves = (_renamed(pytree.keystr(new), pytree.keystr(old)) for (new, _), (old, _) in paths)
                 notes.append(
-                    f"{name} ({type(tree).__name__}) is a plain {type(plain).__name__} in the file: "
+                    f"{name} ({type(tree).__name__}) is a {type(plain).__name__} of plain values in the file: "
                     f"{', '.join(leaves)}."
                 )
         return notes
 
-    def _plain_interface(self) -> Interface:
+    def plain_interface(self) -> Interface:
         interface = self.module._interface
         args, kwargs = interface.batch_of(self.example)
         trees = zip(interface.arguments.items(), (*args, *kwargs.values()), strict=True)
@@ -120,11 +124,32 @@ class Source:
         return [spell(condition, names, ".size()[{}]") for condition in conditions]
 
 
+def nodes_of(module: fx.GraphModule) -> list[fx.Node]:
+    """In branches and loops too."""
+    return [node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes]
+
+
 def custom_operators(program: ExportedProgram) -> list[str]:
     """The operators that must be registered before the program can be loaded."""
-    graphs = (module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule))
-    names = {nodes.name_of(node) for graph in graphs for node in graph.nodes}
+    names = set(map(nodes.name_of, nodes_of(program.graph_module)))
     return sorted(name for name in names if name and name.partition("::")[0] not in _TORCH_LIBRARIES)
+
+
+def _restore_sources(exported: fx.GraphModule, code: fx.GraphModule) -> None:
+    """Exporting again blames every op on castplan's own forward. Ops of one name keep their order, though."""
+
+    def by_name(module: fx.GraphModule) -> dict[str, list[fx.Node]]:
+        found = defaultdict(list)
+        for node in nodes_of(module):
+            found[nodes.name_of(node)].append(node)
+        return found
+
+    before = by_name(code)
+    for name, group in by_name(exported).items():
+        traces = [node.meta.get("stack_trace") for node in before[name]]
+        for node, trace in zip(group, traces if name and len(traces) == len(group) else repeat(None), strict=False):
+            if "stack_trace" in node.meta:
+                node.meta["stack_trace"] = trace or ""
 
 
 def _plain(tree: Any) -> Any:

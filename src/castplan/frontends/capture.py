@@ -1,0 +1,55 @@
+"""Chooses the frontend for a model."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from castplan.errors import CaptureError, CastplanError
+from castplan.frontends.exported import capture as exported
+from castplan.frontends.program import Captured
+from castplan.frontends.torchscript import capture as torchscript
+from castplan.samples import read_batches
+
+
+def load(path: Path) -> ExportedProgram | torch.jit.ScriptModule:
+    if not path.is_file():
+        raise CastplanError(f"There is no model file {path}. Check the path.")
+    return torchscript.load(path) if torchscript.is_archive(path) else exported.load(path)
+
+
+def capture(model: object, samples: object, dynamic_shapes: Any, methods: Mapping[str, object] | None) -> Captured:
+    if isinstance(model, str | os.PathLike):
+        model = load(Path(model))
+    if not isinstance(model, nn.Module | ExportedProgram):
+        raise CastplanError(
+            "model must be an nn.Module, an ExportedProgram, a ScriptModule or the path of a .pt2 or TorchScript "
+            f"file, not {type(model).__name__}."
+        )
+    if isinstance(model, torch.jit.ScriptModule):
+        if dynamic_shapes is not None:
+            raise CastplanError("A TorchScript module takes the sizes it always did. Leave dynamic_shapes out.")
+        forward = {} if samples is None and methods else {"forward": samples}
+        return torchscript.capture(model, {**forward, **(methods or {})})
+    if methods:
+        raise CastplanError("methods is for TorchScript modules. Convert torch.jit.script(model), or leave it out.")
+    if isinstance(model, ExportedProgram) or dynamic_shapes is not None:
+        return exported.capture(model, samples, dynamic_shapes)
+
+    batches = read_batches(samples, None)  # they may have to serve both frontends
+    try:
+        return exported.capture(model, batches, None)
+    except CaptureError as refusal:
+        try:
+            captured = torchscript.capture(torchscript.script(model), {"forward": batches}, model)
+        except CaptureError as error:
+            raise CaptureError(f"{refusal}\ntorch.jit.script cannot take it either ({error}).") from refusal.__cause__
+        captured.program.notes.insert(
+            0,
+            f"The model went through torch.jit.script, so the result is a ScriptModule. {str(refusal).splitlines()[0]}",
+        )
+        return captured

@@ -1,0 +1,1 @@
+"""The TorchScript frontend. Nothing else depends on it but `frontends/capture.py`."""

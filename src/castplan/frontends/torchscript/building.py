@@ -1,0 +1,102 @@
+"""Makes the converted ScriptModule: a new frozen copy whose graphs read their weights from a submodule again.
+
+As parameters and buffers they show in the state dict, and follow `.to(device)`.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from castplan.frontends.exported.weights import Copies, Kind, Weight
+from castplan.frontends.torchscript import _compat, ir
+from castplan.frontends.torchscript._compat import Graph, Value
+from castplan.frontends.torchscript.frozen import Frozen, attribute_at
+from castplan.frontends.torchscript.rewrite import Rewriter
+from castplan.frontends.torchscript.storing import Storing
+from castplan.frontends.weight_tree import weight_tree
+
+Load = Callable[[str, torch.Tensor], Value]
+
+
+def load_as_constant(graph: Graph, name: str, tensor: torch.Tensor) -> Value:
+    value = ir.insert_constant(graph, next(graph.nodes()), tensor.detach())
+    value.node().s_("weight", name)
+    return value.setType(_compat.TENSOR)
+
+
+def weights_read(graph: Graph) -> dict[Value, str]:
+    return {node.output(): node.s("weight") for node in graph.nodes() if node.hasAttribute("weight")}
+
+
+def build(
+    fresh: Frozen,
+    described: Frozen,
+    methods: Collection[str],
+    storing: Storing,
+    rewriter: Callable[[Graph, Mapping[Any, Any], Load], Rewriter],
+    device: torch.device,
+) -> torch.jit.ScriptModule:
+    """Edits `fresh`, another freezing of the module that was `described`."""
+    for method, graph in fresh.graphs.items():
+        source, load = described.graphs[method], partial(load_as_constant, graph)
+        if method in methods:
+            rewriter(graph, ir.pair_up(source, graph), load).rewrite(source)
+        else:
+            _read_in_fp32(graph, ir.pair_up(source, graph), described.weights, storing, load)
+        _compat.remove_dead_code(graph)
+
+    originals = {weight.names[0]: weight for weight in described.weights.values()}
+    own = Copies()  # the result shares no memory with the original
+
+    def weight(name: str, tensor: torch.Tensor) -> Weight:
+        original = originals.get(name)
+        is_shared = original is not None and original.tensor.dtype == tensor.dtype
+        kind = Kind.PARAMETER if original is None else original.kind
+        return Weight((name,), own.get(tensor, tensor.dtype) if is_shared else tensor, kind)
+
+    tensors = {name: value.toIValue() for graph in fresh.graphs.values() for value, name in weights_read(graph).items()}
+    holder = "weights"
+    while fresh.module.hasattr(holder):
+        holder += "_"
+    _compat.attach(fresh.module, holder, weight_tree(weight(*item) for item in sorted(tensors.items())))
+    for graph in fresh.graphs.values():
+        _lift(graph, fresh.module, holder, device)
+    return _compat.wrapped(fresh.module)
+
+
+def _read_in_fp32(
+    graph: Graph, copies: Mapping[Any, Any], weights: Mapping[Value, Weight], storing: Storing, load: Load
+) -> None:
+    """A method with no samples computes as it did, from the weights as they are stored."""
+    for value, weight in weights.items():
+        if value in copies and (stored := storing.stored_for(value)):
+            replacement, place = load(*stored), copies[value].node()
+            if stored.tensor.dtype != weight.tensor.dtype:
+                replacement = ir.insert(graph, place, "aten::to", replacement, weight.tensor.dtype)
+            if weight in storing.scales:
+                replacement = ir.insert(graph, place, "aten::div", replacement, storing.scales[weight])
+            copies[value].replaceAllUsesWith(replacement)
+
+
+def _lift(graph: Graph, module: _compat.Object, holder: str, device: torch.device) -> None:
+    start = next(graph.nodes(), None)
+    reads: dict[tuple[str, ...], Value] = {(): next(graph.inputs())}
+
+    def read(path: tuple[str, ...]) -> Value:
+        if path not in reads:
+            type = _compat.type_of(attribute_at(module, path))
+            reads[path] = ir.insert_node(graph, start, "prim::GetAttr", [read(path[:-1])], type)
+            reads[path].node().s_("name", path[-1])
+        return reads[path]
+
+    weights = [(value, read((holder, *name.split(".")))) for value, name in weights_read(graph).items()]
+    for value, attribute in weights:
+        value.replaceAllUsesWith(attribute)
+    if weights:  # tracing writes the device into `arange`, `zeros` and their like
+        here = ir.insert(graph, start, "prim::device", weights[0][1])
+        for node in graph.findAllNodes(ir.CONSTANT):
+            if node.output().type().kind() == "DeviceObjType" and node.output().toIValue() == device:
+                node.output().replaceAllUsesWith(here)
+    _compat.remove_dead_code(graph)

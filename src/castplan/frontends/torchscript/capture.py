@@ -1,0 +1,135 @@
+"""Captures a ScriptModule, its file, or a Python model that only `torch.jit.script` can express."""
+
+import copy
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from castplan._compat import pytree
+from castplan.errors import CaptureError, CastplanError, did_you_mean, figure, summary
+from castplan.frontends.exported.weights import check_precision
+from castplan.frontends.interface import by_name
+from castplan.frontends.program import Captured, Inputs, OpFailure
+from castplan.frontends.python_model import class_names, preserved, run_eagerly
+from castplan.frontends.torchscript import _compat
+from castplan.frontends.torchscript.frozen import Frozen
+from castplan.frontends.torchscript.program import ScriptProgram
+from castplan.frontends.torchscript.running import failure_of, survey
+from castplan.metrics import SAME, difference
+from castplan.samples import Batch, read_batches
+from castplan.torch_state import seeded
+
+
+def is_archive(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist())
+
+
+def load(path: Path) -> torch.jit.ScriptModule:
+    try:
+        with _compat.undeprecated():
+            return torch.jit.load(path, map_location=None if torch.cuda.is_available() else "cpu")
+    except Exception as error:
+        raise CastplanError(
+            f"Cannot load {path} as TorchScript ({summary(error)}). If it uses custom operators, import their "
+            "modules first (--import MODULE); otherwise write it again with torch.jit.save."
+        ) from error
+
+
+def script(model: nn.Module) -> torch.jit.ScriptModule:
+    try:
+        with _compat.undeprecated(), preserved(model):
+            return torch.jit.script(model)
+    except Exception as error:
+        raise CaptureError(summary(error)) from error
+
+
+def capture(module: torch.jit.ScriptModule, samples: Mapping[str, object], model: nn.Module | None = None) -> Captured:
+    """`samples` are by method. `model` is the Python model that `module` was scripted from, if it is at hand."""
+    check_precision(module.parameters())
+    frozen = Frozen(module)
+    tensors = [weight.tensor for weight in frozen.weights.values()]
+    device = tensors[0].device if tensors else None
+    batches: list[Inputs] = []
+    for method, given in samples.items():
+        if method not in frozen.methods:
+            hint = did_you_mean(method, frozen.methods) or f" Its methods are: {', '.join(frozen.methods)}."
+            raise CastplanError(f'The TorchScript module has no method "{method}".{hint} Name it in methods={{...}}.')
+        for batch in read_batches(given, device):
+            batches.append(_bind(frozen.methods[method].schema, batch, len(batches) + 1))
+    device = device or Batch(tuple(batches[0]), {}).tensors()[0].device
+
+    seen = survey(frozen, batches, device, lambda run: _each(batches, run))
+    classes = class_names(model) if model is not None else _class_names(module)
+    program = ScriptProgram(module, frozen, list(samples), seen, classes, device)
+    for inputs in {inputs[0]: inputs for inputs in reversed(batches)}.values():
+        _check_same(program, _run_original(module, model, frozen, inputs, device), inputs)
+    if others := [name for name in frozen.methods if name not in samples and not name.startswith("_")]:
+        program.notes.append(
+            f"These methods had no samples: {', '.join(others)}. They still compute in FP32, from the weights as "
+            "they are now stored, and were not verified. To convert them, pass methods={name: samples}."
+        )
+    return Captured(program, batches, batches[0])
+
+
+def _bind(schema: Any, batch: Batch, number: int) -> Inputs:
+    arguments = schema.arguments[1:]
+    names = [argument.name for argument in arguments]
+    try:
+        given = {each.name: each.default_value for each in arguments if each.has_default_value()} | by_name(
+            names, *batch
+        )
+    except CastplanError as error:
+        raise CastplanError(f"Batch {number} does not fit. {error}") from None
+    for name in sorted(given.keys() ^ set(names), key=names.__contains__):
+        problem = f'needs the argument "{name}"' if name in names else f'has no argument "{name}"'
+        raise CastplanError(
+            f"Batch {number} does not fit. {schema.name}({', '.join(names)}) {problem}. Give each batch as a tuple of "
+            "all the arguments, or as a mapping of their names. A list is read as several batches."
+        )
+    return [schema.name, *(given[name] for name in names)]
+
+
+def _each(batches: Sequence[Inputs], run: Callable[[Inputs], Any]) -> Iterator[Any]:
+    for number, inputs in enumerate(batches, 1):
+        try:
+            yield run(inputs)
+        except OpFailure as failure:
+            cause = failure.__cause__
+            is_type = cause is not None and "Expected a value of type" in str(cause)
+            raise CastplanError(
+                f"The FP32 model itself fails on batch {number}"
+                f"{f' ({summary(cause)})' if cause and is_type else f', at {failure.source} ({failure})'}. "
+                "Check that batch's shapes and dtypes, and the order of the arguments."
+            ) from cause
+
+
+def _run_original(module: Any, model: nn.Module | None, frozen: Frozen, inputs: Inputs, device: torch.device) -> Any:
+    method, *arguments = inputs
+    if model is not None and method == "forward":
+        return run_eagerly(model, Batch(tuple(arguments), {}), device, ())
+    module = copy.deepcopy(module) if frozen.state else module
+    with seeded(device), _compat.unoptimised():
+        try:
+            return getattr(module, method)(*pytree.tree_map_only(torch.Tensor, torch.clone, arguments))
+        except (RuntimeError, torch.jit.Error) as error:
+            raise CastplanError(f"The FP32 model itself fails on the samples ({failure_of(error)}).") from error
+
+
+def _check_same(program: ScriptProgram, expected: Any, inputs: Inputs) -> None:
+    error = difference(expected, program.run_fp32(inputs))
+    if error > SAME:
+        raise CastplanError(
+            f"The frozen TorchScript graph does not compute what the model does (error {figure(error)} in FP32). "
+            "Call model.eval() first, and check any code under torch.jit.is_scripting()."
+        )
+
+
+def _class_names(module: torch.jit.ScriptModule) -> dict[str, tuple[str, ...]]:
+    return {path: (_compat.class_name(each),) for path, each in module.named_modules(remove_duplicate=False)}

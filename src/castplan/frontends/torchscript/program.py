@@ -1,0 +1,150 @@
+"""A TorchScript model that can be run under a plan and rewritten."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache, cached_property, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from castplan._compat import pytree
+from castplan.frontends.exported.weights import Copies, Kind, Weight, memory_of, shapes_digest, values_digest
+from castplan.frontends.program import Call, Inputs, OpFailure, Probe, Run
+from castplan.frontends.torchscript import _compat, building, ir
+from castplan.frontends.torchscript.describe import describe
+from castplan.frontends.torchscript.frozen import Frozen
+from castplan.frontends.torchscript.rewrite import Rewriter
+from castplan.frontends.torchscript.running import Runnable, Seen, watch_values
+from castplan.frontends.torchscript.source import ScriptSource
+from castplan.frontends.torchscript.storing import Storing
+from castplan.planning.plan import Fingerprints, Plan
+from castplan.planning.rules import Kind as RuleKind
+from castplan.planning.rules import rule_named_by
+
+
+class ScriptProgram:
+    """Implements `frontends.program.Program`. Inputs are a method's name and then its arguments."""
+
+    packable: Collection[int] = ()
+
+    def __init__(
+        self,
+        module: torch.jit.ScriptModule,
+        frozen: Frozen,
+        methods: Sequence[str],
+        seen: Seen,
+        classes: Mapping[str, tuple[str, ...]],
+        device: torch.device,
+    ) -> None:
+        self.device = device
+        self.notes: list[str] = []
+        self._module, self._frozen, self._methods = module, frozen, methods
+        self.graph, self._index = describe(frozen, methods, seen, classes)
+        self._low_copies = Copies()
+        self._probe = Probe()
+        others = (graph for method, graph in frozen.graphs.items() if method not in methods)
+        self._read_elsewhere = {frozen.weights.get(value) for graph in others for value in ir.values_of(graph)} - {None}
+        self._fp32 = cache(self._fp32_runnable)
+
+    @cached_property
+    def fingerprints(self) -> Fingerprints:
+        parameters = {
+            name: Weight((name,), tensor, Kind.PARAMETER) for name, tensor in self._module.state_dict().items()
+        }
+        named = {name for name, _ in self._module.named_parameters(remove_duplicate=False)}
+        shapes = shapes_digest({name: weight for name, weight in parameters.items() if name in named})
+        return Fingerprints(shapes, self.graph.fingerprint, values_digest(self._index.weights.values()))
+
+    def run_fp32(self, inputs: Inputs, probe: Probe | None = None) -> Any:
+        self._probe = probe or Probe()
+        return self._fp32(inputs[0], probe is not None)(inputs)
+
+    def runner(self, plan: Plan, emulate: bool, probe: Probe | None = None) -> Run:
+        storing = self._storing(plan)
+        current: list[int | None] = [None]
+
+        @cache
+        def runnable(method: str, marked: bool) -> Runnable:
+            source = self._frozen.graphs[method]
+            graph, copies = ir.copy_of(source)
+            rewriter = self._rewriter(plan, storing, graph, copies, partial(building.load_as_constant, graph), emulate)
+            probes, after = ir.Probes(graph), ir.successors(graph)
+            rewriter.rewrite(source)
+            for node, (op, *_) in self._index.ops.items():
+                if marked and node in copies:
+                    probes.add(copies[node], [], partial(_mark, current, op))
+                for value in node.outputs() if probe and node in copies and not next(node.blocks(), None) else ():
+                    if probe and value in self._index.values and node not in storing.replacements:
+                        listener = partial(probe.on_value, self._index.values[value])
+                        probes.add(after[copies[node]], rewriter.value_for(value), listener)
+            _compat.remove_dead_code(graph)
+            return Runnable(self._frozen, graph, probes, self.device)
+
+        def run(inputs: Inputs) -> Any:
+            try:
+                return runnable(inputs[0], False)(inputs)
+            except OpFailure:  # again, to learn which op it was
+                return runnable(inputs[0], True)(inputs, lambda: current[0])
+
+        return run
+
+    def packed_kernel(self, op: int, call: Call) -> Callable[[], Any]:
+        raise KeyError(op)  # nothing is packable
+
+    def rewrite(self, plan: Plan) -> torch.jit.ScriptModule:
+        storing = self._storing(plan)
+        rewriter = partial(self._rewriter, plan, storing)
+        return building.build(Frozen(self._module), self._frozen, self._methods, storing, rewriter, self.device)
+
+    def converted(self, plan: Plan, example: Inputs, outputs: Any) -> ScriptSource:
+        return ScriptSource(self.rewrite(plan), self._frozen.state, example, self.device)
+
+    def call(self, module: nn.Module, inputs: Inputs) -> Callable[[], Any]:
+        return partial(getattr(module, inputs[0]), *pytree.tree_map_only(torch.Tensor, torch.clone, inputs[1:]))
+
+    def size_limits(self) -> list[str]:
+        return []
+
+    def original(self) -> nn.Module | None:
+        return copy.deepcopy(self._module)
+
+    def weight_bytes(self, plan: Plan | None) -> int:
+        if plan is None:
+            tensors = [weight.tensor for weight in self._frozen.weights.values()]
+        else:
+            tensors = list(self.rewrite(plan).state_dict().values())
+        return sum({(memory_of(tensor), tensor.dtype): tensor.nbytes for tensor in tensors}.values())
+
+    def _storing(self, plan: Plan) -> Storing:
+        elsewhere: Any = self._read_elsewhere
+        return Storing(self.graph, self._index, plan, self._frozen.weights, elsewhere, self._low_copies)
+
+    def _rewriter(self, plan: Plan, *rest: Any) -> Rewriter:
+        return Rewriter(self.graph, self._index, plan, *rest)
+
+    def _fp32_runnable(self, method: str, probed: bool) -> Runnable:
+        graph, copies = ir.copy_of(self._frozen.graphs[method])
+        probes, after = ir.Probes(graph), ir.successors(graph)
+        if probed:
+            values = {copies[value]: number for value, number in self._index.values.items() if value in copies}
+            watch_values(graph, probes, {value: partial(self._on_value, number) for value, number in values.items()})
+        for node, ops in self._index.ops.items():
+            if probed and node in copies:
+                is_heavy = rule_named_by(node.kind()).kind is RuleKind.HEAVY
+                shown = [*copies[node].inputs(), copies[node].outputsAt(0)] if is_heavy else []
+                function = ir.operator_of(node) if is_heavy else tuple
+                probes.add(after[copies[node]], shown, partial(self._on_ops, ops, function))
+        return Runnable(self._frozen, graph, probes, self.device)
+
+    def _on_value(self, value: int, tensor: torch.Tensor) -> None:
+        self._probe.on_value(value, tensor)
+
+    def _on_ops(self, ops: Sequence[int], function: Callable[..., Any], shown: tuple[Any, ...]) -> None:
+        """Only a heavy op's arguments and result are of interest."""
+        for op in ops:
+            self._probe.on_op(op, Call(function, shown[:-1], {}, shown[-1] if shown else None))
+
+
+def _mark(current: list[int | None], op: int, _: object) -> None:
+    current[0] = op

@@ -1,0 +1,272 @@
+"""Writes a plan into a copy of a method's graph as ordinary casts."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+
+from castplan.errors import CastplanError
+from castplan.frontends.torchscript import _compat, ir
+from castplan.frontends.torchscript._compat import Block, Node, Value
+from castplan.frontends.torchscript.describe import CASTS, Index, Read, value_read
+from castplan.frontends.torchscript.storing import Storing
+from castplan.planning.formats import FP32
+from castplan.planning.graph import Graph, Origin
+from castplan.planning.plan import Decision, Plan
+from castplan.planning.rules import ATTENTION, CONVOLUTION, FILL, MATMUL, Role, role_of, rule_named_by
+from castplan.planning.scaling import scale_of
+from castplan.planning.storage import reads_as
+
+# For what is only known to be an FP32 tensor when the graph runs, and for masks.
+_CASTS = """
+def item(x: Tensor, old: int, new: int) -> Tensor:
+    return x.to(new) if x.dtype == old else x
+
+def optional(x: Optional[Tensor], old: int, new: int) -> Optional[Tensor]:
+    return x if x is None else item(x, old, new)
+
+def each(xs: List[Tensor], old: int, new: int) -> List[Tensor]:
+    return [item(x, old, new) for x in xs]
+
+def mask(x: Tensor, new: int, floor: float) -> Tensor:
+    return x.clamp_min(floor).to(new).masked_fill(x == float("-inf"), float("-inf"))
+
+def optional_mask(x: Optional[Tensor], new: int, floor: float) -> Optional[Tensor]:
+    return x if x is None else (mask(x, new, floor) if x.is_floating_point() else x)
+"""
+
+
+@cache
+def _casts() -> Any:
+    return torch.jit.CompilationUnit(_CASTS)
+
+
+class Rewriter:
+    """Edits `target`, whose nodes and values `copies` gives for those of `source`, which was described."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        index: Index,
+        plan: Plan,
+        storing: Storing,
+        target: _compat.Graph,
+        copies: Mapping[Any, Any],
+        load: Callable[[str, torch.Tensor], Value],
+        emulate: bool = False,
+    ) -> None:
+        self._graph, self._index, self._plan, self._storing = graph, index, plan, storing
+        self._target, self._copies, self._load, self._emulate = target, copies, load, emulate
+        self._current: dict[Value, Value] = {}  # where a value's readers must now look
+        self._after = ir.successors(target)
+        self._returned: dict[Node, list[Read]] = {}
+        for read in index.outputs if plan.policy.io == "keep" else ():
+            self._returned.setdefault(read.node, []).append(read)
+
+    def rewrite(self, source: _compat.Graph) -> None:
+        """Leaves dead code behind, so that the caller can still find every node."""
+        for value in source.inputs():
+            if self._plan.policy.io == "low" and value in self._index.values:
+                self._redirect(
+                    value, self._cast(self._after[self._copies[value]], self._copies[value], self._home(value))
+                )
+        self._block(source.block(), {}, self._target.return_node())
+
+    def value_for(self, value: Value) -> Value:
+        return self._current.get(value, self._copies[value])
+
+    def _block(self, block: Block, casts: dict[Any, Value], end: Node) -> None:
+        """`casts` are those that can be reused here."""
+        for node in block.nodes():
+            copy = self._copies[node]
+            self._rewire(node, copy)
+            if node.kind() == ir.CONSTANT and (stored := self._storing.stored_for(node.output())):
+                self._redirect(node.output(), self._load(*stored))
+            elif node.kind() in (ir.IF, ir.LOOP):
+                self._control_flow(node, casts)
+            elif node in self._index.identities or node in self._storing.folded_away:
+                self._identity(node)
+            elif node in self._index.ops:
+                self._op(node, self._index.ops[node][0], casts)
+            elif node.kind() == "prim::dtype" and self._home(node.input()) not in (None, FP32):
+                self._redirect(node.output(), ir.insert_constant(self._target, copy, torch.float32))
+            self._return(node, copy, casts)
+            if ir.written_by(node) or node.kind() in (ir.IF, ir.LOOP, "prim::CallMethod", "prim::PythonOp"):
+                self._forget(casts)
+        self._rewire(block.returnNode(), end)
+        self._return(block.returnNode(), end, casts)
+
+    def _rewire(self, node: Node, copy: Node) -> None:
+        for position, value in enumerate(node.inputs()):
+            if value in self._current:
+                copy.replaceInput(position, self._current[value])
+
+    def _return(self, node: Node, copy: Node, casts: dict[Any, Value]) -> None:
+        for read in self._returned.get(node, ()):
+            copy.replaceInput(read.position, self._read(copy, value_read(read), FP32, casts))
+
+    def _forget(self, casts: dict[Any, Value]) -> None:
+        """A cast made before a write would hide the write from later readers."""
+        for key in list(casts):
+            root = self._graph.values[self._index.values[key[0]]].root
+            if root in self._graph.writers or root in self._index.shared or self._graph.origin(root) is Origin.INPUT:
+                del casts[key]
+
+    def _identity(self, node: Node) -> None:
+        given = ir.arguments_of(node)
+        if node.kind() not in CASTS or "device" not in given:
+            self._redirect(node.output(), self.value_for(node.inputsAt(0)))
+        elif "dtype" in given:  # it may still have to move the tensor
+            self._set(
+                node,
+                "dtype",
+                None if "Optional" in _argument_type(node, "dtype") else _dtype(self._home(node.output())),
+            )
+
+    def _control_flow(self, node: Node, casts: dict[Any, Value]) -> None:
+        copy = self._copies[node]
+        if node.kind() == ir.LOOP:
+            self._forget(casts)  # a later trip sees the writes of an earlier one
+        places = {node: (copy, casts)}
+        for block, copied in zip(node.blocks(), copy.blocks(), strict=True):
+            places[block.returnNode()] = copied.returnNode(), dict(casts)
+            self._block(block, places[block.returnNode()][1], copied.returnNode())
+        for number in self._index.ops.get(node, ()):
+            dtype = self._decision(number).dtype
+            for read in self._index.reads[number]:
+                place, reusable = places[read.node]
+                place.replaceInput(read.position, self._read(place, value_read(read), dtype, reusable))
+        self._settle(node, {value: self._copies[value] for value in node.outputs()})
+
+    def _op(self, node: Node, number: int, casts: dict[Any, Value]) -> None:
+        op, decision, copy = self._graph.ops[number], self._decision(number), self._copies[node]
+        rule, given = rule_named_by(op.key.name), ir.arguments_of(node)
+        emulates = self._emulate and decision.dtype != FP32 and rule in (MATMUL, CONVOLUTION, ATTENTION)
+        replacements = self._storing.replacements.get(node, {})
+        lists: dict[int, list[Value]] = {}
+        for read in self._index.reads[number]:
+            if read.operand.argument not in replacements:
+                value = self._operand(copy, read, number, casts)
+                value = self._cast(copy, value, FP32) if emulates else value
+                if read.item is None:
+                    copy.replaceInput(read.position, value)
+                else:
+                    lists.setdefault(read.position, list(copy.inputsAt(read.position).node().inputs()))[read.item] = (
+                        value
+                    )
+        for position, items in lists.items():
+            copy.replaceInput(
+                position, ir.insert_node(self._target, copy, ir.LIST, items, copy.inputsAt(position).type())
+            )
+        for name, stored in replacements.items():
+            value = self._load(*stored)
+            copy.replaceInput(list(given).index(name), self._cast(copy, value, FP32) if emulates else value)
+
+        if decision.dtype != FP32 and not emulates:
+            self._cast_containers(node, decision, skipped=set(lists))
+        states_dtype = "dtype" in given and (rule is FILL or ir.constant_of(given["dtype"]) is not None)
+        if op.results and states_dtype and number not in self._index.unproven and (rule is FILL or decision.lowered):
+            self._set(node, "dtype", _dtype(decision.dtype))
+        results = {value: self._copies[value] for value in node.outputs()}
+        if op.contract and decision.lowered:  # a contract says what a low kernel takes, not what it gives
+            tracked = (value for value in results if value in self._index.values)
+            results |= {value: self._cast(self._after[copy], results[value], decision.dtype) for value in tracked}
+        for value, result in results.items() if emulates or decision.rescaled else ():
+            after = self._after[copy]
+            result = self._cast(after, result, decision.dtype) if emulates else result
+            if decision.rescaled:
+                result = self._times(after, self._cast(after, result, FP32), 1 / math.prod(decision.scales))
+            results[value] = result
+        self._settle(node, results)
+
+    def _operand(self, copy: Node, read: Read, number: int, casts: dict[Any, Value]) -> Value:
+        op, decision, value = self._graph.ops[number], self._plan.ops[number], value_read(read)
+        scale = scale_of(op, read.operand, decision.scales)
+        if scale != 1 and self._storing.is_scaled(value):
+            return self.value_for(value)
+        if scale != 1:
+            return self._cast(copy, self._times(copy, self._read(copy, value, FP32, casts), scale), decision.dtype)
+        if role_of(op, read.operand) is Role.MASK and self._home(value) == FP32 != decision.dtype:
+            return self._saturated(copy, "mask", self.value_for(value), decision.dtype)
+        return self._read(copy, value, reads_as(op, read.operand, decision), casts)
+
+    def _cast_containers(self, node: Node, decision: Decision, skipped: set[int]) -> None:
+        copy = self._copies[node]
+        for position, (name, value) in enumerate(ir.arguments_of(node).items()):
+            function = {"Optional[Tensor]": "optional", "List[Tensor]": "each"}.get(str(value.type()))
+            if function is None or position in skipped or node.kind() == "aten::batch_norm":
+                continue
+            if name == "attn_mask":
+                cast = self._saturated(copy, "optional_mask", copy.inputsAt(position), decision.dtype)
+            else:
+                cast = self._call(copy, function, copy.inputsAt(position), torch.float32, _dtype(decision.dtype))
+            copy.replaceInput(position, cast)
+
+    def _settle(self, node: Node, results: Mapping[Value, Value]) -> None:
+        """A tensor that will be written in place takes its writers' dtype as soon as it is made."""
+        for value, result in results.items():
+            producer = self._graph.producers.get(self._index.values.get(value, -1))
+            home = self._home(value)
+            if producer is not None and home and self._plan.ops[producer].result_dtype != home:
+                result = self._cast(self._after[self._copies[node]], result, home)
+            if result != self._copies[value]:
+                self._redirect(value, result)
+
+    def _decision(self, number: int) -> Decision:
+        decision = self._plan.ops[number]
+        if decision.lowered and self._graph.ops[number].is_declared_fp32:
+            raise CastplanError(
+                f"The plan lowers {self._graph.ops[number]}, which a contract now holds in FP32. "
+                "Convert without the plan."
+            )
+        if decision.lowered and (number in self._index.unproven or decision.dtype == FP32):
+            why = (
+                "no sample reached it, so its dtypes are unknown" if decision.dtype != FP32 else "it has no such kernel"
+            )
+            raise CastplanError(
+                f"TorchScript cannot lower {self._graph.ops[number]}: {why}. Add a sample that runs it, or leave it "
+                "out of force_low and the plan."
+            )
+        return decision
+
+    def _read(self, before: Node, value: Value, dtype: str, casts: dict[Any, Value]) -> Value:
+        if self._home(value) in (None, dtype):
+            return self.value_for(value)
+        if (value, dtype) not in casts:
+            casts[value, dtype] = self._cast(before, self.value_for(value), dtype)
+        return casts[value, dtype]
+
+    def _home(self, value: Value) -> Any:
+        number = self._index.values.get(value)
+        return None if number is None else self._storing.homes[self._graph.values[number].root]
+
+    def _redirect(self, value: Value, replacement: Value) -> None:
+        self._current[value] = replacement
+
+    def _set(self, node: Node, argument: str, constant: Any) -> None:
+        copy = self._copies[node]
+        copy.replaceInput(list(ir.arguments_of(node)).index(argument), ir.insert_constant(self._target, copy, constant))
+
+    def _cast(self, before: Node, value: Value, dtype: str) -> Value:
+        return ir.insert(self._target, before, "aten::to", value, _dtype(dtype))
+
+    def _times(self, before: Node, value: Value, factor: float) -> Value:
+        return ir.insert(self._target, before, "aten::mul", value, factor)
+
+    def _saturated(self, before: Node, function: str, mask: Value, dtype: str) -> Value:
+        return self._call(before, function, mask, _dtype(dtype), torch.finfo(_dtype(dtype)).min / 2)
+
+    def _call(self, before: Node, function: str, value: Value, *constants: Any) -> Value:
+        arguments = [value, *(ir.insert_constant(self._target, before, each) for each in constants)]
+        with self._target.insert_point_guard(before):
+            return self._target.insertGraph(getattr(_casts(), function).inlined_graph, arguments)[0]
+
+
+def _dtype(name: str) -> torch.dtype:
+    return getattr(torch, name)
+
+
+def _argument_type(node: Node, name: str) -> str:
+    return next(str(argument.type) for argument in _compat.schema_of(node).arguments if argument.name == name)

@@ -1,0 +1,94 @@
+"""How each weight is stored under a plan: in which dtype, scaled, or with a batch norm folded in."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import torch
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from castplan.frontends.exported.weights import Copies, Weight
+from castplan.frontends.torchscript import ir
+from castplan.frontends.torchscript._compat import Node, Value
+from castplan.frontends.torchscript.describe import QUERIES, Index
+from castplan.planning.formats import FP32
+from castplan.planning.graph import Graph
+from castplan.planning.plan import Plan
+from castplan.planning.rules import CONVOLUTION, rule_named_by
+from castplan.planning.scaling import folded_weights, scale_of
+from castplan.planning.storage import root_dtypes
+
+
+class Stored(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+
+
+class Storing:
+    def __init__(
+        self,
+        graph: Graph,
+        index: Index,
+        plan: Plan,
+        weights: Mapping[Value, Weight],
+        read_elsewhere: Collection[Weight],
+        copies: Copies,
+    ) -> None:
+        """`read_elsewhere` are the weights that methods with no samples read too."""
+        self._index, self._weights, self._copies = index, weights, copies
+        self.homes = root_dtypes(graph, plan.ops, plan.policy.io)
+        self.scales: dict[Weight, float] = {}
+        for op, decision in zip(graph.ops, plan.ops, strict=True):
+            own = folded_weights(graph, op, decision) if decision.rescaled else ()
+            for operand in (each for each in op.operands if each.value in own):
+                self.scales[index.weights[operand.value]] = scale_of(op, operand, decision.scales)
+                self.homes[operand.value] = decision.dtype
+        self._dtypes = {weight: getattr(torch, self.homes[root]) for root, weight in index.weights.items()}
+
+        self.folded_away: set[Node] = set()
+        self.replacements: dict[Node, dict[str, Stored]] = {}
+        for node, (number, *_) in index.ops.items():
+            if node.kind() == "aten::batch_norm" and (layer := node.inputsAt(0).node()) in index.ops:
+                before, decision = plan.ops[index.ops[layer][0]], plan.ops[number]
+                if before.result_dtype == decision.dtype != FP32 and self._is_foldable(layer, node, read_elsewhere):
+                    self._fold(layer, node, getattr(torch, decision.dtype))
+
+    def is_scaled(self, value: Value) -> bool:
+        return self._weights.get(value) in self.scales
+
+    def stored_for(self, value: Value) -> Stored | None:
+        weight = self._weights.get(value)
+        if weight is None:
+            return None
+        dtype = self._dtypes.get(weight, weight.tensor.dtype)
+        if weight in self.scales:
+            return Stored(f"{weight.names[0]}_folded", (weight.tensor * self.scales[weight]).to(dtype))
+        is_same = dtype == weight.tensor.dtype
+        return Stored(weight.names[0], weight.tensor if is_same else self._copies.get(weight.tensor, dtype))
+
+    def _is_foldable(self, layer: Node, norm: Node, read_elsewhere: Collection[Weight]) -> bool:
+        own, theirs = ir.arguments_of(norm), ir.arguments_of(layer)
+        is_transposed = "transpose" in layer.kind() or ("transposed" in theirs and ir.constant_of(theirs["transposed"]))
+        if rule_named_by(layer.kind()) is not CONVOLUTION or is_transposed:
+            return False
+        parameters = (*(own[name] for name in list(own)[1:]), theirs["weight"], theirs["bias"])
+        readers = [use.user for use in layer.output().uses() if use.user.kind() not in QUERIES]
+        return (
+            all(value.node().kind() == ir.CONSTANT for value in parameters)
+            and len(readers) == len(theirs["weight"].uses()) == 1
+            and self._weights[theirs["weight"]] not in read_elsewhere
+            and ir.constant_of(own["running_mean"]).shape == ir.constant_of(theirs["weight"]).shape[:1]
+        )
+
+    def _fold(self, layer: Node, norm: Node, dtype: torch.dtype) -> None:
+        own, theirs = ({name: ir.constant_of(v) for name, v in ir.arguments_of(each).items()} for each in (norm, layer))
+        statistics = (own[name] for name in ("running_mean", "running_var", "eps", "weight", "bias"))
+        weight, bias = (
+            each.detach().to(dtype) for each in fuse_conv_bn_weights(theirs["weight"], theirs["bias"], *statistics)
+        )
+        if weight.isfinite().all() and bias.isfinite().all():
+            name = self._weights[ir.arguments_of(layer)["weight"]].names[0]
+            self.replacements[layer] = {
+                "weight": Stored(f"{name}_folded", weight),
+                "bias": Stored(f"{name}_folded_bias", bias),
+            }
+            self.folded_away.add(norm)
