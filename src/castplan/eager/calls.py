@@ -20,7 +20,7 @@ def op_name(function: Callable[..., Any]) -> str:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or hasattr(model, _WRAPPERS[0]):
+    while isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, _WRAPPERS[0]):
         model = next(model.children())
     return model
 

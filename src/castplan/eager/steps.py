@@ -9,7 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -89,19 +89,17 @@ class PlanMode(TorchFunctionMode):
         if function is ATTENTION_LAYER:
             with self:
                 return body_of(function)(*args, **kwargs)
-        name = _name_if_heavy(op_name(function))
+        name = _name_if_heavy(function)
         steps = self.steps.get(next(running_modules(), None)) if name else None  # type: ignore[arg-type]
         if steps is None or _thread.is_settled or is_inside_region():
             return function(*args, **kwargs)
         _thread.is_settled = True
         try:
             step = steps.get(name)
+            if step and step.packed:
+                return _run_packed(name, function, args, kwargs)
             if step and self._applies(step, args, kwargs):
-                return (
-                    _run_packed(name, function, args, kwargs)
-                    if step.packed
-                    else _run_low(step, name, function, args, kwargs)
-                )
+                return _run_low(step, name, function, args, kwargs)
             return function(*args, **kwargs)
         finally:
             _thread.is_settled = False
@@ -114,9 +112,9 @@ class PlanMode(TorchFunctionMode):
             return not step.needs_low_weight or any(x.dtype == step.dtype or id(x) in self.low_weights for x in tensors)
 
 
-@cache
-def _name_if_heavy(name: str) -> str:
-    name = name.replace("__matmul__", "matmul")
+@lru_cache(maxsize=1024)
+def _name_if_heavy(function: Callable[..., Any]) -> str:
+    name = op_name(function).replace("__matmul__", "matmul")
     return name if rule_named_by(name).kind is Kind.HEAVY and not name.endswith("_") else ""
 
 
@@ -160,7 +158,8 @@ def _run_packed(name: str, function: Callable[..., Any], args: Any, kwargs: dict
     operands: Any = (*args[1:], args[0]) if name == "aten::addmm" else (*args, None)[:3]
     activation, matrix, bias = operands
     with plain_tensors():
-        fits = isinstance(matrix, PlannedWeight) and matrix.dim() == 2 and matrix.is_cpu and activation.dim() >= 2
+        fits = isinstance(matrix, PlannedWeight) and matrix.dim() == 2 and matrix.is_cpu
+        fits = fits and activation.dim() >= 2 and activation.dtype == torch.float32
     if not fits or isinstance(activation, PlannedWeight) or (activation.requires_grad and torch.is_grad_enabled()):
         return function(*args)
     result = torch.ops.quantized.linear_dynamic_fp16.default(activation, matrix.packed(name != "aten::linear"))
