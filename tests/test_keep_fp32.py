@@ -85,6 +85,16 @@ def test_compiles_as_one_graph(selector):
         assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
 
 
+def test_a_compiled_backward_is_fp32():
+    model = pinned()
+    torch.compiler.reset()
+    with torch._functorch.config.patch(backward_pass_autocast="same_as_forward"), autocast():
+        loss = torch.compile(model, backend="aot_eager", fullgraph=True)(torch.randn(3, 16)).float().sum()
+    with Kernels() as kernels:
+        loss.backward()
+    assert [floats[0].dtype for name, floats, _ in kernels.calls if name == "mm"] == [HALF, HALF, FP32, FP32, HALF]
+
+
 def test_an_op_name_pins_that_op_alone():
     model = Wrapped(lambda m, x: (h := m.layer(x)) @ h.T, layer=nn.Linear(8, 8))
     castplan.keep_fp32(model, "aten::matmul")

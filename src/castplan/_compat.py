@@ -4,6 +4,7 @@ import types
 import warnings
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -53,6 +54,20 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def sequence_number_of(autograd_node: Any) -> int:
     return autograd_node._sequence_nr()
+
+
+def compile_backward_without_autocast() -> None:
+    """By default torch.compile traces backward under the forward's autocast, which would undo every FP32 region.
+
+    Without it, backward has the dtypes that eager mode gives when it is called outside the autocast block.
+    """
+    config = import_module("torch._functorch.config")
+    if config.backward_pass_autocast == "same_as_forward":
+        config.backward_pass_autocast = "off"  # type: ignore[attr-defined]
+
+
+# torch.compile then runs it while it traces, and leaves it out of the graph.
+compile_backward_without_autocast._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def operator_name(function: object) -> str | None:

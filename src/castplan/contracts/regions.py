@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from torch.fx.traceback import annotate
 
-from castplan._compat import autocast_disabled, autocast_is_on, next_sequence_number, sequence_number_of
+from castplan._compat import (
+    autocast_disabled,
+    autocast_is_on,
+    compile_backward_without_autocast,
+    next_sequence_number,
+    sequence_number_of,
+)
 from castplan.contracts.terms import floats_in
 
 # An exported node's meta["custom"] maps these keys to the name of whatever declared the region.
@@ -43,6 +49,8 @@ def run_region(mark: str, name: str, body: Callable[..., Any], args: Any, kwargs
     if torch.compiler.is_compiling():
         tensors = floats_in((args, kwargs))
         device = tensors[0].device.type if tensors and not tensors[0].is_meta else "cpu"
+        if torch.is_autocast_enabled(device) and torch.is_grad_enabled():
+            compile_backward_without_autocast()
         with annotate({mark: name}):
             if mark == ACCEPTS_LOW and not torch.is_autocast_enabled(device):
                 return body(*args, **kwargs)
