@@ -9,6 +9,7 @@ import pytest
 import safetensors.numpy
 import skimage.data
 import torch
+from loaders import load
 from models import Mlp
 from oracle import error_of, relative_error
 from PIL import Image
@@ -215,3 +216,37 @@ def test_samples_of_the_wrong_kind_for_the_model(run):
     status, _, err = run("convert hf:facebook/dinov2-small --samples prompts.txt")
     assert status == 2
     assert "takes images, not text" in err
+
+
+def test_several_formats_in_one_run_with_weights_from_a_checkpoint(run):
+    trained = torch.nn.Sequential(Mlp())
+    torch.save({"epoch": 3, "state_dict": trained.state_dict()}, "checkpoint.pt")
+    numpy.save("x.npy", numpy.load("a.npz")["x"])
+    status, out, _ = run(
+        "convert factories:mlp --weights checkpoint.pt --samples x.npy --device cpu "
+        "-o m.pt -o m.onnx -o m.bin --format pt2"
+    )
+    assert status == 0
+    assert out.count("Converted to") == 1
+    assert "with strict rounding" in out
+    Path("m.bin").rename("m.pt2")
+    for name in ("m.pt", "m.onnx", "m.pt2"):
+        assert 0 < error_of(load(Path(name)), trained, torch.randn(9, 16)) < 1e-2
+    assert run("convert m.pt --samples x.npy")[0] == 2  # it is already in half
+
+
+def test_weights_formats_and_devices_that_do_not_fit(run):
+    torch.save(Mlp().state_dict(), "bare.pt")
+    torch.save(torch.nn.Sequential(Mlp(8)).state_dict(), "narrow.pt")
+    torch.save(Mlp(), "pickled.pt")
+    for options, message in (
+        ("--weights bare.pt", "the file lacks 0.body.0.weight and 7 more"),
+        ("--weights narrow.pt", "has another shape for"),
+        ("--weights pickled.pt", "must hold tensors alone"),
+        ("--weights missing.pt", "no weights file"),
+        ("--device gpu", "is not a device"),
+        ("-o a.pt -o b.onnx --format aoti", "Cannot tell which output"),
+        ("-o a.pt --cpu neoverse-n1", "--cpu is for TVM"),
+    ):
+        status, _, err = run(f"convert factories:mlp --samples a.npz {options}")
+        assert (status, message in err) == (2, True), err

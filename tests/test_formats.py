@@ -28,7 +28,12 @@ SUFFIXES = [".pt2", ".pt", ".onnx"]
 @pytest.fixture
 def reload_here(monkeypatch):
     """Saves the start of a fresh Python for each of many files."""
-    monkeypatch.setattr(reloading, "run_script", lambda *_, **__: torch_loader.MISSING_OPERATOR)
+    run_script = reloading.run_script
+
+    def unless_torch(script, *arguments, **options):
+        return torch_loader.MISSING_OPERATOR if script is torch_loader else run_script(script, *arguments, **options)
+
+    monkeypatch.setattr(reloading, "run_script", unless_torch)
 
 
 def stock_torch_can_export(model, batch, path):
@@ -84,6 +89,19 @@ def test_control_flow_is_kept(suffix, tmp_path, reload_here):
     module = load(castplan.convert(model, samples).save(tmp_path / f"m{suffix}").path)
     for sign, trips in ((1, 0), (-1, 1), (1, 5), (-1, 5)):
         assert error_of(module, model, sign * torch.rand(6, 8), torch.tensor(trips)) < 1e-2
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".onnx"])
+def test_samples_that_all_have_one_row_leave_the_batch_free(suffix, tmp_path):
+    def forward(m, x, keep):
+        return torch.where(keep[:, None].expand(-1, 4, -1), m.layer(x)[:, None] + m.offsets[None], 0).relu() * 2
+
+    model = Wrapped(forward, layer=nn.Linear(8, 8), offsets=torch.randn(4, 8))
+    module = load(
+        castplan.convert(model, (torch.randn(1, 8), torch.rand(1, 8) > 0.3)).save(tmp_path / f"m{suffix}").path
+    )
+    for rows in (1, 5):
+        assert error_of(module, model, torch.randn(rows, 8), torch.rand(rows, 8) > 0.3) < 1e-2
 
 
 def branching_on_size():

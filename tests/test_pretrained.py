@@ -2,12 +2,16 @@
 
 import pytest
 import torch
+from loaders import load, load_strictly
 from oracle import probability_moved, relative_error, watch, weight_bytes
 from real_inputs import MODELS
 
 import castplan
 
 pytestmark = pytest.mark.hub
+
+# One format each keeps the suite short. benchmarks/files.py tries every model in every format.
+FILES = {"distilgpt2": [".pt"], "flan-t5-small": [".pt2"], "distilbert-sst2": [".onnx"], "resnet-50": []}
 
 
 @torch.no_grad()
@@ -16,23 +20,31 @@ def uncached(model, batch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_generic(name):
+def test_generic_and_its_files(name, tmp_path):
     model, samples, unseen = MODELS[name]()
     config = model.config.to_dict()
-    module = castplan.convert(model, samples).module
+    result = castplan.convert(model, samples)
     assert model.config.to_dict() == config
-    assert weight_bytes(module) <= 0.56 * weight_bytes(model)
+    assert weight_bytes(result.module) <= 0.51 * weight_bytes(model)
 
     if "input_ids" in unseen[0]:
         unseen.append({key: value[:, :1] for key, value in unseen[0].items()})
     if "decoder_input_ids" in unseen[0]:
         unseen.append(unseen[0] | {"decoder_input_ids": unseen[0]["decoder_input_ids"][:, :1]})
-    for batch in unseen:
-        expected, kernels = uncached(model, batch), watch(module, **batch)
+    references = [uncached(model, batch) for batch in unseen]
+    for batch, expected in zip(unseen, references, strict=True):
+        kernels = watch(result.module, **batch)
         assert type(kernels.outputs) is type(expected)
         assert relative_error(expected, kernels.outputs) <= 1e-2
         assert probability_moved(expected.logits, kernels.outputs.logits) <= 1e-2
-        assert kernels.low_share() >= 0.9
+        assert kernels.low_share() == 1
+
+    for suffix in FILES[name]:
+        path = result.save(tmp_path / f"m{suffix}").path
+        assert path.stat().st_size <= 0.56 * weight_bytes(model)
+        module = load_strictly(path) if suffix == ".onnx" else load(path)
+        for batch, expected in list(zip(unseen, references, strict=True))[-3:]:
+            assert relative_error(expected, module(**batch)) <= 1e-2
 
 
 @pytest.mark.parametrize("name", ["distilgpt2", "flan-t5-small"])

@@ -46,6 +46,9 @@ class Conversion:
     def save(self, path: PathLike, format: str | None = None, **options: Any) -> Saved:
         """Write the model, reload it in a fresh process and compare it with FP32.
 
+        The format follows from the suffix (.pt2, .pt, .onnx), or is named: "aoti", "tvm". Every format takes
+        `device`, to write for another one; "tvm" also takes `cpu`.
+
         If any step fails, nothing is written and an older file at `path` stays whole. What the file's
         loader needs to know is printed to standard error, and is also in the result's `notes`.
         """
@@ -54,6 +57,14 @@ class Conversion:
         for note in saved.notes:
             print(f"{saved.path}: {note}", file=sys.stderr)
         return saved
+
+    def to_relax(self) -> Any:
+        """A `tvm.IRModule` of plain Relax ops with the weights bound, for the first sample's sizes."""
+        from castplan.exporters.tvm import relax_module
+
+        with isolated():
+            source: Any = self._converted.source_for("tvm")
+            return relax_module(source, source.call(self._expected.first[0])[1])
 
 
 def convert(

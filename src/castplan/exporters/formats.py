@@ -19,6 +19,7 @@ class Format:
     name: str  # also the name of its module in this package, and of its extra
     suffix: str | None = None  # None if the format must be named
     needs: tuple[str, ...] = ()
+    fixes_sizes: bool = False
 
     @property
     def missing(self) -> list[str]:
@@ -51,7 +52,7 @@ FORMATS = {
         Format("torchscript", ".pt"),
         Format("onnx", ".onnx", needs=("onnx", "onnxruntime", "onnxscript")),
         Format("aoti"),
-        Format("tvm", needs=("tvm",)),
+        Format("tvm", needs=("tvm",), fixes_sizes=True),
     )
 }
 

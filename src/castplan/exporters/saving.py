@@ -60,7 +60,10 @@ def save(
 
     with replacing(path) as draft:
         first = cases([expected.first, *expected.cases])[0]
-        written = write(Job(source, draft, device, cases(expected.cases), first, plan.policy.limit), **options)
+        resized = [] if format.fixes_sizes else [Case(*pair, expected.metric) for pair in source.other_sizes()]
+        written = write(
+            Job(source, draft, device, cases(expected.cases) + resized, first, plan.policy.limit), **options
+        )
         for how, error in written.errors.items():
             if error > plan.policy.limit:
                 hint = written.hints.get(how) or (

@@ -53,6 +53,9 @@ class FileSource(Protocol):
     def call(self, inputs: Inputs) -> tuple[str, Batch] | None:
         """The method and the arguments with which the file is called, or None if it has no such method."""
 
+    def other_sizes(self) -> list[tuple[Batch, Any]]:
+        """Inputs of sizes that the samples may lack, each with the converted module's outputs."""
+
     def notes(self) -> list[str]:
         """How the file differs from the module."""
 

@@ -3,6 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any
@@ -19,8 +20,10 @@ from castplan.frontends.exported.module import ConvertedModule
 from castplan.frontends.exported.tracing import free_sizes
 from castplan.frontends.interface import Interface
 from castplan.frontends.program import Inputs
+from castplan.frontends.resizing import with_ones
 from castplan.frontends.sizes import Sizes, spell
 from castplan.samples import Batch
+from castplan.torch_state import seeded
 
 _TORCH_LIBRARIES = ("aten", "prims", "higher_order")
 
@@ -31,7 +34,7 @@ class Source:
 
     module: ConvertedModule
     initial_state: Mapping[str, torch.Tensor]
-    example: Inputs  # has the sizes that the graph was traced with
+    example: Inputs  # has no size of 1 that could be larger
     outputs: Any  # any result of the model, to show the structure
     had_cache: bool = False
 
@@ -52,6 +55,23 @@ class Source:
 
     def call(self, inputs: Inputs) -> tuple[str, Batch] | None:
         return "forward", self.batch(inputs)
+
+    def other_sizes(self) -> list[tuple[Batch, Any]]:
+        """Exporters may fix a size without saying so, and the samples may all have that size."""
+        found = []
+        for inputs in (self.example, with_ones(self.interface.sizes, list(self.example))):
+            state = {name: tensor.clone() for name, tensor in self.initial_state.items()}
+            args, kwargs = self.batch(inputs)
+            # A cut or repeated sample need not be a valid input.
+            with suppress(RuntimeError, IndexError), seeded(self.device):
+                outputs = self.module._twin(self.plain_interface(), state)(*args, **kwargs)
+                if not any(
+                    isinstance(leaf, torch.Tensor) and leaf.isnan().any() for leaf in pytree.tree_leaves(outputs)
+                ):
+                    found.append(
+                        (self.batch(inputs), self.interface.output_structure.unflatten(pytree.tree_leaves(outputs)))
+                    )
+        return found
 
     def notes(self) -> list[str]:
         uncached = ["The file holds one uncached forward pass: it has no key-value cache and no generate()."]

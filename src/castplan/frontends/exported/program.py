@@ -31,6 +31,7 @@ from castplan.frontends.exported.weights import (
 from castplan.frontends.interface import Interface
 from castplan.frontends.program import Call, Inputs, Probe, Run
 from castplan.frontends.python_model import class_names
+from castplan.frontends.resizing import without_ones
 from castplan.planning.plan import Fingerprints, Plan
 from castplan.torch_state import seeded
 
@@ -123,6 +124,7 @@ class CapturedProgram:
     def converted(self, plan: Plan, example: Inputs, outputs: Any) -> Source:
         copies = {weight: weight.tensor.detach().clone() for weight in self.written_weights}
         state = {name: tensor for weight, tensor in copies.items() for name in weight.names}
+        example = without_ones(self.interface.sizes, list(example))
         return Source(self.rewrite(plan), state, example, outputs, huggingface.CACHE_NOTE in self.notes)
 
     def call(self, module: nn.Module, inputs: Inputs) -> Callable[[], Any]:

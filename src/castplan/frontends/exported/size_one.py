@@ -9,23 +9,15 @@ need the first check again, and inherit the conditions of each.
 
 import contextlib
 import itertools
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
-
-import torch
-from networkx.utils import UnionFind
 
 from castplan.errors import CastplanError
 from castplan.frontends.exported.program import CapturedProgram
-from castplan.frontends.sizes import Axis, Sizes, axes_in, holds, shapes_of
+from castplan.frontends.resizing import Group, Inputs, axis_groups, resized, without_ones
+from castplan.frontends.sizes import Sizes, holds, shapes_of
 
-_AXES = 2  # batch and length; the height of an image is not worth a trace
 _MOST_GROUPS = 4
-
-Inputs = list[Any]
-Group = list[Axis]  # axes that change together
 
 
 @dataclass(frozen=True)
@@ -40,7 +32,7 @@ class Model:
 
 def widen(program: CapturedProgram, example: Inputs, model: Model) -> tuple[CapturedProgram, Inputs]:
     """If tracing tied a size to the example's 1, capture again with a larger one."""
-    wide = _without_ones(program, example, lambda trial: _accepts(program, trial) or model.runs(trial))
+    wide = without_ones(program.interface.sizes, example, model.runs)
     if not _accepts(program, wide):
         with contextlib.suppress(CastplanError):  # then the size stays fixed, and the report lists it
             general = model.capture(wide)
@@ -51,24 +43,24 @@ def widen(program: CapturedProgram, example: Inputs, model: Model) -> tuple[Capt
 
 
 def admit_size_one(program: CapturedProgram, example: Inputs, model: Model) -> None:
-    base = _without_ones(program, example, lambda trial: _accepts(program, trial))
+    base = without_ones(program.interface.sizes, example)
     admitted: list[Group] = []
-    for axes in _groups(program.interface.sizes, base):
+    for axes in axis_groups(program.interface.sizes, base):
         is_new = not any(set(axes) & set(other) for other in admitted) and len(admitted) < _MOST_GROUPS
-        if not is_new or not _accepts(program, _resized(base, axes, 2)):
+        if not is_new or not _accepts(program, resized(base, axes, 2)):
             continue
-        trial = _resized(base, axes, 1)
+        trial = resized(base, axes, 1)
         if not _accepts(program, trial) and model.agrees(program, trial):
             with contextlib.suppress(CastplanError):  # then the guard stays, and the report lists it
                 _add_corner(program, trial, model.conditions(trial))
         if _accepts(program, trial):
             admitted.append(axes)
 
-    regions = [program.interface.sizes.region_of(shapes_of(_resized(base, axes, 1))) for axes in admitted]
+    regions = [program.interface.sizes.region_of(shapes_of(resized(base, axes, 1))) for axes in admitted]
     for count in range(2, len(admitted) + 1):
         for chosen in itertools.combinations(range(len(admitted)), count):
             axes = [axis for number in chosen for axis in admitted[number]]
-            trial = _resized(base, axes, 1)
+            trial = resized(base, axes, 1)
             if not _accepts(program, trial) and model.agrees(program, trial):
                 ones = (f"s[{index}][{axis}] == 1" for index, axis in axes)
                 _add_corner(program, trial, itertools.chain(ones, *(regions[number] for number in chosen)))
@@ -83,52 +75,3 @@ def _add_corner(program: CapturedProgram, inputs: Inputs, conditions: Iterable[s
     if not sizes.accept(shapes):
         corner = tuple(part for part in dict.fromkeys((*sizes.conditions, *conditions)) if holds(part, shapes))
         program.interface = replace(program.interface, sizes=Sizes(sizes.conditions, (*sizes.corners, corner)))
-
-
-def _without_ones(program: CapturedProgram, example: Inputs, is_valid: Callable[[Inputs], bool]) -> Inputs:
-    wide, size = example, 2
-    for axes in sorted(_groups(program.interface.sizes, example), key=len, reverse=True):
-        if all(wide[index].shape[axis] == 1 for index, axis in axes) and is_valid(trial := _resized(wide, axes, size)):
-            wide, size = trial, size + 1  # distinct sizes, so that nothing broadcasts by luck
-    return wide
-
-
-def _groups(sizes: Sizes, inputs: Inputs) -> list[Group]:
-    """Axes that probably change together, the likeliest first: conditions link them, or they look alike."""
-    size_of = {
-        (index, axis): size
-        for index, value in enumerate(inputs)
-        if isinstance(value, torch.Tensor)
-        for axis, size in enumerate(value.shape)
-        if size > 0
-    }
-
-    def look_alike(first: Axis, second: Axis) -> bool:
-        return size_of[first] == size_of[second] and first[1] == second[1]
-
-    linked, alike = UnionFind(size_of), UnionFind(size_of)
-    for condition in sizes.conditions:
-        is_equality = re.fullmatch(r"s[\[\]\d]+ == s[\[\]\d]+", condition)
-        for pair in itertools.combinations([axis for axis in axes_in(condition) if axis in size_of], 2):
-            if is_equality or look_alike(*pair):
-                linked.union(*pair)
-                alike.union(*pair)
-    for pair in itertools.combinations(size_of, 2):
-        if look_alike(*pair):
-            alike.union(*pair)
-
-    def rank(group: Group) -> tuple[int, int, Group]:
-        # Leading sizes that are equal are nearly always one batch size; equal lengths may be chance.
-        axis = min(axis for _, axis in group)
-        return axis, -len(group) if axis == 0 else len(group), group
-
-    groups = {frozenset(group) for sets in (linked, alike) for group in sets.to_sets()}
-    return [group for axis, _, group in sorted(rank(sorted(group)) for group in groups) if axis < _AXES]
-
-
-def _resized(inputs: Inputs, axes: Group, size: int) -> Inputs:
-    resized = list(inputs)
-    for index, axis in axes:
-        tensor = resized[index]
-        resized[index] = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
-    return resized

@@ -50,6 +50,9 @@ class ScriptSource:
     def notes(self) -> list[str]:
         return []
 
+    def other_sizes(self) -> list[tuple[Batch, Any]]:
+        return []  # the file is this very module
+
     def flattening(self) -> list[str]:
         return []
 
