@@ -1,12 +1,13 @@
 """Times TVM libraries in float16 and in FP32 against eager PyTorch, on this machine and interleaved in one run.
 
-python benchmarks/tvm_speed.py [MODEL ...]
+python benchmarks/tvm_speed.py [MODEL ...] [--cpu CPU]
 
 On an ARM server, this gives the real gain from float16.
 """
 
 import os
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,7 +16,7 @@ import torch
 import tvm
 from tvm_models import MODELS, conversions, parse_arguments, weight_bytes
 
-from castplan.exporters.tvm.cpus import HOST, cpu_named
+from castplan.exporters.tvm.cpus import HOST, SERVERS, cpu_named
 
 ROUNDS, CALLS = 10, 5
 
@@ -41,11 +42,11 @@ def median_seconds(options):
 
 
 @torch.no_grad()
-def run(name, folder):
+def run(name, cpu, folder):
     model, samples, _ = MODELS[name]()
     options, sizes = {"PyTorch FP32": lambda: model(**samples[0]).logits}, {"PyTorch FP32": weight_bytes(model)}
     for label, result in conversions(model, samples).items():
-        path = result.save(Path(folder, f"{name}-{label}.so"), format="tvm").path
+        path = result.save(Path(folder, f"{name}-{label}.so"), format="tvm", cpu=cpu).path
         options[f"TVM {label}"] = loaded(path, list(samples[0].values()))
         sizes[f"TVM {label}"] = path.stat().st_size
 
@@ -62,14 +63,16 @@ def run(name, folder):
 
 
 def main():
-    arguments = parse_arguments(__doc__)
+    arguments = parse_arguments(__doc__, cpu={"choices": [HOST, *SERVERS], "default": HOST})
+    if cpu_named(arguments.cpu).emulated_as:
+        sys.exit(f"This machine cannot run {arguments.cpu} code, and time under qemu says nothing about speed.")
     # TVM would use half of the cores on x86, and would pin the thread that torch runs on too.
     os.environ.update(TVM_NUM_THREADS=str(torch.get_num_threads()), TVM_BIND_THREADS="0")
     cpu = cpu_named(HOST).target.attrs["mcpu"]
     print(f"{cpu}, {torch.get_num_threads()} threads; torch {torch.__version__}, TVM {tvm.__version__}")
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.models:
-            run(name, folder)
+            run(name, arguments.cpu, folder)
 
 
 if __name__ == "__main__":
