@@ -88,3 +88,16 @@ def test_no_cast_pair_or_repeated_cast_survives():
     module = castplan.convert(model, batch).module
     assert watch(module, *batch).count("_to_copy") == 3  # each input and the output
     assert error_of(module, model, *batch) < 2e-3
+
+
+@pytest.mark.parametrize("is_gelu", [True, False])
+def test_a_spelled_out_gelu_becomes_one_op(is_gelu):
+    def forward(m, x):
+        h = m.first(x)
+        cubic = h + 0.044715 * torch.pow(h if is_gelu else x, 3.0)
+        return m.last(0.5 * h * (1.0 + torch.tanh((2 / torch.pi) ** 0.5 * cubic)))
+
+    model = Wrapped(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8))
+    module, x = castplan.convert(model, noise(4, 8)).module, torch.randn(4, 8)
+    assert watch(module, x).dtypes("gelu") == ({torch.float16} if is_gelu else set())
+    assert error_of(module, model, x) < 2e-3

@@ -106,9 +106,12 @@ def test_samples_that_all_have_one_row_leave_the_batch_free(suffix, tmp_path):
 
 def branching_on_size():
     def forward(m, x):
+        x = x + m.positions[:, : x.shape[1]]
         return m.block(x) * (2 if x.shape[1] > 10 else 1) + (1 if x.shape[0] % 5 == 4 else 0)
 
-    return Wrapped(forward, block=nn.TransformerEncoderLayer(8, 2, 8, batch_first=True))
+    return Wrapped(
+        forward, block=nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), positions=torch.randn(1, 32, 8)
+    )
 
 
 @pytest.mark.parametrize(("suffix", "format"), [(".pt", None), (".onnx", None), (".pt2", "aoti")])

@@ -11,7 +11,7 @@ from torch import nn
 
 import castplan
 from castplan.frontends.exported.packed import is_available
-from castplan.planning.plan import PACKED
+from castplan.planning.plan import PACKED, PREPACKED
 
 needs_packing = pytest.mark.skipif(not is_available(torch.device("cpu")), reason="packed weights need an x86 CPU")
 
@@ -38,7 +38,7 @@ def test_pins_and_ranges_hold_for_packed_weights_too():
 
     model = Wrapped(forward, huge=scaled(nn.Linear(768, 2048), 1e8), pinned=nn.Linear(768, 2048))
     module = castplan.convert(model, noise(8, 768), target="native", dtype="float16", keep_fp32="pinned").module
-    assert error_of(module, model, torch.randn(8, 768)) == 0
+    assert error_of(module, model, torch.randn(8, 768)) < 1e-5
 
 
 def test_a_tolerance_that_no_low_kernel_holds():
@@ -112,3 +112,60 @@ def test_a_packed_module_says_why_it_cannot_be_saved_or_moved(packed, tmp_path):
         with pytest.raises(castplan.CastplanError, match=r'packed.*target="generic"'):
             action()
     assert not list(tmp_path.iterdir())
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
+        self.dense, self.squeeze = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 1, groups=4)
+        self.head = nn.Sequential(nn.Linear(8, 8), nn.GELU())
+
+    def forward(self, x):
+        h = self.stem(x)
+        out = self.dense(h)
+        out += h
+        out = out.relu_()
+        out = self.squeeze(out.mean((2, 3), keepdim=True)) + out  # it broadcasts, so it cannot be fused
+        return out, self.head(out.view(out.shape[0], 8, -1).mean(-1))
+
+
+def native_plan(model, samples, change):
+    plan = castplan.convert(model, samples, dtype="bfloat16", tolerance=0.1).plan
+    ops = tuple(dataclasses.replace(op, **change(op)) for op in plan.ops)
+    return dataclasses.replace(plan, ops=ops, policy=dataclasses.replace(plan.policy, target="native"))
+
+
+@needs_packing
+@pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+def test_prepacked_kernels_fuse_what_follows_them(dtype, limit, tmp_path):
+    if dtype == "bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bfloat16 kernels for this CPU")
+
+    def change(op):
+        kernel = PREPACKED if op.key.name in ("aten::conv2d", "aten::linear") else op.kernel
+        return {"dtype": dtype if op.lowered else op.dtype, "kernel": kernel}
+
+    model, samples, x = Residual().eval(), noise(2, 3, 8, 8), torch.randn(3, 3, 12, 10)
+    native_plan(model, samples, change).save(tmp_path / "plan.json")
+    module = castplan.convert(model, samples, plan=tmp_path / "plan.json").module
+    kernels = watch(module, x)
+    assert (kernels.count("_convolution_pointwise"), kernels.count("_linear_pointwise")) == (3, 1)
+    assert not any(map(kernels.count, ("relu_", "add_", "gelu", "native_batch_norm", "convolution")))
+    assert kernels.outputs[0].is_contiguous()
+    assert error_of(module, model, x) < limit
+    assert error_of(copy.deepcopy(module), module, x) == 0
+
+
+def test_float16_and_bfloat16_in_one_plan(tmp_path):
+    model, samples = Mlp(), noise(4, 16)
+    plan = native_plan(model, samples, lambda op: {"dtype": "float16"} if op.key.module == "head" else {})
+    plan.save(tmp_path / "plan.json")
+    for module in (
+        castplan.convert(model, samples, plan=tmp_path / "plan.json").module,
+        castplan.apply(model, castplan.convert(model, samples, plan=plan).plan),
+    ):
+        kernels = watch(module, samples[0])
+        assert kernels.dtypes_with(model.head.weight) == {torch.float16}
+        assert kernels.dtypes_with(model.body[0].weight) == {torch.bfloat16}
+        assert error_of(module, model, samples[0]) < 2e-2

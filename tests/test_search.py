@@ -92,3 +92,20 @@ def test_if_nothing_is_lowered_the_report_says_that_first():
     result = castplan.convert(Wrapped(lambda m, x: x.softmax(-1)), noise(4, 8))
     assert str(result.report).startswith("Nothing could be lowered")
     assert result.report.error == 0
+
+
+def test_trials_reuse_their_common_prefix_and_find_the_same_plan(monkeypatch):
+    blocks = (layer for _ in range(12) for layer in (torch.nn.Linear(16, 16), torch.nn.LeakyReLU(0.9, inplace=True)))
+    samples = noise(4, 16)
+    program = torch.export.export(torch.nn.Sequential(*blocks, Cancelling()), (samples[0],))
+
+    def search():
+        kernels = watch(lambda: castplan.convert(program, samples).plan)
+        return kernels.outputs.to_json(), kernels.count("addmm")
+
+    plan, work = search()
+    monkeypatch.setattr("castplan.frontends.exported.prefixes.Snapshots.get", lambda *_: None)
+    plan_from_scratch, work_from_scratch = search()
+    assert plan == plan_from_scratch
+    assert "measured" in plan
+    assert work < 0.8 * work_from_scratch

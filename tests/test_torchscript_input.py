@@ -109,6 +109,14 @@ def test_an_eager_model_that_only_scripts_goes_that_way_and_says_so():
     assert error_of(result.module, model, *dynamic_batch(1, 5)) < 1e-2
 
 
+def test_a_pin_on_the_model_holds_through_scripting():
+    model = Dynamic().eval()
+    castplan.keep_fp32(model, "step")
+    kernels = watch(castplan.convert(model, dynamic_batch(-1, 2)).module, *dynamic_batch(-1, 1))
+    assert kernels.dtypes_with(model.step.weight) == {torch.float32}
+    assert kernels.dtypes_with(model.calm.weight) == {torch.float16}
+
+
 @pytest.mark.parametrize("selector", ["body.2", "body.[2]", nn.LayerNorm, "aten::layer_norm"])
 def test_selectors(selector):
     model = Mlp()

@@ -162,7 +162,8 @@ def _result(captured: Captured, judge: Judge, tuned: Tuned, metric: Metric) -> C
 
     converted = program.converted(plan, captured.example, first[1])
     # Nothing is surer to be as fast as the FP32 model than that model, with any fused paths it has.
-    original = program.original() if plan.policy.target == "native" and not plan.lowers_anything else None
+    is_unchanged = plan.policy.target == "native" and not (plan.lowers_anything or plan.is_device_specific)
+    original = program.original() if is_unchanged else None
     module = converted.module if original is None else original
     report = report_of(program, observed.profile, tuned)
     return Conversion(module, plan, report, converted, Expected(cases, first, metric))

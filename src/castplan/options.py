@@ -43,8 +43,8 @@ def policy_from(
         dtype=str(dtype).removeprefix("torch."),
         tolerance=float(tolerance) if isinstance(tolerance, Real) and not isinstance(tolerance, bool) else tolerance,
         metric=metric if isinstance(metric, str) else CUSTOM_METRIC,
-        keep_fp32=_as_text("keep_fp32", keep_fp32, model),
-        force_low=_as_text("force_low", force_low, model),
+        keep_fp32=as_text("keep_fp32", keep_fp32, model),
+        force_low=as_text("force_low", force_low, model),
         target=target,
         io=io,
     )
@@ -73,7 +73,7 @@ def saved_plan(plan: Plan | PathLike, asked: Policy, tolerance: float | None) ->
     return replace(plan, policy=policy)
 
 
-def _as_text(option: str, selectors: Selectors, model: object) -> tuple[str, ...]:
+def as_text(option: str, selectors: Selectors, model: object) -> tuple[str, ...]:
     is_single = isinstance(selectors, str | type | nn.Module) or not isinstance(selectors, Iterable)
     each: Iterable[object] = [selectors] if is_single else selectors  # type: ignore[assignment]
     texts = [text for selector in each for text in _spellings(option, selector, model)]

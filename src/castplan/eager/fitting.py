@@ -1,8 +1,6 @@
 """Checks that a plan and a Python model belong together."""
 
-import hashlib
 import os
-from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -10,6 +8,7 @@ from torch import nn
 from castplan.eager.calls import plain_path
 from castplan.errors import CastplanError
 from castplan.files import PathLike
+from castplan.frontends.python_model import shapes_digest
 from castplan.planning.plan import Plan
 
 
@@ -28,7 +27,7 @@ def fitted(plan: Plan | PathLike, model: nn.Module, caller: str) -> Plan:
     again = "Pass the model that was converted, or make a plan for this one with castplan.convert."
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise CastplanError("The model has lazy weights, whose shapes are unknown. Run it once first.")
-    if plan.fingerprints.model != _shapes_digest(parameters_of(model)):
+    if plan.fingerprints.model != shapes_digest(parameters_of(model)):
         raise CastplanError(f"The plan was made for another model: its weights' names or shapes differ. {again}")
     return plan
 
@@ -36,8 +35,3 @@ def fitted(plan: Plan | PathLike, model: nn.Module, caller: str) -> Plan:
 def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
     """By every name."""
     return {plain_path(name): weight for name, weight in model.named_parameters(remove_duplicate=False)}
-
-
-def _shapes_digest(parameters: Mapping[str, torch.Tensor]) -> str:
-    shapes = [(name, tuple(weight.shape)) for name, weight in parameters.items()]
-    return hashlib.sha256(repr(sorted(shapes)).encode()).hexdigest()[:16]

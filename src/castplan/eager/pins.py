@@ -17,7 +17,7 @@ from castplan.eager.calls import ATTENTION_LAYER, op_name
 from castplan.eager.overrides import Override
 from castplan.errors import CastplanError, did_you_mean
 from castplan.frontends.python_model import class_names
-from castplan.options import Selectors, policy_from
+from castplan.options import Selectors, as_text
 from castplan.planning.graph import Graph
 from castplan.planning.selectors import module_paths, names_op
 
@@ -55,7 +55,7 @@ def keep_fp32(model: nn.Module, *selectors: Selectors) -> Pins:
     """
     if not isinstance(model, nn.Module) or not selectors:
         raise CastplanError('keep_fp32 takes a model and what to pin in it, as in keep_fp32(model, "head").')
-    texts = [text for each in selectors for text in _as_text(each, model)]
+    texts = [text for each in selectors for text in as_text("keep_fp32", each, model)]
     ops = {name: text for text in texts if "::" in text for name in _operators_named(text)}
     outline = Graph((), (), (), class_names(model))
     paths = sorted({path for text in texts if "::" not in text for path in module_paths(outline, "keep_fp32", text)})
@@ -96,10 +96,6 @@ def pins_lifted(model: nn.Module) -> Iterator[list[str]]:
     finally:
         for module, name, override in lifted:
             vars(module)[name] = override
-
-
-def _as_text(selectors: Selectors, model: nn.Module) -> tuple[str, ...]:
-    return policy_from(model, "auto", None, "auto", selectors, (), "generic", "keep").keep_fp32
 
 
 def _operators_named(selector: str) -> list[str]:

@@ -45,7 +45,7 @@ def capture(model: object, samples: object, dynamic_shapes: Any, methods: Mappin
         return exported.capture(model, batches, None)
     except CaptureError as refusal:
         try:
-            captured = torchscript.capture(torchscript.script(model), {"forward": batches}, model)
+            captured = torchscript.capture_by_scripting(model, batches)
         except CaptureError as error:
             raise CaptureError(f"{refusal}\ntorch.jit.script cannot take it either ({error}).") from refusal.__cause__
         captured.program.notes.insert(

@@ -89,16 +89,23 @@ class Program(Protocol):
     def packable(self) -> Collection[int]:
         """The ops that could use packed float16 weights here."""
 
+    @property
+    def prepackable(self) -> Collection[int]:
+        """The ops whose weights could be laid out in advance, in whichever dtype they run."""
+
     def run_fp32(self, inputs: Inputs, probe: Probe | None = None) -> Any: ...
 
-    def runner(self, plan: Plan, emulate: bool, probe: Probe | None = None) -> Run:
+    def runner(self, plan: Plan, emulate: bool, probe: Probe | None = None, is_trial: bool = False) -> Run:
         """With `emulate`, low matmuls, convolutions and attention use FP32 kernels and round the result.
 
-        `probe` is shown the results of ops only.
+        `probe` is shown the results of ops only. A trial may reuse work that an earlier one did on the same inputs.
         """
 
     def packed_kernel(self, op: int, call: Call) -> Callable[[], Any]:
         """The same call, with packed weights."""
+
+    def prepacked_kernel(self, call: Call, dtype: torch.dtype) -> Callable[[], Any]:
+        """The same call in this dtype, with prepacked weights. Raises RuntimeError if there is no such kernel."""
 
     def rewrite(self, plan: Plan) -> torch.nn.Module: ...
 

@@ -18,6 +18,8 @@ from torch import nn
 from castplan.contracts import references, regions
 from castplan.errors import CastplanError, did_you_mean, summary
 from castplan.frontends.interface import by_name, positional_names
+from castplan.planning.graph import Graph
+from castplan.planning.plan import Fingerprints
 from castplan.samples import Batch
 from castplan.torch_state import seeded
 
@@ -41,6 +43,16 @@ def class_names(model: nn.Module) -> dict[str, tuple[str, ...]]:
 
 def qualified_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def fingerprints_of(parameters: Mapping[str, torch.Tensor], graph: Graph) -> Fingerprints:
+    """`parameters` holds a tied one under each of its names."""
+    return Fingerprints(shapes_digest(parameters), graph.fingerprint, parameters_digest(parameters))
+
+
+def shapes_digest(parameters: Mapping[str, torch.Tensor]) -> str:
+    shapes = [(name, tuple(weight.shape)) for name, weight in parameters.items()]
+    return hashlib.sha256(repr(sorted(shapes)).encode()).hexdigest()[:16]
 
 
 def parameters_digest(parameters: Mapping[str, torch.Tensor]) -> str:

@@ -12,6 +12,7 @@ from castplan.planning.policy import Policy
 
 DEFAULT = "default"  # the ATen kernel for the op's dtype
 PACKED = "packed-float16"  # FP32 activations and sums over float16 weights packed for the CPU
+PREPACKED = "prepacked"  # oneDNN's kernel for the op's dtype, over weights laid out in advance
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from castplan.errors import CastplanError, did_you_mean
 from castplan.planning.formats import FP32, LOW_FORMATS
 from castplan.planning.graph import OpKey
-from castplan.planning.plan import DEFAULT, PACKED, Decision, Fingerprints, Plan
+from castplan.planning.plan import DEFAULT, PACKED, PREPACKED, Decision, Fingerprints, Plan
 from castplan.planning.policy import Policy
 
 FORMAT = "castplan-plan"
@@ -76,7 +76,7 @@ def decode(content: bytes) -> Plan:
     _check(data["fingerprints"], '"fingerprints"', _FINGERPRINTS)
     ops = tuple(_decode_op(op, f"op {number}", policy) for number, op in enumerate(data["ops"], 1))
     for name, dtype in data["weights"].items():
-        _check_one_of(dtype, f"the dtype of weight {name}", (FP32, policy.dtype))
+        _check_one_of(dtype, f"the dtype of weight {name}", _dtypes(policy))
     return Plan(policy, Fingerprints(**data["fingerprints"]), ops, data["weights"])
 
 
@@ -93,13 +93,17 @@ def _decode_op(data: Any, where: str, policy: Policy) -> Decision:
     data = _OP_DEFAULTS | {"scales": [1, 1]} | data if isinstance(data, dict) else data
     _check(data, where, _OP | dict.fromkeys(_OP_DEFAULTS, str) | {"scales": list})
     key = OpKey(data["module"], data["op"], data["ordinal"])
-    _check_one_of(data["dtype"], f"the dtype of {key}", (FP32, policy.dtype))
-    may_pack = policy.target == "native" and data["dtype"] == FP32
-    _check_one_of(data["kernel"], f"the kernel of {key}", (DEFAULT, PACKED) if may_pack else (DEFAULT,))
+    _check_one_of(data["dtype"], f"the dtype of {key}", _dtypes(policy))
+    native = (PREPACKED, PACKED) if data["dtype"] == FP32 else (PREPACKED,)
+    _check_one_of(data["kernel"], f"the kernel of {key}", (DEFAULT, *(native if policy.target == "native" else ())))
     if len(data["scales"]) != 2 or not all(map(_is_power_of_two, data["scales"])):
         raise CastplanError(f"the scales of {key} must be two powers of two, such as [1, 0.125]. {_RESTORE}")
     first, second = map(float, (1, 1) if data["dtype"] == FP32 else data["scales"])  # FP32 needs none
     return Decision(key, data["dtype"], scales=(first, second), **{name: data[name] for name in _OP_DEFAULTS})
+
+
+def _dtypes(policy: Policy) -> tuple[str, ...]:
+    return (FP32, *LOW_FORMATS) if policy.target == "native" else (FP32, policy.dtype)
 
 
 def _is_power_of_two(number: object) -> bool:

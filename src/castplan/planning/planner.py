@@ -61,6 +61,11 @@ class Planner:
             if self.graph.origin(operand.value) is Origin.WEIGHT
         )
 
+    def may_switch_to(self, op: int) -> bool:
+        """True if this op alone can take the policy's dtype, whatever the ops around it have."""
+        is_alone = not self.graph.ops[op].writes and op not in self._scalings and op not in self.forced
+        return is_alone and op not in self._holds
+
     @cached_property
     def selection(self) -> Selection:
         return select(self.graph, self.policy)

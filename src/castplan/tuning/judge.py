@@ -1,17 +1,17 @@
 """Measures a plan's error against FP32."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
 from castplan.metrics import Comparison, Metric, compare
-from castplan.planning.formats import FP32
 from castplan.planning.plan import Plan
 from castplan.tuning.observe import Observed
 
 # Most CPUs have no half arithmetic: low convolutions run some 60 times slower than FP32 ones, and low
-# matmuls up to 15. These limits, in convolution FLOPs, come to about 10 and 60 seconds on two cores.
+# matmuls up to 15. These limits, in convolution FLOPs, come to about 0.2, 10 and 60 seconds on two cores.
+_QUICK_WORK = 4e8
 _REAL_WORK = 3e10
 _REAL_WORK_FOR_ONE_BATCH = 2e11
 _MATMUL_SHARE = 0.15
@@ -40,25 +40,23 @@ class Judge:
 
     def worst(self, plan: Plan, batches: Iterable[int], emulate: bool, stop_above: float = math.inf) -> Comparison:
         seen = []
-        for comparison in self._compare(plan, ((number, emulate) for number in batches)):
+        for comparison in self._compare(plan, ((number, emulate) for number in batches), stop_above < math.inf):
             seen.append(comparison)
             if comparison.error > stop_above:
                 break
         return max(seen, key=lambda comparison: comparison.error)
 
-    def verdict(self, plan: Plan, advance: Callable[[], None], all_real: bool) -> Verdict:
-        numbers = range(len(self._work))
-        real = frozenset(numbers if all_real else self.affordable())
+    def verdict(self, plan: Plan, advance: Callable[[], None], real: Collection[int]) -> Verdict:
         comparisons = []
-        for comparison in self._compare(plan, ((number, number not in real) for number in numbers)):
+        for comparison in self._compare(plan, ((number, number not in real) for number in range(len(self._work)))):
             comparisons.append(comparison)
             advance()
-        return Verdict(comparisons, real)
+        return Verdict(comparisons, frozenset(real))
 
-    def _compare(self, plan: Plan, runs: Iterable[tuple[int, bool]]) -> Iterator[Comparison]:
+    def _compare(self, plan: Plan, runs: Iterable[tuple[int, bool]], is_trial: bool = False) -> Iterator[Comparison]:
         """For each (batch, emulate). Different pins often give the same plan, which is run only once."""
-        known = self._known.setdefault(tuple(op.kernel if op.dtype == FP32 else op.dtype for op in plan.ops), {})
-        runner = cache(partial(self.observed.program.runner, plan))
+        known = self._known.setdefault(hash(tuple((op.dtype, op.kernel) for op in plan.ops)), {})
+        runner = cache(partial(self.observed.program.runner, plan, is_trial=is_trial))
         for number, emulate in runs:
             if (number, emulate) not in known:
                 outputs = runner(emulate)(self.observed.batches[number])
@@ -69,13 +67,14 @@ class Judge:
     def can_search_on_real_kernels(self) -> bool:
         return max(self._work) * 100 <= _REAL_WORK
 
-    def affordable(self) -> list[int]:
-        """The batches that can run on real kernels in reasonable time, cheapest first."""
+    def affordable(self, quickly: bool = False) -> list[int]:
+        """The batches that can run on real kernels in reasonable time, or in next to none, cheapest first."""
         chosen: list[int] = []
         spent = 0.0
         for number in sorted(range(len(self._work)), key=self._work.__getitem__):
             spent += self._work[number]
-            if self.slow_kernels and spent > (_REAL_WORK if chosen else _REAL_WORK_FOR_ONE_BATCH):
+            most = _QUICK_WORK if quickly else _REAL_WORK if chosen else _REAL_WORK_FOR_ONE_BATCH
+            if self.slow_kernels and spent > most:
                 break
             chosen.append(number)
         return chosen

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,14 +12,15 @@ import torch
 from castplan._compat import pytree
 from castplan.frontends.program import Call, Program
 from castplan.planning.formats import FP32
-from castplan.planning.plan import PACKED
-from castplan.planning.rules import Kind, rule_for
+from castplan.planning.plan import PACKED, PREPACKED
+from castplan.planning.rules import CONVOLUTION, Kind, rule_for
 from castplan.tuning.observe import RangeProbe
 from castplan.tuning.timing import interleaved, medians, seconds_for
 
 _SECONDS_PER_OP = 0.03
 _HOPELESS = 5  # times slower than FP32
 _STRIKES = 3  # hopeless ops of one name before a dtype is no longer tried for it
+_LAYOUT_BONUS = 2
 _LARGE_CAST = 1 << 18
 
 
@@ -31,7 +33,8 @@ class KernelTimer(RangeProbe):
         super().__init__(program.graph)
         self.seconds: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._program, self._dtypes, self._packable, self._advance = program, dtypes, packable, advance
-        self._timed: dict[Hashable, dict[str, float]] = {}
+        self._timed: dict[Hashable, dict[Hashable, float]] = {}
+        self.prepacked: dict[str, set[int]] = defaultdict(set)  # by dtype, the ops that are best prepacked
         self._strikes: Counter[tuple[str, str]] = Counter()
 
     def on_op(self, op: int, call: Call) -> None:
@@ -39,21 +42,27 @@ class KernelTimer(RangeProbe):
         if rule_for(self._program.graph.ops[op]).kind is not Kind.HEAVY:
             return
         arguments = tuple(getattr(leaf, "shape", leaf) for leaf in pytree.tree_leaves((call.args, call.kwargs)))
-        signature = call.function, op in self._packable, arguments
+        signature = call.function, op in self._packable, op in self._program.prepackable, arguments
         if signature not in self._timed:
             self._timed[signature] = self._time(op, call)
             self._advance()
-        for kernel, seconds in self._timed[signature].items():
-            self.seconds[op][kernel] += seconds
+        times = self._timed[signature]
+        for kernel in (FP32, *self._dtypes, *([PACKED] if PACKED in times else [])):
+            # Convolutions go together or not at all, since each change of layout costs a copy.
+            bonus = _LAYOUT_BONUS if rule_for(self._program.graph.ops[op]) is CONVOLUTION else 1
+            is_prepacked = times.get((kernel, PREPACKED), math.inf) < bonus * times[kernel]
+            self.seconds[op][kernel] += times[(kernel, PREPACKED) if is_prepacked else kernel]
+            if is_prepacked:
+                self.prepacked[kernel].add(op)
 
-    def _time(self, op: int, call: Call) -> dict[str, float]:
+    def _time(self, op: int, call: Call) -> dict[Hashable, float]:
         device, name = self._program.device, self._program.graph.ops[op].key.name
-        kernels = {FP32: _in_dtype(call, FP32)}
+        kernels: dict[Hashable, Callable[[], Any]] = {FP32: _in_dtype(call, FP32)}
         if op in self._packable:
             kernels[PACKED] = self._program.packed_kernel(op, call)
 
         baseline = seconds_for(kernels[FP32], device)
-        hopeless = dict.fromkeys(self._dtypes, math.inf)
+        hopeless: dict[Hashable, float] = dict.fromkeys(self._dtypes, math.inf)
         for dtype in self._dtypes:
             if self._strikes[name, dtype] >= _STRIKES:
                 continue
@@ -67,6 +76,10 @@ class KernelTimer(RangeProbe):
             else:
                 self._strikes[name, dtype] = 0
                 kernels[dtype] = kernel
+        for dtype in [each for each in (FP32, *self._dtypes) if each in kernels and op in self._program.prepackable]:
+            with suppress(RuntimeError):
+                (kernel := self._program.prepacked_kernel(call, getattr(torch, dtype)))()
+                kernels[dtype, PREPACKED] = kernel
         return hopeless | medians(interleaved(kernels, device, _SECONDS_PER_OP, fewest_rounds=3))
 
 

@@ -1,6 +1,5 @@
 """The `native` target: the fastest plan on this device that holds the tolerance."""
 
-import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,16 +10,17 @@ from castplan.frontends.program import Inputs, Program
 from castplan.planning.costs import Costs, time_costs
 from castplan.planning.formats import FLOAT16, FP32, LOW_FORMATS
 from castplan.planning.graph import Profile
-from castplan.planning.plan import PACKED, Plan
-from castplan.planning.planner import Planner
+from castplan.planning.plan import DEFAULT, PACKED, PREPACKED, Decision, Plan
+from castplan.planning.planner import Planner, assemble
 from castplan.planning.policy import Policy
+from castplan.planning.ranges import Reason
 from castplan.planning.rules import Kind, rule_for
 from castplan.progress import Progress
 from castplan.torch_state import seeded
 from castplan.tuning.judge import Judge
 from castplan.tuning.kernels import KernelTimer, cast_seconds
 from castplan.tuning.timing import interleaved, medians
-from castplan.tuning.tune import Tuned, tune
+from castplan.tuning.tune import Build, Tuned, tune
 
 _GAIN = 1.03  # a less precise plan must be this much faster than the one in hand
 _GAIN_IF_PINNED = 1.10  # and one that needed a search, which leaves it nearer the tolerance
@@ -41,7 +41,7 @@ def tune_native(policy: Policy, judge: Judge, progress: Progress) -> Tuned:
             speedups = _speedups(observed.program, {name: each.plan for name, each in candidates.items()}, typical)
         for name, speedup in speedups.items():
             is_pinned = any(decision.rule == "measured" for decision in candidates[name].plan.ops)
-            gain = _GAIN_IF_PINNED if is_pinned and chosen != _BASELINE else _GAIN
+            gain = _GAIN_IF_PINNED if is_pinned and candidates[chosen].plan.lowers_anything else _GAIN
             chosen = name if speedup > gain * speedups.get(chosen, 1.0) else chosen
         if chosen == _BASELINE:
             notes.append("Some low kernels are faster than FP32 on their own, but the whole model is not.")
@@ -50,7 +50,7 @@ def tune_native(policy: Policy, judge: Judge, progress: Progress) -> Tuned:
 
 
 class _Candidates:
-    """Tuned plans from the most precise to the least: FP32, packed weights, then each low dtype's kernels."""
+    """Tuned plans from the most precise to the least: FP32, packed weights, then low kernels."""
 
     def __init__(self, policy: Policy, judge: Judge, progress: Progress, typical: Inputs) -> None:
         self._policy, self._judge, self._progress = policy, judge, progress
@@ -62,38 +62,78 @@ class _Candidates:
         with progress.stage("Timing kernels") as advance:
             timer = KernelTimer(program, self._dtypes, packable, advance)
             program.run_fp32(typical, timer)
-        self._seconds = timer.seconds
+        self._seconds, self._prepacked = timer.seconds, timer.prepacked
         self._typical: Profile = timer.profile()
 
     def all(self) -> tuple[dict[str, Tuned], list[str]]:
-        found: dict[str, Tuned] = {}
+        baseline = self._planner(self._dtypes[0], self._no_gain())
+        found = {_BASELINE: tune(baseline, self._judge, self._progress)}
         notes = []
-        forces = bool(self._policy.force_low)
-        found[_BASELINE] = tune(self._planner(self._dtypes[0], self._no_gain()), self._judge, self._progress)
 
         packed = {op for op, times in self._seconds.items() if times.get(PACKED, math.inf) * _GAIN < times[FP32]}
-        if packed:
-            planner = self._planner(FLOAT16.name, self._costs(None, packed))
-            tuned = tune(planner, self._judge, self._progress, lambda pins: planner.plan(pins, packed - pins.keys()))
-            packed = {op for op, decision in enumerate(tuned.plan.ops) if decision.kernel == PACKED}
-            if packed:
-                found["packed float16 weights"] = tuned
+        planner = self._planner(FLOAT16.name, self._costs(None, packed)) if packed else baseline
+        if packed or self._prepacked[FP32]:
+            tuned = self._tuned(planner, lambda pins: planner.plan(pins, packed - pins.keys()))
+            packed = {op for op, each in enumerate(tuned.plan.ops if tuned else ()) if each.kernel == PACKED}
+            if tuned and tuned.plan.is_device_specific:
+                found["packed float16 weights" if packed else "prepacked FP32 weights"] = tuned
 
         for dtype in self._dtypes:
             planner = self._planner(dtype, self._costs(dtype, packed))
             build = partial(planner.plan, packed=packed)
             if not self._has_low_kernels(build({})):
                 continue
-            # force_low holds the tolerance in the first dtype, or the baseline would have failed.
-            with contextlib.suppress(ToleranceError):
-                tuned = tune(planner, self._judge, self._progress, build, _SEARCH_SECONDS)
-                if self._has_low_kernels(tuned.plan):
-                    found[f"{dtype} kernels"] = tuned
-                    continue
-            notes.append(f"{dtype} kernels are faster here, but none of them holds the tolerance.")
-        if len(found) == 1 and not notes and not forces:
+            tuned = self._tuned(planner, build)
+            if tuned is None or not self._has_low_kernels(tuned.plan):
+                notes.append(f"{dtype} kernels are faster here, but none of them holds the tolerance.")
+                continue
+            found[f"{dtype} kernels"] = tuned
+            if dtype != FLOAT16.name and (mixed := self._with_float16(tuned.plan, planner, packed)):
+                found[f"{dtype} and float16 kernels"] = mixed
+        if not any(each.plan.lowers_anything for each in found.values()) and not notes:
             notes.append(self._why_no_gain())
         return found, notes
+
+    def _tuned(self, planner: Planner, build: Build) -> Tuned | None:
+        def with_kernels(pins: Mapping[int, Reason]) -> Plan:
+            plan = build(pins)
+            ops = (
+                replace(each, kernel=PREPACKED) if op in self._prepacked[each.dtype] and _is_plain(each) else each
+                for op, each in enumerate(plan.ops)
+            )
+            return replace(plan, ops=tuple(ops))
+
+        try:
+            return tune(planner, self._judge, self._progress, with_kernels, _SEARCH_SECONDS)
+        except ToleranceError:  # the baseline holds it, so only this candidate is out
+            return None
+
+    def _with_float16(self, plan: Plan, planner: Planner, packed: set[int]) -> Tuned | None:
+        """Gives float16 to single ops: those for which it is faster, and those that were pinned for lack of digits."""
+        if FLOAT16.name not in self._dtypes:
+            return None
+        float16 = self._planner(FLOAT16.name, planner.costs)
+
+        def gains(op: int, decision: Decision) -> bool:
+            values = (
+                *(operand.value for operand in planner.graph.ops[op].operands[:1]),
+                *planner.graph.ops[op].results,
+            )
+            casts = sum(planner.costs.casts[value] for value in values) / 1e9
+            now = self._seconds[op][PACKED if decision.kernel == PACKED else decision.dtype]
+            return (self._seconds[op][FLOAT16.name] + casts) * _GAIN_IF_PINNED < now
+
+        switched = {op for op in self._seconds if float16.may_switch_to(op) and gains(op, plan.ops[op])}
+        measured = {op: Reason(each.rule, each.reason) for op, each in enumerate(plan.ops) if each.rule == "measured"}
+
+        def build(pins: Mapping[int, Reason]) -> Plan:
+            ops = (
+                Decision(each.key, FLOAT16.name, source=each.source) if op in switched - pins.keys() else each
+                for op, each in enumerate(planner.plan({**measured, **pins}, packed).ops)
+            )
+            return assemble(planner.graph, planner.policy, planner.fingerprints, list(ops))
+
+        return self._tuned(planner, build) if switched else None
 
     def _planner(self, dtype: str, costs: Costs | None) -> Planner:
         observed, program = self._judge.observed, self._program
@@ -135,6 +175,11 @@ class _Candidates:
             "No low kernel that the rules allow is faster than FP32 on this device once its casts are counted. "
             f"For the slowest op, {self._program.graph.ops[op].key}, {_compared(times)}."
         )
+
+
+def _is_plain(decision: Decision) -> bool:
+    """What the user or the author pinned keeps the very kernel that it had."""
+    return decision.kernel == DEFAULT and not decision.rescaled and decision.rule not in ("keep_fp32", "author")
 
 
 def _speedups(program: Program, plans: Mapping[str, Plan], inputs: Inputs) -> dict[str, float]:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -17,7 +18,8 @@ from castplan.planning.rules import CONVOLUTION, rule_for
 from castplan.progress import Progress
 from castplan.tuning.flops import heavy_flops
 
-_KEPT_OUTPUT_BYTES = 256 << 20  # beyond this, references are computed again when they are needed
+_KEPT_OUTPUT_BYTES = 32 << 20  # beyond this, references are computed again when they are needed
+_RECENT_OUTPUTS = 5  # enough for the batches of a search
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Observed:
         self.program = program
         self.batches = batches
         self._references: dict[int, Any] = {}
+        self._recomputed = lru_cache(_RECENT_OUTPUTS)(lambda number: program.run_fp32(batches[number]))
         probe = RangeProbe(program.graph)
         convolutions = [i for i, op in enumerate(program.graph.ops) if rule_for(op) is CONVOLUTION]
         totals, kept_bytes = [(0, 0)], 0
@@ -54,7 +57,7 @@ class Observed:
     def reference(self, number: int) -> Any:
         if number in self._references:
             return self._references[number]
-        return self.program.run_fp32(self.batches[number])
+        return self._recomputed(number)
 
     def _checked_run(self, number: int, probe: Probe) -> Any:
         try:

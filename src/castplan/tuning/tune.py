@@ -1,7 +1,7 @@
 """Brings a plan within the tolerance, and checks it on every batch."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from castplan.errors import CastplanError, ToleranceError, figure
@@ -17,6 +17,7 @@ from castplan.tuning.search import fewest_pins
 
 # A search that stopped right at the tolerance would miss it on half of all new data.
 AIM = 0.75
+_CLEAR = 0.75  # of the tolerance; real kernels were seen to exceed emulation by up to 15%
 _SEARCH_BATCHES = 4
 _FEWEST_TRIALS, _MOST_TRIALS = 64, 4000
 
@@ -56,8 +57,18 @@ def tune(planner: Planner, judge: Judge, progress: Progress, build: Build | None
 
 
 def verify(plan: Plan, judge: Judge, progress: Progress, all_real: bool = False) -> Verdict:
-    with progress.stage("Verifying", len(judge.observed.batches)) as advance:
-        return judge.verdict(plan, advance, all_real)
+    """Slow real kernels are worth their time only where emulation leaves doubt."""
+
+    def checked(real: Collection[int]) -> Verdict:
+        with progress.stage("Verifying", len(judge.observed.batches)) as advance:
+            return judge.verdict(plan, advance, real)
+
+    verdict = checked(range(len(judge.observed.batches)) if all_real else judge.affordable(quickly=True))
+    has_discrete = any(output.discrete for each in verdict.comparisons for output in each.outputs)
+    is_close = has_discrete or verdict.error > _CLEAR * plan.policy.limit
+    if is_close and verdict.error <= plan.policy.limit and not verdict.real.issuperset(judge.affordable()):
+        return checked(judge.affordable())
+    return verdict
 
 
 class _Search:

@@ -20,7 +20,7 @@ from castplan.frontends.exported.program import CapturedProgram
 from castplan.frontends.exported.tracing import trace
 from castplan.frontends.exported.weights import check_precision
 from castplan.frontends.program import Captured, Inputs, OpFailure
-from castplan.frontends.python_model import check_arguments, run_eagerly
+from castplan.frontends.python_model import check_arguments, check_references, run_eagerly
 from castplan.metrics import SAME, difference
 from castplan.planning.formats import FP32
 from castplan.planning.plan import Decision
@@ -93,6 +93,7 @@ def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any, had_cac
 
     program, example = _capture_widely(model, min(batches, key=lambda b: _ones(b.tensors())), device, dynamic_shapes)
     inputs = _each(batches, lambda batch: program.interface.flatten(*batch), program.notes)
+    check_references(model, batches, device, [weight.tensor for weight in program.written_weights])
     if had_cache:
         program.notes.insert(0, huggingface.CACHE_NOTE)
         program.interface = replace(program.interface, defaults={**program.interface.defaults, "use_cache": False})

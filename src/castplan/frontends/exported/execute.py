@@ -15,6 +15,7 @@ from castplan.frontends.program import Call, OpFailure, Probe
 from castplan.planning.rules import ATTENTION, CONVOLUTION, FILL, MATMUL, UNKNOWN, plain_name, rule_named_by
 
 _LOW = (torch.float16, torch.bfloat16)
+_PIECE = 1 << 22  # elements
 
 
 class Executor(fx.Interpreter):
@@ -68,6 +69,11 @@ def _emulated(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
     low = [leaf.dtype for leaf in pytree.tree_leaves((args, kwargs)) if getattr(leaf, "dtype", None) in _LOW]
     if not low:
         return function(*args, **kwargs)
+    if function is torch.ops.aten.linear.default and args[1].dim() == 2 and args[1].numel() > _PIECE and not kwargs:
+        # An output layer can be half of a model, and its FP32 copy would double the memory that converting takes.
+        x, *parameters = (each for each in args if each is not None)
+        pieces = zip(*(each.split(max(_PIECE // x.shape[-1], 1)) for each in parameters), strict=True)
+        return torch.cat([function(x.float(), *(each.float() for each in piece)).to(low[0]) for piece in pieces], -1)
     args, kwargs = pytree.tree_map_only(
         torch.Tensor, lambda tensor: tensor.float() if tensor.dtype in _LOW else tensor, (args, kwargs)
     )

@@ -14,7 +14,7 @@ from castplan.frontends.exported.weights import Weight
 KERNEL = torch.ops.quantized.linear_dynamic_fp16.default
 
 # The names of the activation, the matrix and the bias, and whether the matrix is stored (in, out).
-_LAYOUTS = {
+LAYOUTS = {
     "aten::linear": ("input", "weight", "bias", False),
     "aten::addmm": ("mat1", "mat2", "self", True),
     "aten::mm": ("self", "mat2", "", True),
@@ -56,10 +56,10 @@ def find_packable(cleaned: Cleaned, index: Index) -> dict[int, Packable]:
 
     found = {}
     for node in cleaned.graph.nodes:
-        if node not in index.ops or nodes.name_of(node) not in _LAYOUTS or node.kwargs:
+        if node not in index.ops or nodes.name_of(node) not in LAYOUTS or node.kwargs:
             continue
         given = nodes.arguments_of(node)
-        *names, transposed = _LAYOUTS[nodes.name_of(node)]
+        *names, transposed = LAYOUTS[nodes.name_of(node)]
         activation, matrix, bias = (given.get(str(name)) for name in names)
         if not is_operand(matrix, 2) or nodes.example_of(activation).dim() < 2:
             continue
@@ -90,7 +90,11 @@ class PackedWeight(nn.Module):
 
     def __init__(self, matrix: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
+        self.nbytes = self._bytes_for(matrix) + (0 if bias is None else bias.nbytes)
         self._pack(matrix, bias)
+
+    def _bytes_for(self, matrix: torch.Tensor) -> int:
+        return 2 * matrix.numel()
 
     def _pack(self, matrix: torch.Tensor, bias: torch.Tensor | None) -> None:
         bias = None if bias is None else bias.clone()

@@ -88,7 +88,7 @@ class Source:
         twin = self.module._twin(self.plain_interface(), self.initial_state)
         batch = self.batch(self.example) if fixed_to is None else fixed_to
         batch = batch.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
-        shapes = free_sizes(twin, batch) if fixed_to is None else None
+        shapes = free_sizes(twin, batch, self.interface.sizes.upper_bounds()) if fixed_to is None else None
         for size_one_is_free in (True, False):
             try:
                 with tracing(size_one_is_free):

@@ -39,9 +39,12 @@ def is_pure(node: fx.Node) -> bool:
     name = nodes.name_of(node)
     if not name.startswith("aten::") or "empty" in name:
         return False
+    return bool(schema_of(node).returns) and not schema_of(node).is_mutable and not is_random(node)
+
+
+def is_random(node: fx.Node) -> bool:
     target: Any = node.target
-    is_random = torch.Tag.nondeterministic_seeded in target.tags and "attention" not in name  # dropout is off
-    return bool(schema_of(node).returns) and not schema_of(node).is_mutable and not is_random
+    return torch.Tag.nondeterministic_seeded in target.tags and "attention" not in target.name()  # dropout is off
 
 
 def _is_cast(node: fx.Node) -> bool:

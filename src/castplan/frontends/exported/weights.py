@@ -1,8 +1,7 @@
 """The model's parameters, buffers and constants, and their low copies."""
 
-import hashlib
 import itertools
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -84,19 +83,6 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
     have_memory = all(tensor.layout == torch.strided and tensor.numel() for tensor in (first, second))
     return have_memory and first.data_ptr() < end(second) and second.data_ptr() < end(first)
-
-
-def shapes_digest(weights: Mapping[str, Weight]) -> str:
-    shapes = [(name, tuple(w.tensor.shape)) for name, w in weights.items() if w.kind is Kind.PARAMETER]
-    return hashlib.sha256(repr(sorted(shapes)).encode()).hexdigest()[:16]
-
-
-def values_digest(weights: Iterable[Weight]) -> str:
-    digest = hashlib.sha256()
-    for weight in sorted(weights, key=lambda weight: weight.names):
-        dense = weight.tensor.detach().to_dense().cpu().contiguous()
-        digest.update(dense.flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]
 
 
 def memory_of(tensor: torch.Tensor) -> Hashable:

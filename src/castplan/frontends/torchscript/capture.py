@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from castplan._compat import pytree
+from castplan.eager.pins import pins_lifted
 from castplan.errors import CaptureError, CastplanError, did_you_mean, figure, summary
 from castplan.frontends.exported.weights import check_precision
 from castplan.frontends.interface import by_name
@@ -42,15 +43,21 @@ def load(path: Path) -> torch.jit.ScriptModule:
         ) from error
 
 
-def script(model: nn.Module) -> torch.jit.ScriptModule:
+def capture_by_scripting(model: nn.Module, samples: object) -> Captured:
     try:
-        with _compat.undeprecated(), preserved(model):
-            return torch.jit.script(model)
+        with _compat.undeprecated(), pins_lifted(model) as pins, preserved(model):
+            module = torch.jit.script(model)
     except Exception as error:
         raise CaptureError(summary(error)) from error
+    return capture(module, {"forward": samples}, model, pins)
 
 
-def capture(module: torch.jit.ScriptModule, samples: Mapping[str, object], model: nn.Module | None = None) -> Captured:
+def capture(
+    module: torch.jit.ScriptModule,
+    samples: Mapping[str, object],
+    model: nn.Module | None = None,
+    pins: Sequence[str] = (),
+) -> Captured:
     """`samples` are by method. `model` is the Python model that `module` was scripted from, if it is at hand."""
     check_precision(module.parameters())
     frozen = Frozen(module)
@@ -67,7 +74,7 @@ def capture(module: torch.jit.ScriptModule, samples: Mapping[str, object], model
 
     seen = survey(frozen, batches, device, lambda run: _each(batches, run))
     classes = class_names(model) if model is not None else _class_names(module)
-    program = ScriptProgram(module, frozen, list(samples), seen, classes, device)
+    program = ScriptProgram(module, frozen, list(samples), seen, classes, pins, device)
     for inputs in {inputs[0]: inputs for inputs in reversed(batches)}.values():
         _check_same(program, _run_original(module, model, frozen, inputs, device), inputs)
     if others := [name for name in frozen.methods if name not in samples and not name.startswith("_")]:

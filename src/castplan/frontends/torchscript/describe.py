@@ -20,6 +20,7 @@ from castplan.frontends.torchscript.frozen import Frozen
 from castplan.frontends.torchscript.running import Seen
 from castplan.planning.graph import Graph, Op, Operand, OpKey, Origin, Trait, Value
 from castplan.planning.rules import FILL, plain_name, rule_named_by
+from castplan.planning.selectors import names_op
 
 # These read no elements. The rewrite answers the one that asks for a dtype.
 QUERIES = (
@@ -54,13 +55,18 @@ class Index:
 
 
 def describe(
-    frozen: Frozen, methods: Sequence[str], seen: Seen, classes: Mapping[str, tuple[str, ...]]
+    frozen: Frozen, methods: Sequence[str], seen: Seen, classes: Mapping[str, tuple[str, ...]], pins: Sequence[str]
 ) -> tuple[Graph, Index]:
+    """`pins` are the module paths and op names that `keep_fp32` pinned on the Python model."""
     builder = _Builder(frozen, seen)
     for method in methods:
         builder.add_method(frozen.graphs[method])
     outputs = tuple(read.operand.value for read in builder.index.outputs)
-    return Graph(tuple(builder.values), tuple(builder.ops), outputs, classes), builder.index
+    ops = (
+        replace(op, pin=next((pin for pin in pins if pin in op.modules or names_op(pin, op.key.name)), None))
+        for op in builder.ops
+    )
+    return Graph(tuple(builder.values), tuple(ops), outputs, classes), builder.index
 
 
 class _Builder:

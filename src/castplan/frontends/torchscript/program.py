@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from castplan._compat import pytree
-from castplan.frontends.exported.weights import Copies, Kind, Weight, memory_of, shapes_digest, values_digest
+from castplan.frontends.exported.weights import Copies, memory_of
 from castplan.frontends.program import Call, Inputs, OpFailure, Probe, Run
+from castplan.frontends.python_model import fingerprints_of
 from castplan.frontends.torchscript import _compat, building, ir
 from castplan.frontends.torchscript.describe import describe
 from castplan.frontends.torchscript.frozen import Frozen
@@ -19,14 +20,14 @@ from castplan.frontends.torchscript.running import Runnable, Seen, watch_values
 from castplan.frontends.torchscript.source import ScriptSource
 from castplan.frontends.torchscript.storing import Storing
 from castplan.planning.plan import Fingerprints, Plan
-from castplan.planning.rules import Kind as RuleKind
-from castplan.planning.rules import rule_named_by
+from castplan.planning.rules import Kind, rule_named_by
 
 
 class ScriptProgram:
     """Implements `frontends.program.Program`. Inputs are a method's name and then its arguments."""
 
     packable: Collection[int] = ()
+    prepackable: Collection[int] = ()
 
     def __init__(
         self,
@@ -35,12 +36,13 @@ class ScriptProgram:
         methods: Sequence[str],
         seen: Seen,
         classes: Mapping[str, tuple[str, ...]],
+        pins: Sequence[str],
         device: torch.device,
     ) -> None:
         self.device = device
         self.notes: list[str] = []
         self._module, self._frozen, self._methods = module, frozen, methods
-        self.graph, self._index = describe(frozen, methods, seen, classes)
+        self.graph, self._index = describe(frozen, methods, seen, classes, pins)
         self._low_copies = Copies()
         self._probe = Probe()
         others = (graph for method, graph in frozen.graphs.items() if method not in methods)
@@ -49,18 +51,13 @@ class ScriptProgram:
 
     @cached_property
     def fingerprints(self) -> Fingerprints:
-        parameters = {
-            name: Weight((name,), tensor, Kind.PARAMETER) for name, tensor in self._module.state_dict().items()
-        }
-        named = {name for name, _ in self._module.named_parameters(remove_duplicate=False)}
-        shapes = shapes_digest({name: weight for name, weight in parameters.items() if name in named})
-        return Fingerprints(shapes, self.graph.fingerprint, values_digest(self._index.weights.values()))
+        return fingerprints_of(dict(self._module.named_parameters(remove_duplicate=False)), self.graph)
 
     def run_fp32(self, inputs: Inputs, probe: Probe | None = None) -> Any:
         self._probe = probe or Probe()
         return self._fp32(inputs[0], probe is not None)(inputs)
 
-    def runner(self, plan: Plan, emulate: bool, probe: Probe | None = None) -> Run:
+    def runner(self, plan: Plan, emulate: bool, probe: Probe | None = None, is_trial: bool = False) -> Run:
         storing = self._storing(plan)
         current: list[int | None] = [None]
 
@@ -90,7 +87,10 @@ class ScriptProgram:
         return run
 
     def packed_kernel(self, op: int, call: Call) -> Callable[[], Any]:
-        raise KeyError(op)  # nothing is packable
+        raise AssertionError("nothing is packable")
+
+    def prepacked_kernel(self, call: Call, dtype: torch.dtype) -> Callable[[], Any]:
+        raise AssertionError("nothing is prepackable")
 
     def rewrite(self, plan: Plan) -> torch.jit.ScriptModule:
         storing = self._storing(plan)
@@ -131,7 +131,7 @@ class ScriptProgram:
             watch_values(graph, probes, {value: partial(self._on_value, number) for value, number in values.items()})
         for node, ops in self._index.ops.items():
             if probed and node in copies:
-                is_heavy = rule_named_by(node.kind()).kind is RuleKind.HEAVY
+                is_heavy = rule_named_by(node.kind()).kind is Kind.HEAVY
                 shown = [*copies[node].inputs(), copies[node].outputsAt(0)] if is_heavy else []
                 function = ir.operator_of(node) if is_heavy else tuple
                 probes.add(after[copies[node]], shown, partial(self._on_ops, ops, function))
