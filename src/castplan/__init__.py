@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from castplan.contracts.functions import contract
     from castplan.contracts.operators import op_contract
     from castplan.conversion import Conversion, convert
+    from castplan.cpp import get_cmake_dir, get_include
     from castplan.eager.auditing import audit
     from castplan.eager.pins import keep_fp32
     from castplan.eager.serving import apply
@@ -27,6 +28,8 @@ __all__ = [
     "autocast",
     "contract",
     "convert",
+    "get_cmake_dir",
+    "get_include",
     "keep_fp32",
     "op_contract",
 ]
@@ -41,6 +44,8 @@ _HOMES = {
     "audit": "castplan.eager.auditing",
     "autocast": "castplan.eager.training",
     "contract": "castplan.contracts.functions",
+    "get_cmake_dir": "castplan.cpp",
+    "get_include": "castplan.cpp",
     "keep_fp32": "castplan.eager.pins",
     "op_contract": "castplan.contracts.operators",
 }
