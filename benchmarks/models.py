@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from real_inputs import MODELS
+from real_inputs import MODELS, turn_cache_off
 
 import castplan
 from castplan.comparison import Option, measure, render, stock_options
@@ -30,25 +30,13 @@ def processor(device: torch.device) -> str:
     return f"{name[1] if name else platform.processor()} ({', '.join(features)}), {torch.get_num_threads()} threads"
 
 
-def prepacked_fp32(model: torch.nn.Module, batch: Batch) -> Option:
-    """The best FP32 path: compiled, with weights frozen and prepacked."""
-    option = Option(torch.compile(model, options={"freezing": True}))
-    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
-        option(batch)
-    return option
-
-
-def run(name: str, device: torch.device, seconds: float, compiled: bool) -> None:
+def run(name: str, device: torch.device, seconds: float) -> None:
     model, samples, unseen = MODELS[name]()
     model.to(device)
-    for module in model.modules():
-        if hasattr(getattr(module, "config", None), "use_cache"):
-            module.config.use_cache = False  # so that every option does the same work
+    turn_cache_off(model)
     batches = [Batch((), batch).map(lambda tensor: tensor.to(device)) for batch in unseen]
 
     options = stock_options(model, [torch.float16, torch.bfloat16])
-    if compiled:
-        options["FP32 compiled"] = prepacked_fp32(model, batches[0])
     stock = list(options)
     took = []
     for target in ("generic", "native"):
@@ -78,9 +66,6 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS)}; by default all")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--seconds", type=float, default=20, help="time spent timing each model")
-    parser.add_argument(
-        "--compiled", action="store_true", help="also time FP32 under torch.compile; needs a C++ compiler"
-    )
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(MODELS):
         parser.error(f"unknown model {', '.join(sorted(unknown))}; choose from {', '.join(MODELS)}")
@@ -89,7 +74,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     print(f"{processor(arguments.device)}; torch {torch.__version__}, transformers {transformers.__version__}")
     for name in arguments.models or MODELS:
-        run(name, arguments.device, arguments.seconds, arguments.compiled)
+        run(name, arguments.device, arguments.seconds)
 
 
 if __name__ == "__main__":

@@ -62,6 +62,23 @@ def image_case(name):
     return Case(model, samples, [encode("astronaut"), encode("retina", "colorwheel", size={"shortest_edge": 160})])
 
 
+def turn_cache_off(model):
+    """So that every option does the same work."""
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "use_cache"):
+            module.config.use_cache = False
+
+
+def batched(batch, rows, seed=0):
+    """One real input made into `rows` different ones: its tokens or its pixels are rotated."""
+    shifts = range(seed * rows, (seed + 1) * rows)
+
+    def rotated(tensor, shift):
+        return tensor.roll(shift * (7 if tensor.is_floating_point() else 1), -1)
+
+    return {key: torch.cat([rotated(value[:1], shift) for shift in shifts]) for key, value in batch.items()}
+
+
 MODELS = {
     "distilgpt2": lambda: text_case("distilbert/distilgpt2", transformers.AutoModelForCausalLM),
     "flan-t5-small": lambda: text_case("google/flan-t5-small", transformers.AutoModelForSeq2SeqLM),

@@ -185,7 +185,7 @@ def test_truncated_and_foreign_model_files(tmp_path, capfd):
     path.write_bytes(path.read_bytes()[:-100])
     refused("truncated", path, noise(4, 16))
     torch.save(Mlp().state_dict(), path)
-    refused("must come from torch.export.save", path, noise(4, 16))
+    refused("holds weights but no graph", path, noise(4, 16))
     assert capfd.readouterr() == ("", "")
 
 

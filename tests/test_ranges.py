@@ -24,7 +24,7 @@ def by_rules(model, samples, **options):
         ("norm", "var", lambda h: h.var(0)),
         ("loss", "mse_loss", lambda h: F.mse_loss(h, h.flip(0), reduction="none")),
         ("angle", "sin", torch.sin),
-        ("decision", "floor", torch.floor),
+        ("decision", "sign", torch.sign),
         ("unknown", "digamma", torch.digamma),
     ],
 )
@@ -57,6 +57,13 @@ def test_fused_norm_is_low_only_where_its_input_and_its_readers_are():
         assert watch(by_rules(model, torch.randn(4, 8)).module, torch.randn(4, 8)).dtypes("native_layer_norm") == {
             dtype
         }
+
+
+def test_exact_path_holds_the_layer_whose_result_is_rounded():
+    model = Wrapped(lambda m, x: m.last((8 * m.first(x)).round()), first=nn.Linear(8, 8), last=nn.Linear(8, 8))
+    module = by_rules(model, torch.randn(1, 8)).module
+    assert watch(module, torch.randn(4, 8)).dtypes_with(model.last.weight) == {torch.float16}
+    assert error_of(module, model, torch.randn(4000, 8)) < 1e-3
 
 
 def test_overflow_leaves_headroom_for_larger_data():

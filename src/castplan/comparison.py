@@ -5,7 +5,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -72,7 +72,10 @@ def measure(
         pairs = list(zip(references, map(option, batches), strict=True))
         errors = {label: max(compare(*pair, metric).error for pair in pairs) for label, metric in metrics.items()}
         low, middle, high = statistics.quantiles([a / b for a, b in zip(times[FP32], times[name], strict=True)])
-        share = _lowered_share(calls[name])
+        eager = replace(
+            option, module=getattr(option.module, "_orig_mod", option.module)
+        )  # compiled code hides its ops
+        share = _lowered_share(partial(eager, batches[0]))
         rows.append(
             Row(
                 name,

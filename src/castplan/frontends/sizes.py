@@ -51,18 +51,10 @@ class Sizes:
         """The conditions that no corner lifts."""
         return [part for part in self.conditions if all(part in corner for corner in self.corners)]
 
-    def upper_bounds(self) -> dict[Axis, int]:
-        """Also for the sizes that must equal a bounded one."""
-        limits = self.limits()
-        bounds: dict[Axis, int] = {}
-        for part in limits:
-            if found := re.fullmatch(r"s\[\d+\]\[\d+\] <= (\d+)", part):
-                bounds[axes_in(part)[0]] = min(int(found[1]), bounds.get(axes_in(part)[0], int(found[1])))
-        equal = [axes_in(part) for part in limits if re.fullmatch(r"(s\[\d+\]\[\d+\]( == |$)){2}", part)]
-        for pair in equal * len(equal):
-            if known := [bounds[axis] for axis in pair if axis in bounds]:
-                bounds |= dict.fromkeys(pair, min(known))
-        return bounds
+    def simple_limits(self) -> tuple[str, ...]:
+        """Those that make two sizes equal, or bound one from above."""
+        size = r"s\[\d+\]\[\d+\]"
+        return tuple(part for part in self.limits() if re.fullmatch(rf"{size} (== {size}|<= \d+)", part))
 
     def corner_limits(self) -> list[str]:
         """The bounds that a corner adds, beyond telling sizes of 1 from the rest."""

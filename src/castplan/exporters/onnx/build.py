@@ -37,6 +37,7 @@ def build(source: Source) -> ir.Model:
     model = exported.model
     with quiet():
         _tidy(model)
+    _part_transposes_from_matmuls(model.graph)
     enforce_sizes(model.graph, source.interface)
     _name(model, inputs, outputs)
     return model
@@ -59,6 +60,28 @@ def _tidy(model: ir.Model) -> None:
         step(model)
     for value in (*model.graph.inputs, *model.graph.outputs, *model.graph.initializers.values()):
         value.metadata_props.clear()
+
+
+def _part_transposes_from_matmuls(graph: ir.Graph) -> None:
+    """ONNX Runtime crashes while loading a transpose of the batch axis that reaches a matmul through a cast.
+
+    It adds such casts itself on x86 (onnxruntime issue 28392). A reshape that changes nothing hides the pattern.
+    """
+
+    def reaches_matmul(reader: ir.Node) -> bool:
+        return reader.op_type == "MatMul" or (
+            reader.op_type == "Cast" and any(map(reaches_matmul, reader.successors()))
+        )
+
+    for node in [node for node in graph.all_nodes() if node.op_type == "Transpose" and "perm" in node.attributes]:
+        order, value = node.attributes["perm"].as_ints(), node.outputs[0]
+        uses = [use for use in value.uses() if reaches_matmul(use.node)]
+        if len(order) > 2 and order[0] == 1 and uses:
+            shape = ir.node("Shape", [value])
+            same = ir.node("Reshape", [value, shape.outputs[0]], {"allowzero": 1})
+            node.append([shape, same])
+            for reader, position in uses:
+                reader.replace_input_with(position, same.outputs[0])
 
 
 def _name(model: ir.Model, inputs: list[str], outputs: list[str]) -> None:

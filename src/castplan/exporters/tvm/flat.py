@@ -41,7 +41,6 @@ class FlatProgram:
 def flatten(source: Source, batch: Batch) -> FlatProgram:
     """With the sizes of `batch`."""
     program = source.exported(batch)
-    _restore_source_lines(program.graph, source.module._code.graph)
     _check_ops(program.graph)
     program = _decomposed(program)
     signature = program.graph_signature
@@ -82,20 +81,6 @@ def run_node(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
     assert callable(node.target)
     return node.target(*args, **kwargs)
-
-
-def _restore_source_lines(exported: fx.Graph, converted: fx.Graph) -> None:
-    """Exporting again blames castplan's own module for every op. The nth use of an op is the same one in both."""
-
-    def uses(graph: fx.Graph, target: Any) -> list[fx.Node]:
-        return graph.find_nodes(op="call_function", target=target)
-
-    for target in {node.target for node in exported.nodes if node.op == "call_function"}:
-        copies, originals = uses(exported, target), uses(converted, target)
-        for number, copy in enumerate(copies):
-            copy.meta["stack_trace"] = (
-                originals[number].meta.get("stack_trace") if len(copies) == len(originals) else ""
-            )
 
 
 def _check_ops(graph: fx.Graph) -> None:

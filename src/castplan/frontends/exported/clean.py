@@ -169,6 +169,8 @@ def _call(node: fx.Node, graph: fx.Graph, known: dict[fx.Node, Any], autocast: _
 
     copied = graph.call_function(target, args, kwargs)
     copied.meta = {**node.meta, nodes.ASKED_FP32: asked_fp32, nodes.AUTOCAST_OFF: autocast.is_off}
+    if source := nodes.marks_of(node).get(nodes.SOURCE):
+        copied.meta["stack_trace"] = 'File "{}", line {}'.format(*source.rsplit(":", 1))
     return copied
 
 

@@ -19,6 +19,7 @@ ASKED_FP32 = "castplan_asked_fp32"
 AUTOCAST_OFF = "castplan_autocast_off"
 OP = "castplan_op"  # in a rewritten graph, the index of the op
 VALUE = "castplan_value"  # and of the value that an op gives
+SOURCE = "castplan_source"  # among the marks: the `file.py:12` of an op that is being interpreted
 
 COND = "higher_order::cond"
 WHILE_LOOP = "higher_order::while_loop"

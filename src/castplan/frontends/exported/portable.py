@@ -88,7 +88,7 @@ class Source:
         twin = self.module._twin(self.plain_interface(), self.initial_state)
         batch = self.batch(self.example) if fixed_to is None else fixed_to
         batch = batch.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
-        shapes = free_sizes(twin, batch, self.interface.sizes.upper_bounds()) if fixed_to is None else None
+        shapes = free_sizes(twin, batch) if fixed_to is None else None
         for size_one_is_free in (True, False):
             try:
                 with tracing(size_one_is_free):
@@ -131,7 +131,8 @@ class Source:
             signature=inspect.Signature([inspect.Parameter(name, kind) for name in interface.arguments]),
             positional=tuple(interface.arguments),
             arguments={name: nested and pytree.tree_structure(_plain(tree)) for (name, nested), tree in trees},
-            sizes=Sizes(),
+            # Checked first, these keep export from giving an input a size like min(512, n), which AOTInductor refuses.
+            sizes=Sizes(interface.sizes.simple_limits()),
             output_structure=pytree.tree_structure(_plain(self.outputs)),
         )
 

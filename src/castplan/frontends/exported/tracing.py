@@ -1,6 +1,5 @@
 """Calls torch.export, keeping as many sizes free as it allows."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from inspect import Parameter, Signature
@@ -10,14 +9,13 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from castplan._compat import pytree
 from castplan.errors import CaptureError, summary
 from castplan.frontends import huggingface
 from castplan.frontends.exported._compat import GuardOnDataDependentSymNode, tracing
 from castplan.frontends.exported.calling import interface_of, lower_bounds
 from castplan.frontends.interface import Interface
 from castplan.frontends.python_model import preserved, run_eagerly, signature_of, user_line
-from castplan.frontends.sizes import Axis, Sizes
+from castplan.frontends.sizes import Sizes
 from castplan.samples import Batch
 
 
@@ -83,13 +81,10 @@ def _freeze_inference_tensors(model: nn.Module) -> None:
                 module.register_parameter(name, nn.Parameter(weight.detach(), requires_grad=False))
 
 
-def free_sizes(model: nn.Module, example: Batch, bounds: Mapping[Axis, int] | None = None) -> Any:
-    """Told a bound, export can simplify `min(512, length)`, which AOTInductor cannot take as an input's size."""
+def free_sizes(model: nn.Module, example: Batch) -> Any:
     sizes = torch.export.ShapesCollection()
-    for index, leaf in enumerate(pytree.tree_leaves(tuple(example))):
-        if isinstance(leaf, torch.Tensor):
-            largest = [(bounds or {}).get((index, axis)) for axis in range(leaf.dim())]
-            sizes[leaf] = {axis: Dim.AUTO(max=most) if most else Dim.AUTO for axis, most in enumerate(largest)}
+    for tensor in example.tensors():
+        sizes[tensor] = dict.fromkeys(range(tensor.dim()), Dim.AUTO)
     return sizes.dynamic_shapes(model, *example)
 
 

@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.traceback import annotate
 
 from castplan.errors import CastplanError
+from castplan.frontends.exported import nodes
 from castplan.frontends.torchscript import _compat, ir
 from castplan.frontends.torchscript._compat import Block, Node, Value
 from castplan.frontends.torchscript.frozen import attribute_at, attribute_paths
@@ -41,6 +43,15 @@ def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         return extreme([pick(first, rest[0]), *rest[1:]]) if rest else first
 
     return extreme
+
+
+def _convolution(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any) -> Any:
+    """Tracing records a private op, which no exporter knows."""
+    is_transposed, output_padding, groups = rest[:3] if len(rest) > 1 else (False, None, rest[0])
+    if is_transposed:
+        function = getattr(torch, f"conv_transpose{weight.dim() - 2}d")
+        return function(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return getattr(torch, f"conv{weight.dim() - 2}d")(x, weight, bias, stride, padding, dilation, groups)
 
 
 # For nodes that read no tensor's elements.
@@ -76,6 +87,7 @@ _STRUCTURE: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("aten::Int", "aten::IntImplicit"), _scalar(torch.sym_int)),
     **dict.fromkeys(("aten::Float", "aten::FloatImplicit"), _scalar(torch.sym_float)),
     **dict.fromkeys(("aten::ScalarImplicit", "aten::item"), _scalar(lambda x: x)),
+    **dict.fromkeys(("aten::_convolution", "aten::_convolution_mode"), _convolution),
     "aten::Bool": bool,
     "aten::append": _append,
     "aten::_set_item": lambda items, key, item: (operator.setitem(items, key, item), items)[1],
@@ -106,7 +118,8 @@ class _Interpreter:
         known |= dict(zip(block.inputs(), inputs, strict=True))
         for node in block.nodes():
             try:
-                results = self._node(node, [known[value] for value in node.inputs()], known)
+                with annotate({nodes.SOURCE: ir.source_of(node)}):
+                    results = self._node(node, [known[value] for value in node.inputs()], known)
             except CastplanError:
                 raise
             except Exception as error:
