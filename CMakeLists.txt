@@ -11,5 +11,7 @@ elseif(NOT TARGET castplan::castplan)
     find_package(Torch REQUIRED)
   endif()
   include(src/castplan/cpp/cmake/castplanConfig.cmake)
-  set_target_properties(castplan::castplan PROPERTIES IMPORTED_GLOBAL TRUE)
+  # The parent must see libtorch's targets too, since they name each other in generator expressions.
+  get_directory_property(imported IMPORTED_TARGETS)
+  set_target_properties(${imported} PROPERTIES IMPORTED_GLOBAL TRUE)
 endif()

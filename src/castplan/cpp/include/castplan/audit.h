@@ -25,17 +25,17 @@ namespace detail {
 /// Kernels only: `linear`, `matmul`, `einsum` and `conv2d` are seen as the ones that they call.
 inline bool is_heavy_kernel(std::string_view name) {
   static constexpr std::string_view names[] = {
-      "aten::mm",      "aten::addmm",    "aten::addmm_",  "aten::_addmm_activation", "aten::bmm",
-      "aten::baddbmm", "aten::baddbmm_", "aten::addbmm",  "aten::addbmm_",           "aten::mv",
-      "aten::addmv",   "aten::addmv_",   "aten::dot",     "aten::convolution",       "aten::convolution_backward",
-      "aten::_convolution"};
+      "aten::mm", "aten::addmm", "aten::addmm_", "aten::_addmm_activation", "aten::bmm", "aten::baddbmm",
+      "aten::baddbmm_", "aten::addbmm", "aten::addbmm_", "aten::mv", "aten::addmv", "aten::addmv_", "aten::dot",
+      "aten::convolution", "aten::_convolution", "aten::convolution_backward", "aten::_cudnn_rnn",
+      "aten::_cudnn_rnn_backward"};
   static constexpr std::string_view families[] = {
       "aten::_scaled_dot_product_flash", "aten::_scaled_dot_product_efficient", "aten::_scaled_dot_product_cudnn",
       "aten::cudnn_convolution",         "aten::mkldnn_convolution",            "aten::mkldnn_linear",
       "aten::mkldnn_rnn_layer",          "mkldnn::_convolution",                "mkldnn::_linear"};
   const auto begins = [name](std::string_view family) { return name.substr(0, family.size()) == family; };
-  return std::find(std::begin(names), std::end(names), name) != std::end(names) || name == "aten::_cudnn_rnn" ||
-         name == "aten::_cudnn_rnn_backward" || std::any_of(std::begin(families), std::end(families), begins);
+  return std::find(std::begin(names), std::end(names), name) != std::end(names) ||
+         std::any_of(std::begin(families), std::end(families), begins);
 }
 
 /// libtorch's callbacks carry no state. Its debug info does, and follows work into autograd's threads as they do.
@@ -103,9 +103,8 @@ class Audit {
  public:
   [[nodiscard]] Audit() {
     if (log_->is_outermost()) {
-      callback_ = at::addThreadLocalCallback(at::RecordFunctionCallback(detail::HeavyCall::begin, detail::HeavyCall::end)
-                                                 .needsOutputs(true)
-                                                 .scopes({at::RecordScope::FUNCTION}));
+      at::RecordFunctionCallback observer(detail::HeavyCall::begin, detail::HeavyCall::end);
+      callback_ = at::addThreadLocalCallback(observer.needsOutputs(true).scopes({at::RecordScope::FUNCTION}));
     }
   }
 
@@ -134,7 +133,7 @@ class Audit {
     for (const auto& [kernel, calls] : counts) {
       out << kernel.first << "  " << kernel.second << "  x" << calls << '\n';
     }
-    return counts.empty() ? out << "no matmul or convolution ran\n" : out;
+    return counts.empty() ? out << "no matmul or convolution went through the dispatcher\n" : out;
   }
 
  private:

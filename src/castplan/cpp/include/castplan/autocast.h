@@ -31,7 +31,7 @@ class AutocastGuard {
     TORCH_CHECK(!enabled || low == at::kHalf || low == at::kBFloat16, "AutocastGuard: unsupported dtype ", low,
                 ". Use torch::kHalf or torch::kBFloat16, or a NoAutocastGuard to stay in FP32.");
     if (enabled && device == at::kCUDA && !at::hasCUDA()) {
-      TORCH_WARN_ONCE("AutocastGuard: CUDA is not available, so autocast stays off. For CPU tensors, pass torch::kCPU.");
+      TORCH_WARN_ONCE("AutocastGuard: CUDA is not available, so autocast stays off. For the CPU, pass torch::kCPU.");
       enabled = false;
     }
     const bool wants_cache = cache.value_or(cache_switch_.was_on);

@@ -243,7 +243,8 @@ class GradScaler {
   }
 
   static double number_in(const StateDict& state, const char* key) {
-    TORCH_CHECK(state.count(key) == 1, "GradScaler: the source state has no \"", key, "\". Load one that a scaler saved.");
+    TORCH_CHECK(state.count(key) == 1, "GradScaler: the source state has no \"", key,
+                "\". Load one that a scaler saved.");
     return state.at(key);
   }
 
