@@ -12,12 +12,13 @@ import multiprocessing
 import re
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 import transformers
 from models import processor
-from real_inputs import MODELS, text_case, turn_cache_off
+from real_inputs import MODELS, Logits, text_case, turn_cache_off
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -45,8 +46,8 @@ def cost(function):
 
 
 def export(model, batch, free):
-    sizes = {name: dict.fromkeys(range(value.dim()), torch.export.Dim.AUTO) for name, value in batch.items()}
-    torch.export.export(model, (), batch, dynamic_shapes=sizes if free else None, strict=False)
+    sizes = (tuple(dict.fromkeys(range(value.dim()), torch.export.Dim.AUTO) for value in batch.values()),)
+    torch.export.export(Logits(model, list(batch)), tuple(batch.values()), dynamic_shapes=sizes if free else None)
 
 
 class ActivationBytes(TorchDispatchMode):
@@ -79,7 +80,7 @@ def moved(module, batch, autocast=False):
 
 
 @torch.no_grad()
-def measure(name: str) -> tuple[str, ...]:
+def measure(name: str, metric: str) -> tuple[str, ...]:
     model, samples, unseen = (MODELS | LARGE)[name]()
     turn_cache_off(model)
     if model.can_generate() and model.config.is_encoder_decoder:
@@ -93,7 +94,7 @@ def measure(name: str) -> tuple[str, ...]:
 
     _, passes, forward_memory = cost(lambda: [model(**batch) and None for batch in samples])
     fixed, free = (cost(lambda free=free: export(model, unseen[-1], free))[1] for free in (False, True))
-    result, seconds, peak = cost(lambda: castplan.convert(model, samples, io="low"))
+    result, seconds, peak = cost(lambda: castplan.convert(model, samples, io="low", metric=metric))
     pins = sum(op.rule == "measured" for op in result.plan.ops)
 
     low = {key: value.half() if value.is_floating_point() else value for key, value in unseen[0].items()}
@@ -141,14 +142,15 @@ def quietly(function, *arguments):
 
 
 def in_fresh_process(function, *arguments):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(quietly, (function, *arguments))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(quietly, function, *arguments).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS | LARGE)}")
     parser.add_argument("--growth", action="store_true", help="instead, ten times the layers and the samples")
+    parser.add_argument("--metric", default="auto")
     arguments = parser.parse_args()
     print(f"{processor(torch.device('cpu'))}; torch {torch.__version__}")
     if arguments.growth:
@@ -162,7 +164,10 @@ def main() -> None:
         *("", "error", "FLOPs low", "weights", "pins", "time", "/ free export", "/ fixed export", "memory / weights"),
         *("bytes / .half()", "/ autocast"),
     )
-    print(*table([header, *(in_fresh_process(measure, name) for name in arguments.models or MODELS)]), sep="\n")
+    print(
+        *table([header, *(in_fresh_process(measure, name, arguments.metric) for name in arguments.models or MODELS)]),
+        sep="\n",
+    )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import onnxruntime
 import torch
 import transformers
 from models import processor
-from real_inputs import MODELS, batched, turn_cache_off
+from real_inputs import MODELS, Logits, batched, turn_cache_off
 
 import castplan
 from castplan.comparison import FP32, Option, stock_options
@@ -27,15 +27,6 @@ from castplan.tuning.timing import interleaved, seconds_for
 TOLERANCE = 1e-2
 HOPELESS = 3  # times slower than FP32 on one row; such an option would take minutes on sixteen
 CPU = torch.device("cpu")
-
-
-class Logits(torch.nn.Module):
-    def __init__(self, model, names):
-        super().__init__()
-        self.model, self.names = model, names
-
-    def forward(self, *inputs):
-        return self.model(**dict(zip(self.names, inputs, strict=True))).logits
 
 
 def in_onnx_runtime(model, example):

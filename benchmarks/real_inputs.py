@@ -36,6 +36,17 @@ class Case(NamedTuple):
     unseen: list[dict]
 
 
+class Logits(torch.nn.Module):
+    """Positional inputs and one output, for the stock exporters."""
+
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs):
+        return self.model(**dict(zip(self.names, inputs, strict=True))).logits
+
+
 def text_case(name, auto_class):
     model = auto_class.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

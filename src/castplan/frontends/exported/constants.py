@@ -19,7 +19,7 @@ Stored = tuple[Weight, torch.dtype]
 
 
 class Folder:
-    """Remembers what it computed, because a search folds the same expressions in trial after trial."""
+    """Remembers its last results, because a search folds the same expressions in trial after trial."""
 
     def __init__(self, device: torch.device, fetch: Callable[[Weight, torch.dtype], torch.Tensor]) -> None:
         self._device, self._fetch = device, fetch
@@ -47,9 +47,10 @@ class Folder:
                 self._tensors[keys[node]] = tensor
                 with graph.inserting_before(next(iter(graph.nodes))):
                     placeholder = graph.placeholder(f"weight_folded_{len(result)}")
-                result[placeholder] = _named(tensor, origin, result.values()), tensor.dtype
+                result[placeholder] = _named(tensor, keys[node], origin, result.values()), tensor.dtype
                 node.replace_all_uses_with(placeholder)
         remove_dead_code(graph)
+        self._tensors = {weight.recipe: weight.tensor for weight, _ in result.values() if weight.recipe}
         return {node: result[node] for node in graph.find_nodes(op="placeholder") if node in result}
 
     def _evaluator(self, keys: Mapping[fx.Node, str], weights: Mapping[fx.Node, Stored]) -> Callable[[fx.Node], Any]:
@@ -104,14 +105,14 @@ def _first_weight(node: fx.Node, weights: Mapping[fx.Node, Stored]) -> Weight | 
     return weights[node][0] if node in weights else None
 
 
-def _named(tensor: torch.Tensor, origin: Weight | None, others: Iterable[Stored]) -> Weight:
+def _named(tensor: torch.Tensor, recipe: str, origin: Weight | None, others: Iterable[Stored]) -> Weight:
     """Never the original's name, so that its FP32 state dict cannot be loaded over a folded weight."""
     taken = {name for weight, _ in others for name in weight.names}
     name = stem = f"{origin.names[0] if origin else 'constant'}_folded"
     number = 1
     while name in taken:
         name, number = f"{stem}{number}", number + 1
-    return Weight((name,), tensor, origin.kind if origin else Kind.CONSTANT, is_derived=True)
+    return Weight((name,), tensor, origin.kind if origin else Kind.CONSTANT, recipe)
 
 
 def _size(stored: Stored) -> int:

@@ -40,12 +40,12 @@ class Lowered:
     @property
     def contents(self) -> list[Hashable]:
         """For each placeholder, a key that is equal across plans only if what it holds is."""
-        weights = (("weight", id(weight.tensor), dtype) for weight, dtype in self.weights)
+        weights = ((weight.recipe or weight.names, dtype) for weight, dtype in self.weights)
         return [*weights, *(("pack", id(pack)) for _, pack in self.packs), *enumerate(self.input_dtypes)]
 
 
 class Lowering:
-    """Keeps every low copy and every pack that it makes, since the next trial will want most of them again."""
+    """Keeps its packs and the last plan's low copies, since the next trial will want most of them again."""
 
     def __init__(self, cleaned: Cleaned, graph: Graph, index: Index, device: torch.device) -> None:
         self._cleaned, self._graph, self._index, self._device = cleaned, graph, index, device
@@ -65,6 +65,7 @@ class Lowering:
         rewritten = Rewriter(self._cleaned, self._graph, self._index, self.packable, self._foldable, plan).rewrite()
         graph = rewritten.graph
         weights = self._folder.fold(graph, rewritten.weights, _FOLDING_GROWTH[plan.policy.target])
+        self._low_copies.keep_only((weight.tensor, dtype) for weight, dtype in weights.values())
         packs = [self.pack(packing) for packing in rewritten.packings]
         if ops := {op for op, decision in enumerate(plan.ops) if decision.kernel == PREPACKED}:
             for op in sorted(ops - self.prepackable):
@@ -90,7 +91,7 @@ class Lowering:
             replace(
                 weight,
                 tensor=copies.get(weight.tensor, dtype)
-                if dtype == weight.tensor.dtype and not weight.is_derived
+                if dtype == weight.tensor.dtype and not weight.recipe
                 else self.tensor(weight, dtype),
             )
             for weight, dtype in lowered.weights
@@ -112,7 +113,7 @@ class Lowering:
         def expression(node: fx.Node) -> Any:
             if node in weights:
                 leaves.append(weights[node])
-                return id(weights[node][0].tensor), weights[node][1]
+                return weights[node][0].recipe or weights[node][0].names, weights[node][1]
             return node.target, fx.map_arg((node.args, node.kwargs), expression)
 
         def value(node: Any) -> Any:

@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from inspect import Parameter, Signature
 from typing import Any
+from unittest.mock import patch
 
 import torch
+import torch.fx.config
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
@@ -36,7 +38,7 @@ def trace(
     for is_dynamic, size_one_is_free in attempts:
         batch = example.map(torch.clone)
         try:
-            with preserved(model), tracing(size_one_is_free, for_file=False):
+            with preserved(model), tracing(size_one_is_free, for_file=False), _source_lines(not fix_ones):
                 _spell_out_keywords(model, batch)
                 _freeze_inference_tensors(model)
                 shapes = free_sizes(model, batch) if is_default else _with_decoder_sizes(dynamic_shapes, batch)
@@ -60,6 +62,11 @@ def trace(
     assert failure is not None
     run_eagerly(model, example, device, model.parameters())  # if the samples are to blame, this says so
     raise CaptureError(_explain(failure, is_default)) from failure
+
+
+def _source_lines(wanted: bool) -> Any:
+    """A trace that is made only for its guards can save the time of recording them."""
+    return patch.object(torch.fx.config, "do_not_emit_stack_traces", not wanted, create=True)
 
 
 def _spell_out_keywords(model: nn.Module, example: Batch) -> None:

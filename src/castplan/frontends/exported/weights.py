@@ -22,7 +22,7 @@ class Weight:
     names: tuple[str, ...]  # several if it is tied
     tensor: torch.Tensor
     kind: Kind
-    is_derived: bool = False  # computed by castplan, so it shares no memory with the original
+    recipe: str = ""  # a digest of how castplan computed it, if it did
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
@@ -102,6 +102,10 @@ class Copies:
 
     def __init__(self) -> None:
         self._made: dict[Hashable, torch.Tensor] = {}
+
+    def keep_only(self, wanted: Iterable[tuple[torch.Tensor, torch.dtype]]) -> None:
+        keys = {(memory_of(tensor), dtype) for tensor, dtype in wanted}
+        self._made = {key: made for key, made in self._made.items() if key in keys}
 
     def get(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         key = memory_of(tensor), dtype
