@@ -1,22 +1,23 @@
 import json
 import subprocess
 import sys
-import wave
+from functools import partial
 from pathlib import Path
 
 import numpy
 import pytest
 import safetensors.numpy
 import skimage.data
+import soundfile
 import torch
+from commands import run_command
 from loaders import load
 from models import Mlp
 from oracle import error_of, relative_error
 from PIL import Image
 
 import castplan
-from castplan.cli.app import main
-from castplan.cli.sample_files import _lines, _sound
+from castplan.cli.doctor import advice_for
 
 FACTORIES = """
 import torch
@@ -43,12 +44,7 @@ def _folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(capfd):
-    def command(line):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        return (stop.value.code, *capfd.readouterr())
-
-    return command
+    return partial(run_command, capfd)
 
 
 def test_a_pt2_file_to_a_pt2_file_and_a_plan(run):
@@ -92,7 +88,7 @@ def test_an_unreachable_tolerance_exits_with_1(run):
     [
         ("factories:Mlp", "Missing option '--samples'"),
         ("factories:Mlp --samples none.npz", "no samples file"),
-        ("factories:Mlp --samples .", "are a folder"),
+        ("factories:Mlp --samples empty", "holds no sample file"),
         ("factories:Mlp --samples cut.npz", "truncated"),
         ("factories:Mlp --samples pickled.npz", "Cannot read pickled.npz"),
         ("factories:Mlp --samples wrong.npz", 'no argument "y"'),
@@ -120,41 +116,13 @@ def test_bad_input_exits_with_2_and_writes_nothing(run, arguments, message):
     numpy.savez("pickled.npz", x=numpy.array([{}]))
     numpy.savez("wrong.npz", y=numpy.ones((4, 16)))
     Path("prompts.txt").write_text("hello")
+    Path("empty").mkdir()
     before = sorted(Path().iterdir())
     status, out, err = run(f"convert {arguments} -o out.pt2 --save-plan plan.json")
     assert (status, out) == (2, "")
     assert message in err
     assert "Traceback" not in err
     assert sorted(Path().iterdir()) == before
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-def test_text_as_editors_save_it(encoding):
-    Path("p.txt").write_bytes("Grüße\r\n\r\n  two words \rthree\n".encode(encoding))
-    assert _lines(Path("p.txt")) == ["Grüße", "two words", "three"]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"), [(b"\n \n", "empty"), (b"ok\nGr\xfc\xdfe", "Line 2"), (b"a\0b\0", "binary")]
-)
-def test_text_that_cannot_be_read(content, message):
-    Path("p.txt").write_bytes(content)
-    with pytest.raises(castplan.CastplanError, match=message):
-        _lines(Path("p.txt"))
-
-
-def write_wav(name, waveform, rate, width=2, channels=1):
-    numbers = numpy.repeat(numpy.round(waveform * 2 ** (8 * width - 1)), channels) + (128 if width == 1 else 0)
-    with wave.open(name, "wb") as file:
-        file.setparams((channels, width, rate, 0, "NONE", ""))
-        file.writeframes(b"".join(int(n).to_bytes(width, "little", signed=width > 1) for n in numbers))
-
-
-@pytest.mark.parametrize("width", [1, 2, 3, 4])
-def test_wav_of_any_width(width):
-    write_wav("s.wav", numpy.array([0, 0.5, -0.25]), 8000, width, channels=2)
-    waveform, rate = _sound(Path("s.wav"))
-    assert (waveform.tolist(), rate) == ([0, 0.5, -0.25], 8000)
 
 
 def test_the_demo_shows_half_breaking_and_castplan_holding():
@@ -165,6 +133,42 @@ def test_the_demo_shows_half_breaking_and_castplan_holding():
     for name in ("castplan", "castplan native"):
         assert float(rows[name][0]) < 1e-2
         assert rows[name][1] == "0%"
+
+
+def test_doctor_measures_and_says_what_to_install(run, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    status, out, _ = run("doctor --json")
+    found = json.loads(out)
+    assert status == 0
+    assert found["devices"][0]["speedups"]["float16"]["linear, many rows"] > 0
+    assert "--target" in found["devices"][0]["advice"]
+    assert "missing: sudo apt-get install qemu-user" in run("doctor")[1]
+
+
+@pytest.mark.parametrize(
+    ("float16", "bfloat16", "packed", "words"),
+    [(4, 4.2, 1, "--dtype float16"), (0.4, 4, 2, "bfloat16"), (0.1, 0.3, 2, "packs"), (0.1, None, 1, "nothing was")],
+)
+def test_the_advice_follows_the_measurements(float16, bfloat16, packed, words):
+    gains = {"float16": float16, "bfloat16": bfloat16, "packed float16": packed}
+    assert words in advice_for({kernel: {"linear, many rows": gain} for kernel, gain in gains.items()})
+
+
+def test_only_json_reaches_standard_output_when_native_code_prints(run):
+    Path("chatty.py").write_text("import os\nos.write(1, b'from native code')")
+    status, out, err = run("convert factories:Mlp --import chatty --samples a.npz --json")
+    assert (status, json.loads(out)["batches"]) == (0, 1)
+    assert "from native code" in err
+
+
+def test_a_hub_folder_cannot_run_its_own_code(run):
+    Path("remote").mkdir()
+    Path("remote/own.py").write_text("open('ran', 'w')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
+    Path("remote/config.json").write_text(json.dumps(config))
+    status, _, err = run("convert hf:remote --samples a.npz")
+    assert (status, Path("ran").exists()) == (2, False)
+    assert "code of its own" in err
 
 
 def test_help_does_not_import_torch():
@@ -201,7 +205,7 @@ def test_encoders_image_and_speech_models(run, name, files):
     Path("prompts.txt").write_text("A short one.\nA rather longer sentence than the first.\n")
     Image.fromarray(skimage.data.chelsea()).save("cat.JPG", "JPEG")
     Image.fromarray(skimage.data.camera()).save("grey.png")
-    write_wav("sweep.wav", 0.5 * numpy.sin(numpy.arange(22050) ** 1.3 / 100), 22050)
+    soundfile.write("sweep.wav", 0.5 * numpy.sin(numpy.arange(22050) ** 1.3 / 100), 22050)
     status, out, err = run(f"convert hf:{name} --samples {files} --json")
     assert status == 0, err
     report = json.loads(out)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from castplan.errors import CastplanError, ToleranceError, figure
+from castplan.explaining import measure_later, title_of
 from castplan.exporters.saving import Expected, Saved, save
 from castplan.files import PathLike
 from castplan.frontends.capture import capture
@@ -25,11 +26,12 @@ from castplan.planning.policy import CUSTOM_METRIC, Policy
 from castplan.planning.selectors import select
 from castplan.progress import Progress
 from castplan.report.data import Report
+from castplan.report.details import Details
 from castplan.torch_state import isolated
 from castplan.tuning.judge import Judge
 from castplan.tuning.native import tune_native
 from castplan.tuning.observe import Observed
-from castplan.tuning.summary import report_of
+from castplan.tuning.summary import op_ranges, report_of
 from castplan.tuning.tune import Tuned, tune, verify
 
 _BATCHES_FOR_SAVING = 4
@@ -121,7 +123,9 @@ def convert(
         observed = Observed(program, captured.batches, bars)
         judge = Judge(observed, metric, slow_kernels=policy.target == "generic" and program.device.type == "cpu")
         tuned = _apply(plan, judge, bars) if plan is not None else _search(policy, judge, bars)
-        return _result(captured, judge, tuned, metric)
+        measure = None if methods else measure_later(model, dynamic_shapes, judge, tuned, metric, progress)
+        details = Details(title_of(model), op_ranges(program.graph, observed.profile, tuned.plan), measure)
+        return _result(captured, judge, tuned, metric, details)
 
 
 def _search(policy: Policy, judge: Judge, bars: Progress) -> Tuned:
@@ -152,7 +156,7 @@ def _apply(saved: Plan, judge: Judge, bars: Progress) -> Tuned:
     return Tuned(plan, verdict, held_out=(), notes=() if same_weights else (note,))
 
 
-def _result(captured: Captured, judge: Judge, tuned: Tuned, metric: Metric) -> Conversion:
+def _result(captured: Captured, judge: Judge, tuned: Tuned, metric: Metric, details: Details) -> Conversion:
     program, observed, plan = captured.program, judge.observed, tuned.plan
     cheapest = min(range(len(observed.facts)), key=lambda number: observed.facts[number].flops)
     numbers = sorted(judge.affordable(), key=lambda number: -tuned.verdict.comparisons[number].error)
@@ -165,5 +169,5 @@ def _result(captured: Captured, judge: Judge, tuned: Tuned, metric: Metric) -> C
     is_unchanged = plan.policy.target == "native" and not (plan.lowers_anything or plan.is_device_specific)
     original = program.original() if is_unchanged else None
     module = converted.module if original is None else original
-    report = report_of(program, observed.profile, tuned)
+    report = report_of(program, observed.profile, tuned, details)
     return Conversion(module, plan, report, converted, Expected(cases, first, metric))

@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
 from castplan.errors import CastplanError, ToleranceError
+from castplan.report.characters import printable
 
 app = typer.Typer(
     help="Mixed precision that leaves Python with the model.",
@@ -19,22 +20,39 @@ app = typer.Typer(
 
 _SAMPLES = "--samples"
 _SELECTOR = "A module path or glob, a class name, or an op name such as aten::softmax. May be repeated."
+_MODEL = "A .pt2 or TorchScript file, package.module:factory, or hf:ID (a hub name or a folder)."
+
+Model = Annotated[str, typer.Argument(help=_MODEL)]
+Samples = Annotated[
+    list[Path],
+    typer.Option(
+        metavar="FILE...",
+        help="Real inputs, as files or folders. A .npz, .safetensors or .pt file is one batch, with arrays named after "
+        "the model's arguments; a .npy is one argument. hf: models also take text (one sample a line), images and WAV.",
+    ),
+]
+Dtype = Annotated[str, typer.Option(help="auto, float16 or bfloat16.")]
+Tolerance = Annotated[
+    str | None, typer.Option(help="The largest error allowed, or none for no search.  [default: 1e-2]")
+]
+Metric = Annotated[str, typer.Option(help="auto, l2, logits or detections.")]
+KeepFp32 = Annotated[list[str] | None, typer.Option(metavar="SELECTOR", help=f"Keep FP32. {_SELECTOR}")]
+ForceLow = Annotated[list[str] | None, typer.Option(metavar="SELECTOR", help=f"Force low. {_SELECTOR}")]
+Target = Annotated[str, typer.Option(help="generic, which exports, or native, the fastest on this device.")]
+Io = Annotated[str, typer.Option(help="keep the dtypes of inputs and outputs, or make them low.")]
+Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="A state dict to load into the model.")]
+PlanFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Apply and verify this plan; no search.")]
+Imports = Annotated[
+    list[str] | None, typer.Option("--import", metavar="MODULE", help="Import this first, for custom operators.")
+]
+Progress = Annotated[bool | None, typer.Option(help="Show progress bars.  [default: on a terminal]")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 @app.command()
 def convert(
-    model: Annotated[
-        str,
-        typer.Argument(help="A .pt2 or TorchScript file, package.module:factory, or hf:ID (a hub name or a folder)."),
-    ],
-    samples: Annotated[
-        list[Path],
-        typer.Option(
-            metavar="FILE...",
-            help="Real inputs. A .npz or .safetensors file is one batch, with arrays named after the model's "
-            "arguments; a .npy is one argument. hf: models also take text (one sample a line), images and WAV.",
-        ),
-    ],
+    model: Model,
+    samples: Samples,
     output: Annotated[
         list[Path] | None,
         typer.Option(
@@ -44,17 +62,13 @@ def convert(
             help="A file to write: .pt2, .pt or .onnx, or any name with --format. May be repeated.",
         ),
     ] = None,
-    dtype: Annotated[str, typer.Option(help="auto, float16 or bfloat16.")] = "auto",
-    tolerance: Annotated[
-        str | None, typer.Option(help="The largest error allowed, or none for no search.  [default: 1e-2]")
-    ] = None,
-    metric: Annotated[str, typer.Option(help="auto, l2, logits or detections.")] = "auto",
-    keep_fp32: Annotated[list[str] | None, typer.Option(metavar="SELECTOR", help=f"Keep FP32. {_SELECTOR}")] = None,
-    force_low: Annotated[list[str] | None, typer.Option(metavar="SELECTOR", help=f"Force low. {_SELECTOR}")] = None,
-    target: Annotated[
-        str, typer.Option(help="generic, which exports, or native, the fastest on this device.")
-    ] = "generic",
-    io: Annotated[str, typer.Option(help="keep the dtypes of inputs and outputs, or make them low.")] = "keep",
+    dtype: Dtype = "auto",
+    tolerance: Tolerance = None,
+    metric: Metric = "auto",
+    keep_fp32: KeepFp32 = None,
+    force_low: ForceLow = None,
+    target: Target = "generic",
+    io: Io = "keep",
     formats: Annotated[
         list[str] | None,
         typer.Option(
@@ -66,34 +80,86 @@ def convert(
     device: Annotated[
         str | None, typer.Option(help="Write the files for this device, and convert on it if this machine has it.")
     ] = None,
-    weights: Annotated[Path | None, typer.Option(metavar="FILE", help="A state dict to load into the model.")] = None,
-    plan: Annotated[Path | None, typer.Option(metavar="FILE", help="Apply and verify this plan; no search.")] = None,
+    weights: Weights = None,
+    plan: PlanFile = None,
     save_plan: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as JSON.")] = None,
-    imports: Annotated[
-        list[str] | None,
-        typer.Option("--import", metavar="MODULE", help="Import this first, for custom operators."),
-    ] = None,
-    progress: Annotated[bool | None, typer.Option(help="Show progress bars.  [default: on a terminal]")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the HTML page that explain does.")] = None,
+    imports: Imports = None,
+    progress: Progress = None,
+    as_json: AsJson = False,
 ) -> None:
     """Convert an FP32 model, check it on the samples, and save it.
 
     Exit status: 0 done, 1 tolerance not met, 2 bad usage or input.
     """
     from castplan.cli import convert as command
+    from castplan.cli.subject import Subject
 
-    options = {
-        "dtype": dtype,
-        "metric": metric,
-        "keep_fp32": keep_fp32 or (),
-        "force_low": force_low or (),
-        "target": target,
-        "io": io,
-        "plan": plan,
-        "progress": progress,
-    }
-    job = command.Job(model, imports or (), weights, device, samples, output or (), formats or (), cpu, save_plan)
-    print(command.run(job, options | _tolerance(tolerance), as_json))
+    options = _options(dtype, tolerance, metric, keep_fp32, force_low, target, io, plan, progress)
+    subject = Subject(model, samples, imports or (), weights, device)
+    _show(command.run(command.Job(subject, output or (), formats or (), cpu, save_plan, report), options, as_json))
+
+
+@app.command()
+def check(
+    file: Annotated[Path, typer.Argument(help="A .pt2, TorchScript, ONNX, AOTInductor or TVM file, whoever made it.")],
+    against: Annotated[str, typer.Option(metavar="MODEL", help=f"The FP32 model. {_MODEL}")],
+    samples: Samples,
+    tolerance: Annotated[float, typer.Option(help="The largest error allowed.")] = 1e-2,
+    metric: Metric = "auto",
+    weights: Weights = None,
+    imports: Imports = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a saved file on samples, and compare it with the FP32 model.
+
+    Exit status: 0 within the tolerance, 1 above it, 2 bad usage or input.
+    """
+    from castplan.cli import check as command
+    from castplan.cli.subject import Subject
+
+    text, passed = command.run(file, Subject(against, samples, imports or (), weights), tolerance, metric, as_json)
+    _show(text)
+    raise typer.Exit(0 if passed else 1)
+
+
+@app.command()
+def explain(
+    model: Model,
+    samples: Samples,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The page.")] = Path("report.html"),
+    dtype: Dtype = "auto",
+    tolerance: Tolerance = None,
+    metric: Metric = "auto",
+    keep_fp32: KeepFp32 = None,
+    force_low: ForceLow = None,
+    target: Target = "generic",
+    io: Io = "keep",
+    device: Annotated[str | None, typer.Option(help="Convert on this device, if this machine has it.")] = None,
+    weights: Weights = None,
+    plan: PlanFile = None,
+    imports: Imports = None,
+    progress: Progress = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write an HTML page that shows what stays FP32, and why.
+
+    Exit status: 0 done, 1 tolerance not met, 2 bad usage or input.
+    """
+    from castplan.cli import convert as command
+    from castplan.cli.subject import Subject
+
+    options = _options(dtype, tolerance, metric, keep_fp32, force_low, target, io, plan, progress)
+    subject = Subject(model, samples, imports or (), weights, device)
+    _show(command.run(command.Job(subject, page_output=output), options, as_json))
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Measure what this machine can do, and say what to install."""
+    from castplan.cli import doctor as command
+
+    _show(command.run(as_json))
 
 
 @app.command()
@@ -102,6 +168,38 @@ def demo() -> None:
     from castplan.cli import demo as command
 
     command.run()
+
+
+def _options(
+    dtype: str,
+    tolerance: str | None,
+    metric: str,
+    keep_fp32: Sequence[str] | None,
+    force_low: Sequence[str] | None,
+    target: str,
+    io: str,
+    plan: Path | None,
+    progress: bool | None,
+) -> dict[str, object]:
+    """The arguments of `castplan.convert`."""
+    return {
+        "dtype": dtype,
+        "metric": metric,
+        "keep_fp32": keep_fp32 or (),
+        "force_low": force_low or (),
+        "target": target,
+        "io": io,
+        "plan": plan,
+        "progress": progress,
+        **_tolerance(tolerance),
+    }
+
+
+def _show(text: str, stream: TextIO | None = None) -> None:
+    """A name that the terminal's encoding lacks is escaped."""
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 def _tolerance(text: str | None) -> dict[str, float | None]:
@@ -130,5 +228,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(_one_flag_per_sample(sys.argv[1:] if arguments is None else arguments), prog_name="castplan")
     except CastplanError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        _show(f"Error: {error}", sys.stderr)
         sys.exit(1 if isinstance(error, ToleranceError) else 2)
+    except OSError as error:  # a name that is too long, a folder that may not be read
+        _show(f"Error: {error}. Check the path and its permissions.", sys.stderr)
+        sys.exit(2)

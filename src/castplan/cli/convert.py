@@ -1,35 +1,30 @@
-"""`castplan convert`."""
+"""`castplan convert`, and `castplan explain`, which is a conversion that writes only the page."""
 
 import json
-import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from castplan.cli.models import import_module, load_model
-from castplan.cli.sample_files import check_exist, read_samples
+from castplan.cli.subject import Subject, stdout_reserved
 from castplan.conversion import Conversion, convert
 from castplan.errors import CastplanError, figure
 from castplan.exporters.formats import FORMATS, format_for
 from castplan.exporters.saving import Saved
-from castplan.files import check_destination, replacing
+from castplan.files import replacing
 from castplan.report.data import as_json_data
 from castplan.report.text import size
 
 
 @dataclass(frozen=True)
 class Job:
-    model: str
-    imports: Sequence[str]
-    weights: Path | None
-    device: str | None
-    samples: Sequence[Path]
-    outputs: Sequence[Path]
-    formats: Sequence[str]
-    cpu: str | None
-    plan_output: Path | None
+    subject: Subject
+    outputs: Sequence[Path] = ()
+    formats: Sequence[str] = ()
+    cpu: str | None = None
+    plan_output: Path | None = None
+    page_output: Path | None = None
 
 
 class _Target(NamedTuple):
@@ -40,15 +35,15 @@ class _Target(NamedTuple):
 
 def run(job: Job, options: Mapping[str, Any], as_json: bool) -> str:
     """Returns what goes to standard output."""
-    _check_paths(job)
+    job.subject.check_destinations([*job.outputs, job.plan_output, job.page_output])
     targets = _targets(job)
-    with redirect_stdout(sys.stderr), ExitStack() as drafts:  # the user's code may print
-        for name in job.imports:
-            import_module(name)
-        model, preprocessor = load_model(job.model, job.weights, job.device)
-        result = convert(model, read_samples(job.samples, preprocessor), **options)
+    with stdout_reserved(), ExitStack() as drafts:
+        model, batches = job.subject.load()
+        result = convert(model, batches, **options)
         if job.plan_output:  # it keeps a draft's name until the models are saved, so a failure writes nothing
             result.plan.save(drafts.enter_context(replacing(job.plan_output)))
+        if job.page_output:
+            result.report.to_html(drafts.enter_context(replacing(job.page_output)), title=job.subject.model)
         saved = _save_all(result, targets)
 
     if as_json:
@@ -65,6 +60,7 @@ def run(job: Job, options: Mapping[str, Any], as_json: bool) -> str:
         return json.dumps(as_json_data(result.report.to_dict() | {"files": files}), indent=2)
     lines = [f"Wrote {each.path}: {size(each.path.stat().st_size)}, {_checks(each)}." for each in saved]
     lines += [f"Wrote the plan to {job.plan_output}."] if job.plan_output else []
+    lines += [f"Wrote the report to {job.page_output}. Open it in a browser."] if job.page_output else []
     return "\n".join([str(result.report), "", *(lines or ["Nothing was saved. Add -o model.pt2 to write a file."])])
 
 
@@ -78,7 +74,7 @@ def _targets(job: Job) -> list[_Target]:
     targets = []
     for path, name in zip(job.outputs, names, strict=True):
         format = format_for(path, name)
-        options = {"device": job.device} if job.device else {}
+        options = {"device": job.subject.device} if job.subject.device else {}
         options |= {"cpu": job.cpu} if job.cpu and format.name == "tvm" else {}
         format.writer(options)
         targets.append(_Target(path, format.name, options))
@@ -112,14 +108,3 @@ def _save_all(result: Conversion, targets: Sequence[_Target]) -> list[Saved]:
 def _checks(saved: Saved) -> str:
     errors = [f"{figure(error)} {how}" for how, error in saved.errors.items()]
     return f"error {', '.join(errors)}" if errors else "NOT RUN, so not verified"
-
-
-def _check_paths(job: Job) -> None:
-    """Before the slow steps."""
-    check_exist(job.samples)
-    taken = {path.resolve() for path in (Path(job.model), *job.samples, *filter(None, [job.weights]))}
-    for path in (*job.outputs, *([job.plan_output] if job.plan_output else [])):
-        check_destination(path)
-        if path.resolve() in taken:
-            raise CastplanError(f"{path} is already an input or an output of this command. Choose another name.")
-        taken.add(path.resolve())

@@ -1,61 +1,85 @@
-"""Reads the files given to --samples. Nothing here unpickles."""
+"""Finds and reads the files given to --samples."""
 
-import codecs
 import re
-import wave
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy
-import safetensors.torch
-import torch
 
+from castplan.cli.array_files import ARRAY_READERS, read_arrays, unpacked_size
 from castplan.cli.pretrained import Preprocessor
+from castplan.cli.text_files import read_lines
 from castplan.errors import CastplanError, summary
+
+LARGEST_SAMPLE = 4 << 30  # bytes of one file, unpacked
 
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif")
 _TEXT = (".txt", ".text", ".md", "")
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_SOUND = (".wav", ".flac", ".ogg", ".mp3")
+_KINDS = f"Samples are {', '.join(ARRAY_READERS)} files, or for hf: models .txt, .wav and image files."
 
 
-def check_exist(paths: Sequence[Path]) -> None:
+def sample_paths(paths: Sequence[Path]) -> list[Path]:
+    """A folder stands for the sample files in it and below it."""
+    found = []
     for path in paths:
-        if path.is_dir():
-            raise CastplanError(f"The samples {path} are a folder. Name its files, as in {path / '*.npz'}.")
         if not path.exists():
             raise CastplanError(f"There is no samples file {path}. Check the path.")
+        found += _files_in(path) if path.is_dir() else [path]
+    return found
+
+
+def _files_in(folder: Path) -> list[Path]:
+    def is_sample(path: Path) -> bool:
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        return path.suffix.lower() in (*ARRAY_READERS, *_IMAGES, *_SOUND, ".txt") and path.is_file() and not is_hidden
+
+    def by_number(path: Path) -> list[str]:
+        return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.as_posix())]
+
+    files = sorted(filter(is_sample, folder.rglob("*")), key=by_number)
+    if not files:
+        raise CastplanError(f"No samples: the folder {folder} holds no sample file. {_KINDS}")
+    # Beside arrays, images or sound, a text file is a README or a list of labels.
+    return [path for path in files if path.suffix.lower() != ".txt"] or files
 
 
 def read_samples(paths: Sequence[Path], preprocessor: Preprocessor | None) -> Iterator[Any]:
     for path in paths:
         suffix = path.suffix.lower()
-        if suffix in _ARRAY_READERS:
-            yield _reading(path, _ARRAY_READERS[suffix])
-        elif suffix not in (*_IMAGES, *_TEXT, ".wav"):
-            raise CastplanError(
-                f"Cannot tell what {path} holds. Samples are {', '.join(_ARRAY_READERS)} files, or for hf: "
-                "models .txt, .wav and image files."
-            )
+        if suffix in ARRAY_READERS:
+            yield _reading(path, read_arrays)
+        elif suffix not in (*_IMAGES, *_TEXT, *_SOUND):
+            raise CastplanError(f"Cannot tell what {path} holds. {_KINDS}")
         elif preprocessor is None:
             raise CastplanError(
                 f"{path} needs a preprocessor, which only hf: models bring. Save the model's input tensors with "
                 "numpy.savez, named after its arguments."
             )
-        elif suffix in _IMAGES:
-            yield preprocessor.image(_reading(path, _image))
-        elif suffix in _TEXT:
-            yield from preprocessor.text(_reading(path, _lines))
         else:
-            yield preprocessor.sound(*_reading(path, _sound))
+            yield from _preprocessed(path, preprocessor)
+
+
+def _preprocessed(path: Path, preprocessor: Preprocessor) -> list[Any]:
+    try:
+        if path.suffix.lower() in _IMAGES:
+            return [preprocessor.image(_reading(path, read_image))]
+        if path.suffix.lower() in _SOUND:
+            return [preprocessor.sound(*_reading(path, read_sound))]
+        return preprocessor.text(_reading(path, read_lines))
+    except CastplanError:
+        raise
+    except Exception as error:
+        raise CastplanError(
+            f"The model's preprocessor refuses {path} ({summary(error)}). Leave that file out, or preprocess the "
+            "samples yourself and give them as .npz files."
+        ) from error
 
 
 def _reading(path: Path, reader: Callable[[Path], Any]) -> Any:
     try:
+        _check_size(path, unpacked_size(path) if path.is_file() else 0)  # a pipe has no size, and is read once
         return reader(path)
     except CastplanError:
         raise
@@ -65,61 +89,36 @@ def _reading(path: Path, reader: Callable[[Path], Any]) -> Any:
         ) from error
 
 
-def _tensor(array: numpy.ndarray) -> torch.Tensor:
-    # NumPy's default float is float64, and the model is FP32.
-    dtype = numpy.float32 if array.dtype.kind == "f" else array.dtype.newbyteorder("=")
-    return torch.from_numpy(array.astype(dtype, order="C"))
+def _check_size(path: Path, size: int) -> None:
+    if size > LARGEST_SAMPLE:
+        raise CastplanError(
+            f"{path} unpacks to {size / 2**30:.1f} GiB, above the limit of {LARGEST_SAMPLE >> 30} GiB for one sample "
+            "file. Split it into smaller batches."
+        )
 
 
-def _npy(path: Path) -> torch.Tensor:
-    return _tensor(numpy.load(path, allow_pickle=False))
-
-
-def _npz(path: Path) -> Mapping[str, torch.Tensor] | tuple[torch.Tensor, ...]:
-    with path.open("rb") as file, numpy.load(file, allow_pickle=False) as archive:
-        tensors = {name: _tensor(archive[name]) for name in archive.files}
-    is_positional = all(re.fullmatch(r"arr_\d+", name) for name in tensors)  # numpy.savez(path, x, y)
-    return tuple(tensors.values()) if is_positional else tensors
-
-
-_ARRAY_READERS: dict[str, Callable[[Path], Any]] = {
-    ".npz": _npz,
-    ".npy": _npy,
-    ".safetensors": safetensors.torch.load_file,
-}
-
-
-def _lines(path: Path) -> list[str]:
-    content = path.read_bytes()
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if content.startswith(mark)), "utf-8-sig")
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise CastplanError(f"Line {line} of {path} is not valid {error.encoding}. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise CastplanError(f"{path} is binary, or UTF-16 with no byte order mark. Save it as UTF-8 text.")
-    lines = [line.strip() for line in re.split(r"[\r\n]+", text) if line.strip()]
-    if not lines:
-        raise CastplanError(f"No samples: {path} is empty. Write one sample on each line.")
-    return lines
-
-
-def _image(path: Path) -> Any:
+def read_image(path: Path) -> Any:
     from PIL import Image, ImageOps
 
-    with Image.open(path) as image:
-        return ImageOps.exif_transpose(image).convert("RGB")
+    with Image.open(path) as stored:  # Pillow itself refuses more than 179 million pixels
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I;16"):  # converting would clip 16-bit grey to white
+            image = Image.fromarray((numpy.asarray(image) >> 8).astype(numpy.uint8))
+        return image.convert("RGB")
 
 
-def _sound(path: Path) -> tuple[numpy.ndarray, int]:
+def read_sound(path: Path) -> tuple[numpy.ndarray, int]:
     """Mono in [-1, 1], and the rate."""
-    with wave.open(str(path)) as file:
-        channels, width, rate, count, *_ = file.getparams()
-        content = file.readframes(count)
-    if not content or len(content) < count * channels * width:
-        raise EOFError("the sound is empty or shorter than its header says")
-    octets = numpy.frombuffer(content, numpy.uint8).reshape(-1, width)
-    # Put each sample in the high bytes of an int32. Only 8-bit WAV is unsigned.
-    widened = numpy.pad(octets ^ 0x80 if width == 1 else octets, ((0, 0), (4 - width, 0))).view("<i4")
-    return (widened.reshape(-1, channels).mean(axis=1) / 2**31).astype(numpy.float32), rate
+    try:
+        import soundfile
+    except ImportError:
+        raise CastplanError('Sound files need soundfile. Install the extra: pip install ".[hf]"') from None
+
+    with soundfile.SoundFile(path) as file:
+        _check_size(path, 4 * file.frames * file.channels)
+        # libsndfile reads what there is of a cut file, and only its log says so.
+        lengths = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
+        is_cut = lengths is not None and int(lengths[2]) < int(lengths[1]) < 2**31 - 2**13  # a stream claims more
+        if is_cut or not file.frames:
+            raise EOFError("the sound is empty or shorter than its header says")
+        return file.read(dtype="float32", always_2d=True).mean(axis=1), file.samplerate

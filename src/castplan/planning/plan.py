@@ -77,10 +77,11 @@ class Plan:
 
     @staticmethod
     def load(path: PathLike) -> "Plan":
-        from castplan.planning.plan_file import decode
+        from castplan.planning.plan_file import LARGEST_FILE, decode
 
         try:
-            return decode(Path(path).read_bytes())
+            with Path(path).open("rb") as file:
+                return decode(file.read(LARGEST_FILE + 1))
         except OSError as error:
             raise CastplanError(f"Cannot read the plan {path}: {error.strerror}. Check the path.") from error
         except CastplanError as error:

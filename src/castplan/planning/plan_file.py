@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
+from itertools import accumulate
 from typing import Any
 
 from castplan.errors import CastplanError, did_you_mean
@@ -14,7 +16,10 @@ from castplan.planning.policy import Policy
 
 FORMAT = "castplan-plan"
 VERSION = 1
+LARGEST_FILE = 64 << 20  # bytes; 10,000 ops take about 2 MB
+DEEPEST_NESTING = 16  # a plan has 4 levels
 
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
 _RESTORE = "Restore the file, or make the plan again."
 _FILE = {"format": str, "version": int, "policy": dict, "fingerprints": dict, "ops": list, "weights": dict}
 _FINGERPRINTS = {"model": str, "graph": str, "weights": str}
@@ -57,10 +62,7 @@ def _encode_op(decision: Decision) -> dict[str, object]:
 
 
 def decode(content: bytes) -> Plan:
-    try:
-        data = json.loads(content, object_pairs_hook=_without_repeats)  # detects UTF-16 and a BOM
-    except (ValueError, RecursionError) as error:
-        raise CastplanError(f"it is truncated or is not JSON ({error}). {_RESTORE}") from None
+    data = _parse(content)
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise CastplanError("it is not a castplan plan. Give a file written by plan.save() or --save-plan.")
     version = data.get("version")
@@ -78,6 +80,23 @@ def decode(content: bytes) -> Plan:
     for name, dtype in data["weights"].items():
         _check_one_of(dtype, f"the dtype of weight {name}", _dtypes(policy))
     return Plan(policy, Fingerprints(**data["fingerprints"]), ops, data["weights"])
+
+
+def _parse(content: bytes) -> Any:
+    if len(content) > LARGEST_FILE:
+        raise CastplanError(f"it is larger than {LARGEST_FILE >> 20} MiB, the limit for a plan. Check the path.")
+    try:
+        text = content.decode(json.detect_encoding(content))  # UTF-16 and a BOM too
+        brackets = re.finditer(r"[][{}]", _STRING.sub("", text))
+        if any(depth > DEEPEST_NESTING for depth in accumulate(1 if b[0] in "[{" else -1 for b in brackets)):
+            raise CastplanError(f"it nests deeper than {DEEPEST_NESTING} levels, the limit for a plan. {_RESTORE}")
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_int=_integer)
+    except ValueError as error:
+        raise CastplanError(f"it is truncated or is not JSON ({error}). {_RESTORE}") from None
+
+
+def _integer(digits: str) -> float:
+    return int(digits) if len(digits) < 20 else float(digits)  # a longer one might not fit a float later
 
 
 def _decode_policy(data: dict[str, Any]) -> Policy:

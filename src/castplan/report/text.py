@@ -1,14 +1,14 @@
 """The report as plain text."""
 
 import math
-import re
 from collections.abc import Sequence
 
 from castplan.errors import figure
 from castplan.planning.formats import FP32
 from castplan.planning.plan import Decision
 from castplan.planning.rules import Kind, plain_name, rule_named_by
-from castplan.report.data import Report
+from castplan.report.characters import printable
+from castplan.report.data import OutputReport, Report
 
 _MOST_ROWS = 24
 _MOST_LINES = 6
@@ -16,11 +16,11 @@ _ALWAYS_LISTED = ("keep_fp32", "measured")
 
 
 def render(report: Report) -> str:
-    sections = [[_headline(report)], table(_facts(report)), _listing("Rescaled to stay low", report.rescaled_ops)]
+    sections = [[_headline(report)], table(facts(report)), _listing("Rescaled to stay low", report.rescaled_ops)]
     sections += _fp32_sections(report.fp32_ops)
     notes = [f"Note: {note}" for note in report.notes]
     sections.insert(len(sections) if report.lowered_ops else 1, notes)
-    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+    return printable("\n\n".join("\n".join(lines) for lines in sections if lines))
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
@@ -43,18 +43,13 @@ def _headline(report: Report) -> str:
     return f"Converted to {report.dtype} ({report.target}): error {figure(report.error)}, {limit}."
 
 
-def _facts(report: Report) -> list[tuple[str, str]]:
+def facts(report: Report) -> list[tuple[str, str]]:
     share = f"{report.lowered_share:.1%} lowered" if report.heavy_flops else "none"
     if report.packed_flops:
         share += f" ({report.packed_flops / report.heavy_flops:.1%} as packed float16 weights)"
     checked = f"{_count(report.batches, 'batch')}, metric {report.metric}, {_where(report)}"
     if report.held_out_error is not None:
         checked += f"; {figure(report.held_out_error)} on the {report.held_out_batches} kept out of the search"
-    outputs = [
-        f"{output.name} {figure(output.error)}"
-        + ("" if output.top1_agreement is None else f", top-1 agrees on {output.top1_agreement:.1%}")
-        for output in report.outputs
-    ]
     speeds = [
         f"{name}: {speedup:.2f}x FP32" + (" (chosen)" if name == report.chosen else "")
         for name, speedup in report.speedups.items()
@@ -63,10 +58,18 @@ def _facts(report: Report) -> list[tuple[str, str]]:
     return [
         ("Weights", weights),
         ("Heavy FLOPs", share),
-        *_labelled("Speed", speeds),
+        *labelled("Speed", speeds),
         ("Verified", checked),
-        *_labelled("Outputs", outputs),
-        *_labelled("Sizes", report.size_limits or ["all free"]),
+        *labelled("Outputs", output_lines(report.outputs)),
+        *labelled("Sizes", report.size_limits or ["all free"]),
+    ]
+
+
+def output_lines(outputs: Sequence[OutputReport]) -> list[str]:
+    return [
+        f"{output.name} {figure(output.error)}"
+        + ("" if output.top1_agreement is None else f", top-1 agrees on {output.top1_agreement:.1%}")
+        for output in outputs
     ]
 
 
@@ -77,7 +80,7 @@ def _where(report: Report) -> str:
     return f"on {report.verified_on}{emulated}"
 
 
-def _labelled(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
+def labelled(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
     shown = [
         *lines[:_MOST_LINES],
         *([f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []),
@@ -90,7 +93,7 @@ def _fp32_sections(decisions: Sequence[Decision]) -> list[list[str]]:
     listed = []
     by_rule: dict[str, list[Decision]] = {}
     for decision in decisions:
-        if decision.rule in _ALWAYS_LISTED or (_is_heavy(decision) and decision.rule != "timing"):
+        if is_pin(decision):
             listed.append(decision)
         else:
             by_rule.setdefault(decision.rule, []).append(decision)
@@ -118,6 +121,11 @@ def precision(decision: Decision) -> str:
     return f"{decision.dtype} x({', '.join(scales)})"
 
 
+def is_pin(decision: Decision) -> bool:
+    """Of an op that is FP32 or rescaled: whether it matters enough to be listed on its own."""
+    return decision.rule in _ALWAYS_LISTED or (_is_heavy(decision) and decision.rule != "timing")
+
+
 def _is_heavy(decision: Decision) -> bool:
     return rule_named_by(decision.key.name).kind is Kind.HEAVY
 
@@ -130,7 +138,7 @@ def _row(decision: Decision) -> tuple[str, ...]:
         decision.reason,
         decision.source,
     )
-    return tuple(re.sub(r"[\x00-\x1f\x7f]", "?", cell) for cell in cells)
+    return tuple(printable(cell).replace("\n", "?") for cell in cells)
 
 
 def _count(number: int, noun: str) -> str:

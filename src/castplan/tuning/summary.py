@@ -4,19 +4,18 @@ from collections.abc import Sequence
 
 from castplan.frontends.program import Program
 from castplan.metrics import Comparison, OutputError
-from castplan.planning.graph import Profile
-from castplan.planning.plan import PACKED
+from castplan.planning.graph import Graph, Profile
+from castplan.planning.plan import PACKED, Plan
 from castplan.planning.policy import CUSTOM_METRIC
 from castplan.report.data import OutputReport, Report
+from castplan.report.details import Details, OpRange
 from castplan.tuning.tune import Tuned
 
 
-def report_of(program: Program, profile: Profile, tuned: Tuned) -> Report:
+def report_of(program: Program, profile: Profile, tuned: Tuned, details: Details) -> Report:
     plan, verdict = tuned.plan, tuned.verdict
-    outputs = _outputs(verdict.comparisons)
-    metric = plan.policy.metric
-    if metric == "auto":
-        metric = "logits" if any(output.top1_agreement is not None for output in outputs) else "l2"
+    outputs = output_reports(verdict.comparisons)
+    metric = metric_used(plan.policy.metric, outputs)
     lowered = [op for op, decision in enumerate(plan.ops) if decision.lowered]
     notes = [*program.notes, *tuned.notes]
     if unseen := sum(decision.rule == "unseen" for decision in plan.ops):
@@ -47,10 +46,24 @@ def report_of(program: Program, profile: Profile, tuned: Tuned) -> Report:
         speedups=tuned.speedups,
         chosen=tuned.chosen,
         notes=tuple(notes),
+        details=details,
     )
 
 
-def _outputs(comparisons: Sequence[Comparison]) -> tuple[OutputReport, ...]:
+def op_ranges(graph: Graph, profile: Profile, plan: Plan) -> tuple[OpRange, ...]:
+    def peak(values: Sequence[int]) -> float | None:
+        return max((profile.peaks[value] for value in values if value in profile.peaks), default=None)
+
+    return tuple(OpRange(decision, peak(op.results)) for op, decision in zip(graph.ops, plan.ops, strict=True))
+
+
+def metric_used(metric: str, outputs: Sequence[OutputReport]) -> str:
+    if metric != "auto":
+        return metric
+    return "logits" if any(output.top1_agreement is not None for output in outputs) else "l2"
+
+
+def output_reports(comparisons: Sequence[Comparison]) -> tuple[OutputReport, ...]:
     by_name: dict[str, list[OutputError]] = {}
     for comparison in comparisons:
         for output in comparison.outputs:

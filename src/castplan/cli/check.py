@@ -1,0 +1,43 @@
+"""`castplan check`."""
+
+import json
+import math
+from dataclasses import asdict
+from pathlib import Path
+
+from castplan.checking.files import format_of
+from castplan.checking.gate import Checked, check
+from castplan.cli.subject import Subject, stdout_reserved
+from castplan.errors import CastplanError, figure
+from castplan.planning.policy import METRICS
+from castplan.report.data import as_json_data
+from castplan.report.text import labelled, output_lines, table
+
+
+def run(path: Path, subject: Subject, tolerance: float, metric: str, as_json: bool) -> tuple[str, bool]:
+    """Returns what goes to standard output, and whether the file passed."""
+    if not 0 <= tolerance < math.inf:
+        raise CastplanError(f"--tolerance must be a finite number, 0 or more, not {tolerance}.")
+    if metric not in METRICS:
+        raise CastplanError(f"--metric must be one of {', '.join(METRICS)}, not {metric!r}.")
+    format_of(path)  # a wrong path should fail before the model is loaded
+    with stdout_reserved():
+        checked = check(path, *subject.load(), tolerance, metric)
+    return json.dumps(as_json_data(asdict(checked)), indent=2) if as_json else _render(checked), checked.passed
+
+
+def _render(checked: Checked) -> str:
+    verdict, relation = ("PASS", "within") if checked.passed else ("FAIL", "above")
+    overflow = [f"first in {checked.first_overflow}"] if checked.first_overflow else []
+    rows = [
+        *labelled("Error", [f"{figure(error)} {how}" for how, error in checked.errors.items()]),
+        *labelled("Overflow", overflow),
+        *labelled("Outputs", output_lines(checked.outputs)),
+        ("Batches", f"{checked.batches}, metric {checked.metric}; the worst is batch {checked.worst_batch}"),
+    ]
+    headline = (
+        f"{verdict}: {checked.path} ({checked.format}) has error {figure(checked.error)}, {relation} the tolerance "
+        f"{figure(checked.tolerance)}."
+    )
+    sections = [[headline], table(rows), [f"Note: {note}" for note in checked.notes]]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)

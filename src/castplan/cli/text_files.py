@@ -1,0 +1,31 @@
+"""Reads a text file with one sample on each line."""
+
+import codecs
+import re
+from pathlib import Path
+
+from castplan.errors import CastplanError
+
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_lines(path: Path) -> list[str]:
+    content = path.read_bytes()
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if content.startswith(mark)), "utf-8-sig")
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise CastplanError(f"Line {line} of {path} is not valid {error.encoding}. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise CastplanError(f"{path} is binary, or UTF-16 with no byte order mark. Save it as UTF-8 text.")
+    text = text.replace("\ufeff", "")  # joining files leaves their marks inside
+    lines = [line.strip() for line in re.split(r"[\r\n]+", text) if line.strip()]
+    if not lines:
+        raise CastplanError(f"No samples: {path} is empty. Write one sample on each line.")
+    return lines

@@ -1,0 +1,105 @@
+"""The report as one HTML page that needs no network. Every name reaches it through Jinja's escaping."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import jinja2
+
+from castplan.errors import figure
+from castplan.planning.formats import FLOAT16
+from castplan.planning.plan import Decision
+from castplan.planning.rules import plain_name
+from castplan.report import plots, text
+from castplan.report.characters import printable
+from castplan.report.data import Report
+from castplan.report.details import Measured, NotMeasured, Prevented
+
+KINDS = ("low", "rescaled", "fp32")
+_LARGEST_EXPONENT = 9  # beyond it are mask constants, which would flatten the rest of the plot
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    decision: Decision
+    peak: float | None
+    error: float | None
+    prevented: Prevented | None
+
+    @property
+    def kind(self) -> str:
+        return "rescaled" if self.decision.rescaled else "low" if self.decision.lowered else "fp32"
+
+
+@dataclass
+class Branch:
+    name: str
+    counts: Counter[str] = field(default_factory=Counter)  # of the ops in it and below it, by kind
+    rows: list[Row] = field(default_factory=list)
+    children: dict[str, "Branch"] = field(default_factory=dict)
+
+
+def render(report: Report, title: str, outcome: Measured | NotMeasured) -> str:
+    measured = outcome if isinstance(outcome, Measured) else None
+    prevented = {op: each for each in measured.prevented for op in each.ops} if measured else {}
+    rows = [
+        Row(number, *op, measured.depth.get(number) if measured else None, prevented.get(number))
+        for number, op in enumerate(report.details.ops)
+    ]
+    held = [row for row in rows if row.kind != "low"]
+    by_rule: dict[str, list[Row]] = {}
+    for row in held:
+        if not text.is_pin(row.decision):
+            by_rule.setdefault(row.decision.rule, []).append(row)
+    peaks = {kind: {row.number: row.peak for row in rows if row.kind == kind and row.peak} for kind in KINDS}
+    largest = max((peak for each in peaks.values() for peak in each.values()), default=1.0)
+
+    page = _template().render(
+        title=title,
+        report=report,
+        facts=text.facts(report),
+        measured=measured,
+        why_not=None if isinstance(outcome, Measured) else outcome.why,
+        pins=[row for row in held if text.is_pin(row.decision)],
+        by_rule=by_rule,
+        tree=_tree(rows),
+        peaks=peaks,
+        ranges=plots.Plot(len(rows), -6, min(max(math.ceil(math.log10(largest)), 6), _LARGEST_EXPONENT)),
+        errors=plots.Plot(len(rows), -6, 1),
+    )
+    return printable(page)
+
+
+def _tree(rows: Sequence[Row]) -> Branch:
+    root = Branch("")
+    for row in rows:
+        branch = root
+        branch.counts[row.kind] += 1
+        for name in filter(None, row.decision.key.module.split(".")):
+            branch = branch.children.setdefault(name, Branch(name))
+            branch.counts[row.kind] += 1
+        branch.rows.append(row)
+    return root
+
+
+def _error(value: float) -> str:
+    return "NaN, inf or changed" if value == math.inf else figure(value)
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("castplan.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    filters: dict[str, Any] = {"error": _error, "figure": figure, "size": text.size, "precision": text.precision}
+    environment.filters |= filters | {"op_name": plain_name, "percent": "{:.1%}".format}
+    environment.globals |= {"KINDS": KINDS, "FLOAT16": FLOAT16, "plots": plots}
+    return environment.get_template("page.html")
