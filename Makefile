@@ -1,23 +1,43 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
+BIN = $(VENV)/bin
 APT := $(if $(filter 0,$(shell id -u)),,sudo )env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
-.PHONY: demo test lint benchmark arm-tools
+CONSTRAINTS ?= --constraint constraints.txt
+OLDEST_TORCH := 2.11.0
+NEWEST_TORCH := 2.14.1
+TORCH ?= $(NEWEST_TORCH)
+
+.PHONY: demo test test-torch test-torch-range lint wheel benchmark cpp-tools arm-tools browser
 
 demo: $(VENV)/.core
 	$(BIN)/castplan demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The same tests on another torch, in an environment of its own: make test-torch TORCH=2.12.0
+test-torch:
+	$(MAKE) test VENV=.venv-torch-$(TORCH) CONSTRAINTS=torch==$(TORCH)
+
+test-torch-range:
+	$(MAKE) test-torch TORCH=$(OLDEST_TORCH)
+	$(MAKE) test-torch TORCH=$(NEWEST_TORCH)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+wheel: $(VENV)/.core
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+
 benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/models.py $(ARGS)
+
+# For the tests of the C++ headers. For Debian and Ubuntu.
+cpp-tools:
+	command -v cmake && command -v c++ || { $(APT) update && $(APT) install --yes --no-install-recommends cmake g++; }
 
 # What it takes to build a TVM library for an ARM server, and to run it here. For Debian and Ubuntu.
 arm-tools: $(VENV)/.dev
@@ -25,11 +45,16 @@ arm-tools: $(VENV)/.dev
 		{ $(APT) update && $(APT) install --yes --no-install-recommends qemu-user g++-aarch64-linux-gnu g++; }
 	$(BIN)/python -m castplan.exporters.tvm.fetch_runtime
 
+# For the tests of the HTML report. For Debian; elsewhere put Chromium or Chrome on the PATH, or set CHROMIUM.
+browser:
+	command -v chromium || command -v google-chrome || \
+		{ $(APT) update && $(APT) install --yes --no-install-recommends chromium fonts-dejavu-core; }
+
 $(VENV)/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/pip install --quiet $(CONSTRAINTS) --editable .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.core
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet $(CONSTRAINTS) --editable ".[dev]"
 	touch $@

@@ -103,6 +103,7 @@ def test_an_unreachable_tolerance_exits_with_1(run):
         ("factories:Mlp --samples a.npz --import nothing", 'Cannot import "nothing"'),
         ("factories:mpl --samples a.npz", 'Did you mean "mlp"'),
         ("factories:broken --samples a.npz", 'raise KeyError("weights")'),
+        ("sys:exit --samples a.npz", "SystemExit"),
         ("os:getcwd --samples a.npz", "must return an nn.Module"),
         ("cut.pt2 --samples a.npz", "truncated"),
         ("cut.pt2 --samples a.npz -o cut.pt2", "already an input"),

@@ -57,9 +57,9 @@ def run(as_json: bool) -> str:
 
     lines = [", ".join(map(" ".join, versions.items())) + f", {platform.system()} {platform.machine()}"]
     for device in devices:
-        rows = [("speed against FP32", _FEW_ROWS, _MANY_ROWS, _CONVOLUTION)]
+        rows: list[tuple[str, ...]] = [("speed against FP32", _FEW_ROWS, _MANY_ROWS, _CONVOLUTION)]
         for kernel, speedups in device.speedups.items():
-            rows.append((kernel, *("-" if x is None else f"{x:.2f}x" for x in speedups.values())))  # type: ignore[arg-type]
+            rows.append((kernel, *("-" if x is None else f"{x:.2f}x" for x in speedups.values())))
         lines += ["", f"{device.name}: {device.description}", *table(rows), f"  Here: {device.advice}"]
     if len(devices) == 1:
         lines += ["", f"GPU: {_why_no_gpu()}"]
@@ -92,7 +92,7 @@ def _examined(device: torch.device) -> Device:
     scale = 1 if device.type == "cpu" else 4  # a GPU needs more work to show its arithmetic
     noise = partial(torch.randn, device=device)
     matrix = noise(3072 * scale, 768 * scale)
-    workloads = {
+    workloads: dict[str, tuple[Callable[..., object], torch.Tensor, torch.Tensor]] = {
         _FEW_ROWS: (functional.linear, noise(4, 768 * scale), matrix),
         _MANY_ROWS: (functional.linear, noise(96 * scale**2, 768 * scale), matrix),
         _CONVOLUTION: (functional.conv2d, noise(scale**2, 64 * scale, 28, 28), noise(64 * scale, 64 * scale, 3, 3)),
