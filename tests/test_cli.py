@@ -255,3 +255,23 @@ def test_weights_formats_and_devices_that_do_not_fit(run):
     ):
         status, _, err = run(f"convert factories:mlp --samples a.npz {options}")
         assert (status, message in err) == (2, True), err
+
+
+def test_a_file_that_misses_in_its_runtime_gets_a_tighter_search(run):
+    x = torch.from_numpy(numpy.load("a.npz")["x"])
+    for seed in range(20):  # about every second model is a little further from FP32 as ONNX than in torch
+        torch.manual_seed(seed)
+        model = Mlp()
+        result = castplan.convert(model, x)
+        if (in_file := result.save("loose.onnx").error) > 1.05 * result.report.error:
+            break
+    torch.save(model.state_dict(), "w.pt")
+    tolerance = (in_file + result.report.error) / 2
+    line = f"convert factories:Mlp --weights w.pt --samples a.npz --tolerance {tolerance} --json -o m.onnx"
+    result.plan.save("loose.json")
+    assert run(f"{line} --plan loose.json")[0] == 1
+    status, out, err = run(f"{line} --save-plan plan.json")
+    report = json.loads(out)
+    assert (status, "Searching again" in err, "search was repeated" in report["notes"][-1]) == (0, True, True)
+    assert report["files"][0]["error"] <= report["tolerance"] == tolerance
+    assert castplan.Plan.load("plan.json").policy.tolerance == tolerance

@@ -23,7 +23,7 @@ from castplan.tuning.judge import Judge
 from castplan.tuning.observe import Observed
 from castplan.tuning.tune import Tuned
 
-_EXTREME_BATCHES = 2
+_EXTREME_BATCHES = 4  # as many as a search uses, so that a pin's figure can be compared with its reason
 
 
 class _Arguments(nn.Module):

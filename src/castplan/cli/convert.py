@@ -1,20 +1,25 @@
 """`castplan convert`, and `castplan explain`, which is a conversion that writes only the page."""
 
 import json
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from castplan.cli.subject import Subject, stdout_reserved
 from castplan.conversion import Conversion, convert
-from castplan.errors import CastplanError, figure
+from castplan.errors import CastplanError, ToleranceError, figure
 from castplan.exporters.formats import FORMATS, format_for
 from castplan.exporters.saving import Saved
 from castplan.files import replacing
+from castplan.report.characters import printable
 from castplan.report.data import as_json_data
 from castplan.report.text import size
+
+_TIGHTER = (0.5, 0.25)  # shares of the tolerance
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,13 @@ def run(job: Job, options: Mapping[str, Any], as_json: bool) -> str:
     targets = _targets(job)
     with stdout_reserved(), ExitStack() as drafts:
         model, batches = job.subject.load()
-        result = convert(model, batches, **options)
-        if job.plan_output:  # it keeps a draft's name until the models are saved, so a failure writes nothing
-            result.plan.save(drafts.enter_context(replacing(job.plan_output)))
-        if job.page_output:
-            result.report.to_html(drafts.enter_context(replacing(job.page_output)), title=job.subject.model)
-        saved = _save_all(result, targets)
+        # They keep drafts' names until the models are saved, so a failure writes neither.
+        plan, page = (path and drafts.enter_context(replacing(path)) for path in (job.plan_output, job.page_output))
+        result, saved = _convert_and_save(partial(convert, model, batches, **options), targets, options["plan"] is None)
+        if plan:
+            result.plan.save(plan)
+        if page:
+            result.report.to_html(page, title=job.subject.model)
 
     if as_json:
         files = [
@@ -92,6 +98,32 @@ def _described_by_format(job: Job) -> list[Path]:
             f"Cannot tell which output --format {job.formats[0]} is for. Give one --format for each -o."
         )
     return unnamed or packages
+
+
+def _convert_and_save(
+    conversion: Callable[..., Conversion], targets: Sequence[_Target], may_search: bool
+) -> tuple[Conversion, list[Saved]]:
+    """Each runtime rounds in its own way, so a plan that passes in torch with little room can miss in a file."""
+    result = conversion()
+    tolerance = result.plan.policy.limit
+    for share in _TIGHTER if may_search else ():
+        try:
+            return result, _save_all(result, targets)
+        except ToleranceError as miss:
+            aim = figure(share * tolerance)
+            print(f"{printable(str(miss))}\nSearching again, for a tolerance of {aim}.", file=sys.stderr)
+            del result  # its weights would double the memory of the search
+            try:
+                result = conversion(tolerance=share * tolerance)
+            except ToleranceError:
+                raise miss from None
+        note = f"A file missed the tolerance in its own runtime, so the search was repeated for {aim}."
+        result = replace(
+            result,
+            plan=replace(result.plan, policy=replace(result.plan.policy, tolerance=tolerance)),
+            report=replace(result.report, tolerance=tolerance, notes=(*result.report.notes, note)),
+        )
+    return result, _save_all(result, targets)
 
 
 def _save_all(result: Conversion, targets: Sequence[_Target]) -> list[Saved]:

@@ -87,7 +87,7 @@ def _tree(rows: Sequence[Row]) -> Branch:
 
 
 def _error(value: float) -> str:
-    return "NaN, inf or changed" if value == math.inf else figure(value)
+    return "NaN or mismatch" if value == math.inf else figure(value)
 
 
 @cache
