@@ -85,8 +85,6 @@ def measure(name: str, metric: str) -> tuple[str, ...]:
     turn_cache_off(model)
     if model.can_generate() and model.config.is_encoder_decoder:
         samples = [dict(batch, decoder_input_ids=unseen[0]["decoder_input_ids"]) for batch in samples]
-    elif model.config.is_encoder_decoder:
-        unseen = [{key: batch[key] for key in samples[0]} for batch in unseen]
     samples = [dict(batch) for batch in samples]
     weights = sum(each.nbytes for each in model.parameters())
     castplan.convert(nn.Linear(8, 8), torch.randn(2, 8))  # imports, which are paid once

@@ -5,6 +5,7 @@ python benchmarks/native.py [MODEL ...] [--rows 1 16]
 
 import argparse
 import copy
+import logging
 import statistics
 import tempfile
 import warnings
@@ -135,6 +136,7 @@ def main() -> None:
     parser.add_argument("--stock-only", action="store_true", help="leave out torch.compile and ONNX Runtime")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print(f"{processor(CPU)}; torch {torch.__version__}, onnxruntime {onnxruntime.__version__}")

@@ -56,7 +56,7 @@ def text_case(name, auto_class):
         return tokenizer(texts, return_tensors="pt", padding=True)
 
     unseen = [dict(encode(texts)) for texts in (*UNSEEN_PROMPTS, UNSEEN_PROMPTS)]
-    if model.config.is_encoder_decoder:
+    if model.config.is_encoder_decoder and model.can_generate():
         for batch, answers in zip(unseen, (*UNSEEN_ANSWERS, UNSEEN_ANSWERS), strict=True):
             batch["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(encode(answers).input_ids)
     return Case(model, [encode(prompt) for prompt in PROMPTS], unseen)

@@ -104,6 +104,18 @@ def test_samples_that_all_have_one_row_leave_the_batch_free(suffix, tmp_path):
         assert error_of(module, model, torch.randn(rows, 8), torch.rand(rows, 8) > 0.3) < 1e-2
 
 
+@pytest.mark.parametrize("suffix", [".pt", ".onnx"])
+@pytest.mark.parametrize("rnn", [nn.LSTM, nn.GRU])
+def test_an_rnn_keeps_its_length_free(rnn, suffix, tmp_path, reload_here):
+    def forward(m, x):
+        states = m.rnn(x)[0]
+        return m.head(states.reshape(-1, 16)) / states.shape[1]
+
+    model = Wrapped(forward, rnn=rnn(8, 8, 2, batch_first=True, bidirectional=True), head=nn.Linear(16, 4))
+    module = load(castplan.convert(model, noise(2, 5, 8)).save(tmp_path / f"m{suffix}").path)
+    assert error_of(module, model, torch.randn(3, 9, 8)) < 1e-2
+
+
 def branching_on_size():
     def forward(m, x):
         x = x + m.positions[:, : x.shape[1]]

@@ -1,5 +1,6 @@
 """The private torch API that more than one part of castplan needs."""
 
+import importlib
 import types
 import warnings
 from collections.abc import Callable
@@ -137,3 +138,8 @@ def wrap_checkpointed_functions(wrap: Callable[[Any], Any]) -> Callable[[], None
         module._checkpoint_without_reentrant_generator = generator
 
     return undo
+
+
+def frozen_weights() -> Any:
+    """While this holds, Inductor treats weights as constants, which lets it pack them."""
+    return importlib.import_module("torch._inductor.config").patch(freezing=True)

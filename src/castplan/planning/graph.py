@@ -128,6 +128,10 @@ class Graph:
             found[value.root].append(index)
         return dict(found)
 
+    @property
+    def has_state(self) -> bool:
+        return any(self.values[root].origin is Origin.WEIGHT for root in self.writers)
+
     def makers(self, value: int) -> list[int]:
         """The ops whose results end up in this value's memory."""
         root = self.values[value].root

@@ -19,20 +19,20 @@ from castplan.progress import Progress
 from castplan.torch_state import seeded
 from castplan.tuning.judge import Judge
 from castplan.tuning.kernels import KernelTimer, cast_seconds
+from castplan.tuning.observe import Observed
 from castplan.tuning.timing import interleaved, medians
 from castplan.tuning.tune import Build, Tuned, tune
 
-_GAIN = 1.03  # a less precise plan must be this much faster than the one in hand
+GAIN = 1.03  # a less precise plan must be this much faster than the one in hand
 _GAIN_IF_PINNED = 1.10  # and one that needed a search, which leaves it nearer the tolerance
 _SEARCH_SECONDS = 20
-_TIMING_SECONDS = 1.5
+TIMING_SECONDS = 1.5
 _BASELINE = "FP32"
 
 
 def tune_native(policy: Policy, judge: Judge, progress: Progress) -> Tuned:
     observed = judge.observed
-    by_work = sorted(range(len(observed.batches)), key=lambda number: observed.facts[number].flops)
-    typical = observed.batches[by_work[len(by_work) // 2]]
+    typical = typical_batch(observed)
     candidates, notes = _Candidates(policy, judge, progress, typical).all()
 
     chosen, speedups = _BASELINE, {}
@@ -41,12 +41,17 @@ def tune_native(policy: Policy, judge: Judge, progress: Progress) -> Tuned:
             speedups = _speedups(observed.program, {name: each.plan for name, each in candidates.items()}, typical)
         for name, speedup in speedups.items():
             is_pinned = any(decision.rule == "measured" for decision in candidates[name].plan.ops)
-            gain = _GAIN_IF_PINNED if is_pinned and candidates[chosen].plan.lowers_anything else _GAIN
+            gain = _GAIN_IF_PINNED if is_pinned and candidates[chosen].plan.lowers_anything else GAIN
             chosen = name if speedup > gain * speedups.get(chosen, 1.0) else chosen
         if chosen == _BASELINE:
             notes.append("Some low kernels are faster than FP32 on their own, but the whole model is not.")
     tuned = candidates[chosen]
     return replace(tuned, notes=(*tuned.notes, *notes), speedups=speedups, chosen=chosen)
+
+
+def typical_batch(observed: Observed) -> Inputs:
+    by_work = sorted(range(len(observed.batches)), key=lambda number: observed.facts[number].flops)
+    return observed.batches[by_work[len(by_work) // 2]]
 
 
 class _Candidates:
@@ -70,7 +75,7 @@ class _Candidates:
         found = {_BASELINE: tune(baseline, self._judge, self._progress)}
         notes = []
 
-        packed = {op for op, times in self._seconds.items() if times.get(PACKED, math.inf) * _GAIN < times[FP32]}
+        packed = {op for op, times in self._seconds.items() if times.get(PACKED, math.inf) * GAIN < times[FP32]}
         planner = self._planner(FLOAT16.name, self._costs(None, packed)) if packed else baseline
         if packed or self._prepacked[FP32]:
             tuned = self._tuned(planner, lambda pins: planner.plan(pins, packed - pins.keys()))
@@ -191,7 +196,7 @@ def _speedups(program: Program, plans: Mapping[str, Plan], inputs: Inputs) -> di
     }
     with seeded(program.device):
         calls = {name: program.call(module, inputs) for name, module in modules.items()}
-        seconds = medians(interleaved(calls, program.device, _TIMING_SECONDS, fewest_rounds=7))
+        seconds = medians(interleaved(calls, program.device, TIMING_SECONDS, fewest_rounds=7))
     return {name: seconds[_BASELINE] / each for name, each in seconds.items() if name != _BASELINE}
 
 

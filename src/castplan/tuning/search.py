@@ -6,6 +6,7 @@ fails. So the pins in hand always pass, and stopping early costs only precision 
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import cache
 
 Trial = Callable[[frozenset[int]], float]  # the error with these ops pinned
 
@@ -18,6 +19,7 @@ def fewest_pins(trial: Trial, groups: Sequence[Sequence[int]], aim: float, budge
     pins = frozenset(op for group in groups for op in group)
     evidence: dict[int, tuple[frozenset[int], float]] = {}  # with the pins among which it was measured
     trials = 0
+    trial = cache(trial)  # once half of a group is released, the other half repeats the trial that failed
 
     def release(ops: Sequence[int]) -> bool:
         nonlocal pins, trials

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
+from torch import nn
+
 from castplan.errors import CastplanError, ToleranceError, figure
 from castplan.frontends.program import OpFailure
 from castplan.metrics import Comparison
@@ -33,6 +35,7 @@ class Tuned:
     # For native: each whole-model candidate's speed over FP32's, and the one that this is.
     speedups: Mapping[str, float] = field(default_factory=dict)
     chosen: str | None = None
+    module: nn.Module | None = None  # if the result is more than the rewritten graph
 
 
 def tune(planner: Planner, judge: Judge, progress: Progress, build: Build | None = None, seconds: float = 60) -> Tuned:

@@ -15,7 +15,7 @@ from castplan.exporters.onnx.size_guards import enforce_sizes
 from castplan.exporters.onnx.widen import widen_split_ops
 from castplan.exporters.unsupported import unsupported
 from castplan.frontends.exported import nodes
-from castplan.frontends.exported._compat import quiet
+from castplan.frontends.exported._compat import free_lengths, quiet
 from castplan.frontends.exported.portable import Source, nodes_of
 from castplan.metrics import named_outputs
 from castplan.planning.rules import plain_name
@@ -29,7 +29,7 @@ def build(source: Source) -> ir.Model:
     inputs = _identifiers(slot.name for slot in source.interface.slots if not slot.is_fixed)
     outputs = _identifiers((name for name, leaf in named_outputs(source.outputs) if leaf is not None), taken=inputs)
     try:
-        with quiet():
+        with quiet(), free_lengths(("lstm", "gru")):
             exported = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False, dynamo=True)
     except torch.onnx.OnnxExporterError as error:
         raise _explained(error, program) from error

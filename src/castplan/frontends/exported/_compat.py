@@ -7,9 +7,11 @@ from contextlib import ExitStack, contextmanager, redirect_stderr
 from io import StringIO
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import fx
+from torch._decomp import decomposition_table
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 from torch.export._unlift import _get_input_guards_for_graph
@@ -70,7 +72,15 @@ def tracing(size_one_is_free: bool, for_file: bool = True) -> Iterator[None]:
         stack.enter_context(torch.fx.traceback.preserve_node_meta())
         stack.enter_context(ReferencesInPlace() if for_file else declarations_shown())
         stack.enter_context(shape_config.patch(backed_size_oblivious=size_one_is_free))  # type: ignore[attr-defined]
-        for name in _RNNS:
+        stack.enter_context(free_lengths(_RNNS))
+        yield
+
+
+@contextmanager
+def free_lengths(rnns: Sequence[str]) -> Iterator[None]:
+    """Only for RNNs that stay one op in the graph being made."""
+    with ExitStack() as stack:
+        for name in rnns:
             stack.enter_context(_shapes_only(getattr(torch.ops.aten, name).input))
         yield
 
@@ -99,7 +109,8 @@ def _shapes_only(rnn: OpOverload) -> Iterator[None]:
     rnn.py_kernels[key] = _rnn_shapes
     rnn._dispatch_cache.clear()
     try:
-        yield
+        with patch.dict(decomposition_table, {rnn: _rnn_shapes}):  # where fake tensors look, once the op is kept whole
+            yield
     finally:
         rnn.py_kernels.clear()
         rnn.py_kernels.update(kernels)

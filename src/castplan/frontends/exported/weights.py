@@ -93,6 +93,8 @@ def memory_of(tensor: torch.Tensor) -> Hashable:
 def _is_dense(tensor: torch.Tensor) -> bool:
     if tensor.layout != torch.strided or tensor.numel() == 0:
         return False
+    if tensor.is_contiguous():
+        return True
     by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return tensor.permute(by_stride).is_contiguous()
 

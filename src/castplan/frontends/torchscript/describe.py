@@ -62,11 +62,12 @@ def describe(
     for method in methods:
         builder.add_method(frozen.graphs[method])
     outputs = tuple(read.operand.value for read in builder.index.outputs)
+    running = {path: () for op in builder.ops for path in sorted(op.modules)}  # a frozen module has no children
     ops = (
         replace(op, pin=next((pin for pin in pins if pin in op.modules or names_op(pin, op.key.name)), None))
         for op in builder.ops
     )
-    return Graph(tuple(builder.values), tuple(ops), outputs, classes), builder.index
+    return Graph(tuple(builder.values), tuple(ops), outputs, {**running, **classes}), builder.index
 
 
 class _Builder:

@@ -107,7 +107,8 @@ def maybe_unset(graph: Graph) -> set[Value]:
 
 
 def module_of(node: Node) -> str:
-    return ".".join(re.findall(r"(?:^|\.)([^.()]+)\([^)]*\)", node.getModuleHierarchy()))
+    names = re.findall(r"(?:^|\.)([^.()]+)\([^)]*\)", node.getModuleHierarchy())
+    return ".".join(name for name in names if name != "UNKNOWN_INSTANCE")  # what it calls a plain function
 
 
 def source_of(node: Node) -> str:
