@@ -114,6 +114,11 @@ def test_the_page_in_a_browser(show, cancelling):
     expect(pin).to_contain_text("models.py:")
     assert float(pin.locator(".bad").inner_text()) > 0.1
 
+    op = page.locator("#tree .op[data-module=fragile]")
+    expect(op).to_be_hidden()
+    page.get_by_role("button", name="fragile").click()
+    expect(op).to_be_visible()
+
     page.fill("#search", "fp32 LINEAR")
     expect(page.locator("#matches .op code")).to_have_text(["fragile"])
     plot = page.locator(".plot").first

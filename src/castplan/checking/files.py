@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import platform
 import re
 import shutil
 import tempfile
@@ -21,6 +22,7 @@ from castplan.checking.reference import cause_of
 from castplan.errors import CastplanError
 from castplan.exporters import torch_loader
 from castplan.exporters.formats import FORMATS
+from castplan.exporters.tvm.running import machine_of, run_library
 from castplan.frontends.capture import load
 from castplan.frontends.exported.calling import interface_of
 from castplan.frontends.torchscript.capture import is_archive
@@ -71,7 +73,8 @@ def run_file(path: Path, format: str, batches: Sequence[Named], notes: set[str])
 
         return Runs(*run_onnx(path, batches, notes))
     runner = {"pt2": _run_pt2, "torchscript": _run_torchscript, "aoti": _run_aoti, "tvm": _run_tvm}[format]
-    return Runs({"on this machine": [named_outputs(each) for each in runner(path, batches, notes)]})
+    how = "under qemu" if format == "tvm" and machine_of(path) != platform.machine() else "on this machine"
+    return Runs({how: [named_outputs(each) for each in runner(path, batches, notes)]})
 
 
 def _run_pt2(path: Path, batches: Sequence[Named], notes: set[str]) -> list[Any]:
@@ -127,8 +130,6 @@ def _run_aoti(path: Path, batches: Sequence[Named], notes: set[str]) -> list[Any
 
 
 def _run_tvm(path: Path, batches: Sequence[Named], notes: set[str]) -> list[Any]:
-    from castplan.exporters.tvm import run_library
-
     def run(calls: Sequence[Batch]) -> list[Any]:
         with tempfile.TemporaryDirectory() as scratch:  # TVM picks its loader by the suffix, and follows links
             library = path if path.suffix == ".so" else shutil.copyfile(path, Path(scratch, f"{path.name}.so"))

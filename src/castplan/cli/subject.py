@@ -1,5 +1,6 @@
 """The model and the samples that a command works on."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,5 +57,7 @@ def stdout_reserved() -> Iterator[None]:
             yield
     finally:
         sys.stdout.flush()
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)  # C keeps a buffer of its own
         os.dup2(saved, 1)
         os.close(saved)

@@ -31,8 +31,8 @@ function filter() {
 function reveal(op) {
   search.value = "";
   filter();
-  for (let branch = op.closest("details"); branch; branch = branch.parentElement.closest("details")) {
-    branch.open = true;
+  for (let branch = op.closest(".branch"); branch; branch = branch.parentElement.closest(".branch")) {
+    branch.previousElementSibling.ariaExpanded = "true";
   }
   tree.querySelector(".found")?.classList.remove("found");
   op.classList.add("found");
@@ -40,6 +40,10 @@ function reveal(op) {
 }
 
 search.addEventListener("input", filter);
+tree.addEventListener("click", (event) => {
+  const button = event.target.closest("button");
+  if (button) button.ariaExpanded = String(button.ariaExpanded !== "true");
+});
 for (const plot of document.querySelectorAll(".plot")) {
   const [ops, left, right] = ["ops", "left", "right"].map((name) => Number(plot.dataset[name]));
   const { width, height } = plot.viewBox.baseVal;
