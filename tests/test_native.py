@@ -169,3 +169,13 @@ def test_float16_and_bfloat16_in_one_plan(tmp_path):
         assert kernels.dtypes_with(model.head.weight) == {torch.float16}
         assert kernels.dtypes_with(model.body[0].weight) == {torch.bfloat16}
         assert error_of(module, model, samples[0]) < 2e-2
+
+
+def test_compiled_code_is_checked_and_the_report_says_whether_it_won():
+    model, samples = Mlp(64), noise(8, 64, count=1)
+    result = castplan.convert(model, samples, target="native", compile=True)
+    assert error_of(result.module, model, torch.randn(8, 64)) <= 1e-2
+    verdict = "The result is compiled" if result.report.chosen == "compiled" else "The compiled code is not used"
+    assert verdict in str(result.report)
+    with pytest.raises(castplan.CastplanError, match='is for target="native"'):
+        castplan.convert(model, samples, compile=True)

@@ -67,6 +67,18 @@ def test_operators_that_a_fresh_process_cannot_import_are_named(tmp_path, capsys
     assert "verified in this process" in printed
 
 
+def test_a_data_dependent_size_that_the_model_asserts(tmp_path):
+    def forward(m, x):
+        torch._check(torch.unique_consecutive((x > 0).sum(1)).shape[0] == 1)
+        return m.layer(x)
+
+    model = Wrapped(forward, layer=nn.Linear(4, 4))
+    module = reloaded(castplan.convert(model, torch.rand(3, 4)), tmp_path)
+    assert error_of(module, model, torch.rand(5, 4)) < 1e-2
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        module(torch.ones(4, 4).tril())
+
+
 def test_tied_weights_are_saved_once(tmp_path):
     assert weight_bytes(reloaded(castplan.convert(tied_model(), torch.arange(6)), tmp_path)) == 500 * 16 * 2
 

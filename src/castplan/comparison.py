@@ -75,12 +75,12 @@ def measure(
         eager = replace(
             option, module=getattr(option.module, "_orig_mod", option.module)
         )  # compiled code hides its ops
-        share = _lowered_share(partial(eager, batches[0]))
+        share = lowered_share_of(partial(eager, batches[0]))
         rows.append(
             Row(
                 name,
                 errors,
-                _weight_bytes(option.module),
+                weight_bytes_of(option.module),
                 share,
                 statistics.median(times[name]),
                 (low, middle, high),
@@ -110,12 +110,12 @@ def render(rows: Sequence[Row], percentages: Collection[str] = ()) -> str:
     return "\n".join(table([header, *lines]))
 
 
-def _weight_bytes(module: nn.Module) -> int:
+def weight_bytes_of(module: nn.Module) -> int:
     tensors = list(itertools.chain(module.state_dict().values(), module.buffers()))
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
 
 
-def _lowered_share(run: Callable[[], object]) -> float:
+def lowered_share_of(run: Callable[[], object]) -> float:
     with _FlopsByPrecision() as counter:
         run()
     return counter.low / counter.total if counter.total else 0.0

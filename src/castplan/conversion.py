@@ -28,6 +28,7 @@ from castplan.progress import Progress
 from castplan.report.data import Report
 from castplan.report.details import Details
 from castplan.torch_state import isolated
+from castplan.tuning.compiling import try_compiling
 from castplan.tuning.judge import Judge
 from castplan.tuning.native import tune_native
 from castplan.tuning.observe import Observed
@@ -84,6 +85,7 @@ def convert(
     plan: Plan | PathLike | None = None,
     progress: bool | None = None,
     methods: Mapping[str, Any] | None = None,
+    compile: bool = False,
 ) -> Conversion:
     """Convert an FP32 model to mixed precision, and check it against the original on the samples.
 
@@ -103,6 +105,7 @@ def convert(
         plan: A saved plan to apply and verify instead of searching.
         progress: Whether to show progress bars; by default only on a terminal.
         methods: For a TorchScript module, samples for its other exported methods, by name.
+        compile: For `native`, also try `torch.compile`, and keep it if it is faster. It takes minutes.
 
     Raises:
         CastplanError: For any bad input. It is a `ToleranceError` if the tolerance cannot be met.
@@ -112,6 +115,8 @@ def convert(
         plan = saved_plan(plan, policy, tolerance)
         policy = plan.policy
     metric = metric if policy.metric == CUSTOM_METRIC else policy.metric
+    if compile and policy.target != "native":
+        raise CastplanError('compile=True is for target="native". To ship compiled code, save with format="aoti".')
     bars = Progress(progress)
 
     with isolated():
@@ -123,6 +128,7 @@ def convert(
         observed = Observed(program, captured.batches, bars)
         judge = Judge(observed, metric, slow_kernels=policy.target == "generic" and program.device.type == "cpu")
         tuned = _apply(plan, judge, bars) if plan is not None else _search(policy, judge, bars)
+        tuned = try_compiling(tuned, observed, metric, bars) if compile else tuned
         measure = None if methods else measure_later(model, dynamic_shapes, judge, tuned, metric, progress)
         details = Details(title_of(model), op_ranges(program.graph, observed.profile, tuned.plan), measure)
         return _result(captured, judge, tuned, metric, details)
@@ -167,7 +173,7 @@ def _result(captured: Captured, judge: Judge, tuned: Tuned, metric: Metric, deta
     converted = program.converted(plan, captured.example, first[1])
     # Nothing is surer to be as fast as the FP32 model than that model, with any fused paths it has.
     is_unchanged = plan.policy.target == "native" and not (plan.lowers_anything or plan.is_device_specific)
-    original = program.original() if is_unchanged else None
-    module = converted.module if original is None else original
+    better = tuned.module or (program.original() if is_unchanged else None)
+    module = converted.module if better is None else better
     report = report_of(program, observed.profile, tuned, details)
     return Conversion(module, plan, report, converted, Expected(cases, first, metric))

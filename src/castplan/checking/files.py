@@ -131,9 +131,7 @@ def _run_aoti(path: Path, batches: Sequence[Named], notes: set[str]) -> list[Any
 
 def _run_tvm(path: Path, batches: Sequence[Named], notes: set[str]) -> list[Any]:
     def run(calls: Sequence[Batch]) -> list[Any]:
-        with tempfile.TemporaryDirectory() as scratch:  # TVM picks its loader by the suffix, and follows links
-            library = path if path.suffix == ".so" else shutil.copyfile(path, Path(scratch, f"{path.name}.so"))
-            return [run_library(library, call.args) for call in calls]
+        return [run_library(path, call.args) for call in calls]
 
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         found = {int(number): (name.decode(), dtype.decode()) for number, name, dtype in _TVM_INPUT.findall(content)}

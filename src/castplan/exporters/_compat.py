@@ -11,6 +11,8 @@ from torch.export import ExportedProgram
 
 from castplan.errors import CastplanError
 
+Shapes = list[list[int | None]]
+
 
 def define(weights: nn.Module, source: str) -> torch.jit.ScriptModule:
     """A ScriptModule with these weights and the methods in `source`."""
@@ -22,10 +24,11 @@ def define(weights: nn.Module, source: str) -> torch.jit.ScriptModule:
     return torch.jit._recursive.wrap_cpp_module(module._c)
 
 
-def compile_package(
-    program: ExportedProgram, file: typing.Any, checks: Callable[[list[list[int | None]]], str]
-) -> None:
-    """`checks(shapes)` is C++ that defines `castplan_check_inputs`, given the sizes that the compiler fixed."""
+def compile_package(program: ExportedProgram, file: typing.Any, checks: Callable[[Shapes], str]) -> Shapes:
+    """`checks(shapes)` is C++ that defines `castplan_check_inputs`, given the sizes that the compiler fixed.
+
+    Returns those sizes.
+    """
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
     from torch._inductor.virtualized import V
 
@@ -35,9 +38,9 @@ def compile_package(
         stock(wrapper)
         tensors = [each for each in V.graph.graph_inputs.values() if hasattr(each, "get_size")]
         sizes = [map(V.graph.sizevars.simplify, each.get_size()) for each in tensors]
-        inserted.append(checks([[int(size) if size.is_number else None for size in each] for each in sizes]))
+        inserted.append([[int(size) if size.is_number else None for size in each] for each in sizes])
         call = "#define __check_inputs_outputs(in, out) (castplan_check_inputs(in), __check_inputs_outputs(in, out))"
-        getattr(wrapper.prefix, "splice_aot", wrapper.prefix.splice)(f"{inserted[-1]}\n{call}\n")
+        getattr(wrapper.prefix, "splice_aot", wrapper.prefix.splice)(f"{checks(inserted[-1])}\n{call}\n")
 
     # Inductor would skip the rounding between fused ops. Its caches do not know about our checks.
     options = {"emulate_precision_casts": True, "fx_graph_cache": False}
@@ -45,3 +48,4 @@ def compile_package(
         torch._inductor.aoti_compile_and_package(program, package_path=file, inductor_configs=options)
     if not inserted:
         raise CastplanError("This version of torch gives a package no way to check its inputs. Save a .pt2 instead.")
+    return inserted[-1]

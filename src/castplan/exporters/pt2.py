@@ -1,12 +1,14 @@
 """The .pt2 format, for `torch.export.load`."""
 
 import json
+import re
 import shutil
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from castplan.devices import is_present
@@ -14,13 +16,15 @@ from castplan.errors import CastplanError, summary
 from castplan.exporters.job import Job, Written
 from castplan.exporters.reloading import verify_torch_file
 from castplan.files import ArchiveFile
-from castplan.frontends.exported.portable import Source, custom_operators
+from castplan.frontends.exported.nodes import name_of
+from castplan.frontends.exported.portable import Source, custom_operators, nodes_of
 
 
 def write(job: Job[Source]) -> Written:
     program = job.source.exported()
     if job.device != job.source.device and is_present(job.device):
         program = move_to_device_pass(program, job.device)
+    _loosen_data_dependent_sizes(program)
     archive = job.path.with_name("program.pt2")  # the stock loader insists on this suffix
     try:
         with ArchiveFile(archive) as file:
@@ -37,6 +41,21 @@ def write(job: Job[Source]) -> Written:
         archive = _relabelled(archive, job.source.device, job.device)
     archive.replace(job.path)
     return written
+
+
+def _loosen_data_dependent_sizes(program: ExportedProgram) -> None:
+    """The stock loader fails once it learns that such a size is one number. The graph still asserts that number."""
+    for node in nodes_of(program.graph_module):
+        claim = str(value) if isinstance(value := node.meta.get("val"), torch.SymBool) else ""
+        if re.fullmatch(r"Eq\(u\d+, \d+\)", claim) and all(map(_is_assertion, node.users)):
+            node.meta["val"] = True
+    for size, bounds in program.range_constraints.items():
+        if str(size).startswith("u") and bounds.is_singleton():
+            program.range_constraints[size] = type(bounds)(bounds.lower, bounds.upper + 1)
+
+
+def _is_assertion(node: torch.fx.Node) -> bool:
+    return name_of(node) == "aten::_assert_scalar"
 
 
 def _relabelled(archive: Path, old: torch.device, new: torch.device) -> Path:

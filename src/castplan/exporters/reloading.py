@@ -12,7 +12,7 @@ import torch
 
 from castplan._compat import defining_module
 from castplan.devices import is_present
-from castplan.errors import CastplanError
+from castplan.errors import CastplanError, summary
 from castplan.exporters import torch_loader
 from castplan.exporters.job import Job, Written
 from castplan.files import ArchiveFile
@@ -57,7 +57,12 @@ def verify_torch_file(job: Job[Any], format: str, path: Path, operators: Sequenc
         torch.save((request, setup), file)
     if run_script(torch_loader, question, answer, tolerated=torch_loader.MISSING_OPERATOR):
         notes.append("The file was verified in this process, because a fresh one cannot import those operators.")
-        outputs = torch_loader.run(**request)
+        try:
+            outputs = torch_loader.run(**request)
+        except Exception as error:
+            raise CastplanError(
+                f"The file was not written, because it does not load and run ({summary(error)})."
+            ) from error
     else:
         outputs = torch.load(answer, weights_only=True)
     return Written({"reloaded": job.worst(outputs)}, notes)

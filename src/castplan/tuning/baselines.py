@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils.flop_counter import flop_registry
 
 from castplan._compat import TorchDispatchMode, pytree
-from castplan.comparison import Option, _lowered_share, _weight_bytes
+from castplan.comparison import Option, lowered_share_of, weight_bytes_of
 from castplan.errors import summary
 from castplan.frontends.huggingface import cache_off
 from castplan.frontends.python_model import preserved
@@ -41,9 +41,9 @@ def measure_baselines(
     def measured(option: Option) -> Baseline:
         with _WideKernels() if device.type == "cpu" else nullcontext():
             outputs = [run(option, batch) for batch in batches]
-            share = _lowered_share(partial(run, option, batches[0]))
+            share = lowered_share_of(partial(run, option, batches[0]))
         error = max(compare(observed.reference(number), each, metric).error for number, each in enumerate(outputs))
-        return Baseline(error, _weight_bytes(option.module), share)
+        return Baseline(error, weight_bytes_of(option.module), share)
 
     options = {
         ".half()" if low == torch.float16 else ".bfloat16()": lambda: Option(copy.deepcopy(module).to(low), low),

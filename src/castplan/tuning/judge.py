@@ -55,7 +55,7 @@ class Judge:
 
     def _compare(self, plan: Plan, runs: Iterable[tuple[int, bool]], is_trial: bool = False) -> Iterator[Comparison]:
         """For each (batch, emulate). Different pins often give the same plan, which is run only once."""
-        known = self._known.setdefault(hash(tuple((op.dtype, op.kernel) for op in plan.ops)), {})
+        known = self._known.setdefault(hash(tuple((op.dtype, op.kernel, op.scales) for op in plan.ops)), {})
         runner = cache(partial(self.observed.program.runner, plan, is_trial=is_trial))
         for number, emulate in runs:
             if (number, emulate) not in known:

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import platform
+import shutil
 import signal
 import subprocess
 import sys
@@ -69,7 +70,7 @@ def emulated_runner(model: str, *qemu_options: str) -> list[str]:
 def run_with(runner: Sequence[str], library: Path, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     with tempfile.TemporaryDirectory() as scratch:
         loadable, results = Path(scratch, "library.so"), Path(scratch, "results")
-        loadable.symlink_to(library.resolve())  # TVM picks its loader by the suffix
+        shutil.copyfile(library, loadable)  # TVM picks its loader by the suffix, and follows a link to find it
         results.mkdir()
         files = [Path(scratch, f"{number}.npy") for number in range(len(inputs))]
         for file, tensor in zip(files, inputs, strict=True):

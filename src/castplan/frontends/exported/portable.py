@@ -83,13 +83,13 @@ class Source:
         admitted = interface.gather(*interface.batch_of(inputs))
         return self.plain_interface().batch_of(admitted).map(lambda tensor: tensor.to(self.device, copy=True))
 
-    def exported(self, fixed_to: Batch | None = None) -> ExportedProgram:
-        """With free sizes, or with those of `fixed_to`."""
+    def exported(self, fixed_to: Batch | None = None, fix_ones: bool = False) -> ExportedProgram:
+        """With free sizes, or with those of `fixed_to`. `fix_ones` fixes the sizes that are 1 in the example."""
         twin = self.module._twin(self.plain_interface(), self.initial_state)
         batch = self.batch(self.example) if fixed_to is None else fixed_to
         batch = batch.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
         shapes = free_sizes(twin, batch) if fixed_to is None else None
-        for size_one_is_free in (True, False):
+        for size_one_is_free in (False,) if fix_ones else (True, False):
             try:
                 with tracing(size_one_is_free):
                     program = torch.export.export(twin, *batch, dynamic_shapes=shapes, strict=False)
