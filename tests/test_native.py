@@ -153,6 +153,9 @@ def test_prepacked_kernels_fuse_what_follows_them(dtype, limit, tmp_path):
     assert (kernels.count("_convolution_pointwise"), kernels.count("_linear_pointwise")) == (3, 1)
     assert not any(map(kernels.count, ("relu_", "add_", "gelu", "native_batch_norm", "convolution")))
     assert kernels.outputs[0].is_contiguous()
+    with castplan.audit(module) as audit:
+        module(x)
+    assert audit.low_share == (dtype == "bfloat16")
     assert error_of(module, model, x) < limit
     assert error_of(copy.deepcopy(module), module, x) == 0
 

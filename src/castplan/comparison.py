@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.flop_counter import flop_registry
 
-from castplan._compat import TorchDispatchMode
+from castplan._compat import TorchDispatchMode, operator_name
 from castplan.errors import figure
-from castplan.frontends.exported.packed import KERNEL as PACKED_KERNEL
+from castplan.kernel_flops import PACKED_KERNEL, kernel_flops
 from castplan.metrics import Metric, compare
 from castplan.report.text import size, table
 from castplan.samples import Batch
@@ -128,15 +127,8 @@ class _FlopsByPrecision(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        packet = function.overloadpacket
-        if function is PACKED_KERNEL:
-            flops = 2 * result.numel() * args[0].shape[-1]
-        elif "scaled_dot_product" in packet.__name__:  # torch has no formula for the CPU's kernel
-            flops = 4 * args[0].numel() * args[1].shape[-2]
-        elif packet in flop_registry:
-            flops = flop_registry[packet](*args, **(kwargs or {}), out_val=result)
-        else:
-            return result
-        self.total += flops
-        self.low += flops if function is PACKED_KERNEL or args[0].element_size() == 2 else 0
+        name = operator_name(function) or ""
+        if flops := kernel_flops(function, name, args, kwargs or {}, result):
+            self.total += flops
+            self.low += flops if name == PACKED_KERNEL or args[0].element_size() == 2 else 0
         return result

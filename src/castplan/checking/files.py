@@ -23,9 +23,8 @@ from castplan.errors import CastplanError
 from castplan.exporters import torch_loader
 from castplan.exporters.formats import FORMATS
 from castplan.exporters.tvm.running import machine_of, run_library
-from castplan.frontends.capture import load
+from castplan.frontends.capture import is_torchscript, load
 from castplan.frontends.exported.calling import interface_of
-from castplan.frontends.torchscript.capture import is_archive
 from castplan.metrics import difference, named_outputs
 from castplan.samples import Batch
 from castplan.torch_state import SEED
@@ -63,7 +62,7 @@ def format_of(path: Path) -> str:
             is_package = any("data/aotinductor/" in name for name in archive.namelist())
     except zipfile.BadZipFile as error:
         raise CastplanError(f"{path} is damaged ({error}). Write it again.") from error
-    return "aoti" if is_package else "torchscript" if is_archive(path) else "pt2"
+    return "aoti" if is_package else "torchscript" if is_torchscript(path) else "pt2"
 
 
 def run_file(path: Path, format: str, batches: Sequence[Named], notes: set[str]) -> Runs:

@@ -1,6 +1,7 @@
 """`hf:ID` models, and their own preprocessors for text, images and sound."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy
@@ -46,14 +47,18 @@ class Preprocessor:
         self._loaded: Any = None
 
     def text(self, lines: Sequence[str]) -> list[Features]:
-        """One batch a line, and a padded one of the shortest and the longest, so that masks are tried too."""
+        """One batch a line, and one of two rows with a token masked, so that batches and masks are tried too.
+
+        Not a padded one: what a model gives for padding is read by nobody, and can be far more sensitive.
+        """
         tokenizer = self._load("AutoTokenizer", "text")
         longest = min(tokenizer.model_max_length, getattr(self._model.config, "max_position_embeddings", 1 << 20))
-        groups = [[line] for line in lines]
-        if len(lines) > 1 and tokenizer.pad_token is not None:
-            groups.append([min(lines, key=len), max(lines, key=len)])
-        options = {"return_tensors": "pt", "truncation": True, "max_length": longest}
-        return [tokenizer(group, padding=len(group) > 1, **options) for group in groups]
+        encode = partial(tokenizer, return_tensors="pt", truncation=True, max_length=longest)
+        batches, pair = [encode([line]) for line in lines], encode([max(lines, key=len)] * 2)
+        if len(lines) > 1 and "attention_mask" in pair and (length := pair["attention_mask"].shape[1]) > 2:
+            pair["attention_mask"][1, length // 2] = 0
+            batches.append(pair)
+        return batches
 
     def image(self, image: Any) -> Features:
         return self._load("AutoImageProcessor", "images")(image, return_tensors="pt")

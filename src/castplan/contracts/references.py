@@ -12,9 +12,9 @@ import torch
 from castplan._compat import pytree
 from castplan.contracts.terms import floats_in, map_floats
 from castplan.errors import CastplanError, figure, summary
+from castplan.metrics import SAME
 
-_SAME = 1e-3  # two FP32 implementations may differ by the order of their sums
-_ROUNDINGS = 8  # in a low dtype, by this many of its steps
+_ROUNDINGS = 8  # in a low dtype, a kernel and its reference may differ by this many steps
 
 
 class WrongReferenceError(CastplanError):
@@ -94,7 +94,7 @@ def _difference(wanted: Any, got: Any) -> str | None:
         return f"it gives {got.dtype} of shape {tuple(got.shape)} for {wanted.dtype} of shape {tuple(wanted.shape)}"
     if not (wanted.is_floating_point() or wanted.is_complex()):
         return None if torch.equal(wanted, got) else "its integer results differ"
-    limit = max(_SAME, _ROUNDINGS * torch.finfo(wanted.dtype).eps)
+    limit = max(SAME, _ROUNDINGS * torch.finfo(wanted.dtype).eps)
     wanted, got = (each.detach().cpu().to(torch.promote_types(each.dtype, torch.float64)) for each in (wanted, got))
     differs = (wanted != got) & ~(wanted.isnan() & got.isnan())
     error = float((wanted - got)[differs].norm() / wanted[wanted.isfinite()].norm()) if differs.any() else 0.0

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import flop_registry
 
 from castplan import _compat
 from castplan.contracts.operators import contract_of
@@ -23,12 +22,14 @@ from castplan.eager.calls import op_name, running_modules
 from castplan.eager.findings import OUTSIDE, Activity, Audit, Finding, dtype_name
 from castplan.errors import CastplanError
 from castplan.frontends.python_model import is_torch_file
+from castplan.kernel_flops import PACKED_KERNEL, kernel_flops
 
 _TORCH_LIBRARIES = (
     "aten",
     "prim",
     "prims",
     "quantized",
+    "mkldnn",
     "profiler",
     "higher_order",
     "c10d",
@@ -36,7 +37,6 @@ _TORCH_LIBRARIES = (
     "fsdp",
 )
 _CASTS = ("aten::float", "aten::to", "aten::type", "aten::type_as", "aten::half", "aten::bfloat16")
-_PACKED = "quantized::linear_dynamic_fp16"
 _CASTPLAN = str(Path(__file__).parent.parent)
 _is_torch_file = cache(is_torch_file)
 
@@ -99,7 +99,7 @@ class _Kernels(_compat.TorchDispatchMode):
             if (owner := self._owner_of(inputs[0])) and _has_plain_floats(outputs[0]):
                 self._owners[outputs[0].untyped_storage()] = owner
         elif inputs and not is_view:
-            _count(self._activity(path), name, inputs, _flops(function, name, args, kwargs, result))
+            _count(self._activity(path), name, inputs, kernel_flops(function, name, args, kwargs, result))
         if searches and (made := _worst(outputs)) > given:
             what = f"made the first {'NaN' if made == 2 else 'inf'}, in {dtype_name(outputs[0].dtype)}."
             self.audit.first_nonfinite = self._finding(name, what, inputs)
@@ -192,29 +192,7 @@ def _count(activity: Activity, name: str, inputs: list[torch.Tensor], flops: int
     if flops:
         activity.heavy_dtypes.add(inputs[0].dtype)
         activity.flops += flops
-        activity.low_flops += flops * (inputs[0].dtype in LOW or name == _PACKED)
-
-
-def _flops(function: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> int:
-    if function.overloadpacket in flop_registry:
-        return flop_registry[function.overloadpacket](*args, **kwargs, out_val=result)
-    if name == _PACKED:
-        return 2 * result.numel() * args[0].shape[-1]
-    if name in ("aten::mv", "aten::addmv"):
-        return 2 * args[name == "aten::addmv"].numel()
-    if "scaled_dot_product" in name:
-        is_backward = name.endswith("backward")
-        query, key, value = args[is_backward : is_backward + 3]
-        return (
-            (5 if is_backward else 2)
-            * math.prod(query.shape[:-1])
-            * key.shape[-2]
-            * (query.shape[-1] + value.shape[-1])
-        )
-    if "rnn" in name:
-        steps, matrices = math.prod(args[0].shape[:-1]), floats_in(args[1] if isinstance(args[1], list) else args[1:3])
-        return (4 if "backward" in name else 2) * steps * sum(each.numel() for each in matrices if each.dim() == 2)
-    return 0
+        activity.low_flops += flops * (inputs[0].dtype in LOW or name == PACKED_KERNEL)
 
 
 def _worst(values: list[Any]) -> int:

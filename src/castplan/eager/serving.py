@@ -10,12 +10,13 @@ from torch import nn
 
 from castplan._compat import autocast_disabled
 from castplan.contracts.terms import LOW, map_floats
+from castplan.devices import refuse_casts
 from castplan.eager.calls import run_as
 from castplan.eager.checkpoints import Checkpoint
 from castplan.eager.fitting import fitted
 from castplan.eager.overrides import Override
 from castplan.eager.steps import PlanMode, Steps, heavy_decisions, steps_for
-from castplan.eager.storing import REPLAN, Places, Slot, guard_weights, refuse_casts, slots_for
+from castplan.eager.storing import REPLAN, Places, Slot, guard_weights, slots_for
 from castplan.eager.weights import thread
 from castplan.errors import CastplanError, summary
 from castplan.files import PathLike

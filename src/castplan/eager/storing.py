@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from castplan.contracts.terms import LOW
+from castplan.devices import refuse_casts
 from castplan.eager.overrides import Override
 from castplan.eager.pins import pinned_modules
 from castplan.eager.weights import PlannedWeight, value_of
@@ -153,7 +154,7 @@ class _Loading(_Guard):
 
 
 class _Moving(_Guard):
-    """`.to()`, `.cuda()` and `.half()` all arrive here. Find out which by trying them on nothing."""
+    """`.to()`, `.cuda()` and `.half()` all arrive here."""
 
     method = "_apply"
 
@@ -170,12 +171,3 @@ class _Moving(_Guard):
 
 
 REPLAN = 'Convert the FP32 model on that device, or use target="generic".'
-
-
-def refuse_casts(convert: Callable[[torch.Tensor], torch.Tensor], device: torch.device) -> torch.device:
-    """Returns the device that `convert` moves to."""
-    for dtype in (torch.float32, torch.float16):
-        probe = convert(torch.empty(0, 0, 0, 0, dtype=dtype, device=device))
-        if probe.dtype != dtype:
-            raise CastplanError("A served model's dtypes are set by its plan, so it cannot be cast. Use .to(device).")
-    return probe.device

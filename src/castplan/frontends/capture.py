@@ -1,6 +1,7 @@
 """Chooses the frontend for a model."""
 
 import os
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,17 @@ from castplan.frontends.torchscript import capture as torchscript
 from castplan.samples import read_batches
 
 
+def is_torchscript(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist())
+
+
 def load(path: Path) -> ExportedProgram | torch.jit.ScriptModule:
     if not path.is_file():
         raise CastplanError(f"There is no model file {path}. Check the path.")
-    return torchscript.load(path) if torchscript.is_archive(path) else exported.load(path)
+    return torchscript.load(path) if is_torchscript(path) else exported.load(path)
 
 
 def capture(model: object, samples: object, dynamic_shapes: Any, methods: Mapping[str, object] | None) -> Captured:

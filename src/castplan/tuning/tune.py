@@ -19,6 +19,8 @@ from castplan.tuning.search import fewest_pins
 
 # A search that stopped right at the tolerance would miss it on half of all new data.
 AIM = 0.75
+# A native plan is free to give way, so it leaves more room: bfloat16's error was seen to double on new prompts.
+_NATIVE_AIM = 0.5
 _CLEAR = 0.75  # of the tolerance; real kernels were seen to exceed emulation by up to 15%
 _SEARCH_BATCHES = 4
 _FEWEST_TRIALS, _MOST_TRIALS = 64, 4000
@@ -91,14 +93,16 @@ class _Search:
     def run(self) -> Plan:
         self.notes = []
         limit = self._planner.policy.limit
-        if limit == math.inf or (unpinned := self._measure(frozenset())).error <= limit * self._trust:
+        is_optional = self._planner.policy.target == "native" and not self._planner.forced
+        enough, share = (_NATIVE_AIM, _NATIVE_AIM) if is_optional else (1, AIM)
+        if limit == math.inf or (unpinned := self._measure(frozenset())).error <= enough * limit * self._trust:
             return self._plan({})
 
         groups = self._candidates()
         floor = self._measure(frozenset(op for group in groups for op in group)).error
         if floor > limit:
             raise self._out_of_reach(floor)
-        aim = floor + AIM * self._trust * (limit - floor)
+        aim = floor + share * self._trust * (limit - floor)
         with self._progress.stage("Searching for the ops to keep FP32") as advance:
 
             def trial(pins: frozenset[int]) -> float:

@@ -8,6 +8,7 @@ import torch
 from torch import fx, nn
 
 from castplan._compat import autocast_disabled, autocast_is_on
+from castplan.devices import refuse_casts
 from castplan.errors import CastplanError
 from castplan.frontends.exported import nodes
 from castplan.frontends.exported.packed import PackedWeight
@@ -84,22 +85,15 @@ class ConvertedModule(nn.Module):
         return pack, "packed"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """`.to()`, `.cuda()` and `.half()` all arrive here. Find out which by trying `fn` on nothing."""
-        for dtype in (torch.float32, torch.float16):
-            probe = fn(torch.empty(0, 0, 0, 0, dtype=dtype, device=self._device))
-            if probe.dtype != dtype:
-                raise CastplanError(
-                    "A converted module's dtypes are set by its plan, so it cannot be cast. Use .to(device) "
-                    "alone, or convert again with another dtype."
-                )
-        if probe.device != self._device:
+        device = refuse_casts(fn, self._device)
+        if device != self._device:
             if any(isinstance(owner, PackedWeight) for owner, _ in self._state):
                 raise CastplanError(
-                    f"This native module has weights packed for the CPU, so it cannot move to {probe.device}. "
+                    f"This native module has weights packed for the CPU, so it cannot move to {device}. "
                     'Move the FP32 model there and convert it, or use target="generic".'
                 )
-            _replace_device(self._code, self._device, probe.device)
-            self._device = probe.device
+            _replace_device(self._code, self._device, device)
+            self._device = device
         return super()._apply(fn, recurse)
 
 

@@ -1,7 +1,6 @@
 """Captures a ScriptModule, its file, or a Python model that only `torch.jit.script` can express."""
 
 import copy
-import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,13 +22,6 @@ from castplan.frontends.torchscript.running import failure_of, survey
 from castplan.metrics import SAME, difference
 from castplan.samples import Batch, read_batches
 from castplan.torch_state import seeded
-
-
-def is_archive(path: Path) -> bool:
-    if not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        return any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist())
 
 
 def load(path: Path) -> torch.jit.ScriptModule:
