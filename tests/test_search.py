@@ -1,3 +1,4 @@
+import gc
 import random
 
 import pytest
@@ -109,3 +110,39 @@ def test_trials_reuse_their_common_prefix_and_find_the_same_plan(monkeypatch):
     assert plan == plan_from_scratch
     assert "measured" in plan
     assert work < 0.8 * work_from_scratch
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("prepare", [lambda model: model, lambda model: torch.jit.trace(model, torch.randn(4, 16))])
+def test_samples_that_wait_on_disk_give_the_same_plan(prepare, monkeypatch):
+    model, alive = prepare(Cancelling()), []
+
+    def loader():
+        torch.manual_seed(0)
+        yield from (torch.randn(37, 16) for _ in range(40))
+
+    def counting_l2(expected, outputs):
+        if len(alive) % 20 == 0:
+            gc.collect()
+            alive.append(sum(type(each) is torch.Tensor and each.shape == (37, 16) for each in gc.get_objects()))
+        else:
+            alive.append(0)
+        return float((outputs - expected).norm() / expected.norm())
+
+    def search():
+        alive.clear()
+        return castplan.convert(model, loader(), metric=counting_l2).plan.to_json(), max(alive)
+
+    plan, in_memory = search()
+    monkeypatch.setattr("castplan.spool.BYTES_IN_MEMORY", 0)
+    spooled_plan, fewer_in_memory = search()
+    assert "measured" in plan
+    assert spooled_plan == plan
+    assert fewer_in_memory <= in_memory - 30
+
+
+def test_no_room_for_the_samples_names_the_way_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("castplan.spool.BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    with pytest.raises(castplan.CastplanError, match="Set TMPDIR"):
+        castplan.convert(Mlp(), noise(4, 16))

@@ -1,6 +1,6 @@
 """Reads the `samples` argument into batches."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 
 from castplan._compat import pytree
 from castplan.errors import CastplanError
+from castplan.spool import Mapped, Spool
 
 _FORMS = "a tensor, a tuple of arguments or a mapping of keyword arguments"
 
@@ -24,18 +25,20 @@ class Batch(NamedTuple):
         return Batch(*pytree.tree_map_only(torch.Tensor, change, tuple(self)))
 
 
-def read_batches(samples: object, device: torch.device | None) -> list[Batch]:
+def read_batches(samples: object, device: torch.device | None) -> Sequence[Batch]:
     """Copy each batch to `device` as it arrives, since a loader may reuse its buffers."""
+    if isinstance(samples, Spool | Mapped):  # these were read before
+        return Mapped(lambda batch: batch.map(partial(_moved, device=device, copy=False)), samples)
     is_one_batch = isinstance(samples, torch.Tensor | tuple | Mapping | numpy.ndarray)
     if not is_one_batch and (isinstance(samples, str | bytes) or not isinstance(samples, Iterable)):
         given = "No samples were given" if samples is None else f"samples cannot be a {type(samples).__name__}"
         raise CastplanError(f"{given}. Pass one batch of real inputs ({_FORMS}), or a list of batches.")
 
     items: Any = [samples] if is_one_batch else samples
-    batches = [
+    batches = Spool(
         _as_batch(item, number).map(partial(_moved, device=device, copy=not isinstance(item, Batch)))
         for number, item in enumerate(items, 1)
-    ]
+    )
     if not batches:
         raise CastplanError(
             f"No samples were given: the iterable is empty or already used up. Pass at least one batch of "

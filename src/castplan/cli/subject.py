@@ -17,6 +17,7 @@ from castplan.cli.sample_files import read_samples, sample_paths
 from castplan.errors import CastplanError
 from castplan.files import check_destination
 from castplan.samples import Batch, read_batches
+from castplan.spool import Mapped
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,13 @@ class Subject:
     weights: Path | None
     device: str | None = None
 
-    def load(self) -> tuple[nn.Module | ExportedProgram, list[Batch]]:
+    def load(self) -> tuple[nn.Module | ExportedProgram, Sequence[Batch]]:
         paths = sample_paths(self.samples)
         for name in self.imports:
             import_module(name)
         model, preprocessor = load_model(self.model, self.weights, self.device)
         batches = read_batches(read_samples(paths, preprocessor), None)
-        return model, list(map(in_declared_dtypes(model), batches)) if isinstance(model, ExportedProgram) else batches
+        return model, Mapped(in_declared_dtypes(model), batches) if isinstance(model, ExportedProgram) else batches
 
     def check_destinations(self, paths: Iterable[Path | None]) -> None:
         """Before the slow steps."""

@@ -98,7 +98,8 @@ class Program(Protocol):
     def runner(self, plan: Plan, emulate: bool, probe: Probe | None = None, is_trial: bool = False) -> Run:
         """With `emulate`, low matmuls, convolutions and attention use FP32 kernels and round the result.
 
-        `probe` is shown the results of ops only. A trial may reuse work that an earlier one did on the same inputs.
+        `probe` is shown the results of ops only. A trial may reuse work that an earlier one did on the same object
+        of inputs, so the caller must keep that alive.
         """
 
     def packed_kernel(self, op: int, call: Call) -> Callable[[], Any]:

@@ -31,7 +31,7 @@ class Ablation:
 
     def error_of(self, plan: Plan) -> float:
         run, observed = self._program.runner(plan, emulate=True, is_trial=True), self._observed
-        pairs = ((observed.reference(number), run(inputs)) for number, inputs in enumerate(observed.batches))
+        pairs = ((observed.reference(n), run(observed.batch_for_trials(n))) for n in range(len(observed.batches)))
         return max(compare(*pair, self._metric).error for pair in pairs)
 
     def errors_by_op(self) -> tuple[dict[int, float], dict[int, float]]:

@@ -57,9 +57,10 @@ class Judge:
         """For each (batch, emulate). Different pins often give the same plan, which is run only once."""
         known = self._known.setdefault(hash(tuple((op.dtype, op.kernel, op.scales) for op in plan.ops)), {})
         runner = cache(partial(self.observed.program.runner, plan, is_trial=is_trial))
+        batch = self.observed.batch_for_trials if is_trial else self.observed.batches.__getitem__
         for number, emulate in runs:
             if (number, emulate) not in known:
-                outputs = runner(emulate)(self.observed.batches[number])
+                outputs = runner(emulate)(batch(number))
                 known[number, emulate] = compare(self.observed.reference(number), outputs, self._metric)
             yield known[number, emulate]
 

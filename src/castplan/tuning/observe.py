@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -33,6 +33,8 @@ class Observed:
     def __init__(self, program: Program, batches: Sequence[Inputs], progress: Progress) -> None:
         self.program = program
         self.batches = batches
+        # Trials know a batch by its identity, so it stays in memory from its first trial on.
+        self.batch_for_trials = cache(batches.__getitem__)
         self._references: dict[int, Any] = {}
         self._recomputed = lru_cache(_RECENT_OUTPUTS)(lambda number: program.run_fp32(batches[number]))
         probe = RangeProbe(program.graph)

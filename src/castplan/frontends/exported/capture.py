@@ -1,7 +1,7 @@
 """Captures a module, an exported program or a .pt2 file, and fits the samples to it."""
 
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,6 +27,7 @@ from castplan.planning.plan import Decision
 from castplan.planning.planner import assemble
 from castplan.planning.policy import Policy
 from castplan.samples import Batch, read_batches
+from castplan.spool import Mapped, Spool
 
 T = TypeVar("T")
 
@@ -77,7 +78,7 @@ def _from_program(exported: ExportedProgram, samples: object) -> Captured:
     examples = [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder")]
     device = _device_of([*exported.state_dict.values(), *examples])
     program = CapturedProgram(exported, interface_of(exported, None), device)
-    batches = _each(read_batches(samples, device), lambda batch: program.interface.flatten(*batch))
+    batches = _flattened(read_batches(samples, device), program)
     return Captured(program, batches, min(batches, key=_ones))
 
 
@@ -86,13 +87,13 @@ def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any, had_cac
     weights = [*model.parameters(), *model.buffers()]
     batches = read_batches(samples, _device_of(weights) if weights else None)
     device = _device_of(weights or batches[0].tensors())
-    _each(batches, lambda batch: check_arguments(model, batch))
+    list(_each(batches, lambda batch: check_arguments(model, batch)))
     fills_decoder = huggingface.needs_decoder_inputs(model, batches[0], device)
     if fills_decoder:
-        batches = _each(batches, lambda batch: huggingface.with_decoder_inputs(model, batch, device))
+        batches = Spool(_each(batches, lambda batch: huggingface.with_decoder_inputs(model, batch, device)))
 
     program, example = _capture_widely(model, min(batches, key=lambda b: _ones(b.tensors())), device, dynamic_shapes)
-    inputs = _each(batches, lambda batch: program.interface.flatten(*batch), program.notes)
+    inputs = _flattened(batches, program)
     check_references(model, batches, device, [weight.tensor for weight in program.written_weights])
     if had_cache:
         program.notes.insert(0, huggingface.CACHE_NOTE)
@@ -153,14 +154,21 @@ def _succeeds(check: Callable[[], bool]) -> bool:
         return False
 
 
-def _each(batches: Sequence[Batch], step: Callable[[Batch], T], notes: Sequence[str] = ()) -> list[T]:
-    results = []
+def _flattened(batches: Sequence[Batch], program: CapturedProgram) -> Sequence[Inputs]:
+    def flatten(batch: Batch) -> Inputs:
+        return program.interface.flatten(*batch)
+
+    for _ in _each(batches, flatten, program.notes):
+        pass  # a batch that does not fit should fail before the long steps
+    return Mapped(flatten, batches)
+
+
+def _each(batches: Sequence[Batch], step: Callable[[Batch], T], notes: Sequence[str] = ()) -> Iterator[T]:
     for number, batch in enumerate(batches, 1):
         try:
-            results.append(step(batch))
+            yield step(batch)
         except CastplanError as error:
             raise type(error)(" ".join([f"Batch {number} does not fit. {error}", *notes])) from error.__cause__
-    return results
 
 
 def _ones(values: Sequence[Any]) -> int:

@@ -21,6 +21,7 @@ from castplan.frontends.torchscript.program import ScriptProgram
 from castplan.frontends.torchscript.running import failure_of, survey
 from castplan.metrics import SAME, difference
 from castplan.samples import Batch, read_batches
+from castplan.spool import Spool
 from castplan.torch_state import seeded
 
 
@@ -55,13 +56,14 @@ def capture(
     frozen = Frozen(module)
     tensors = [weight.tensor for weight in frozen.weights.values()]
     device = tensors[0].device if tensors else None
-    batches: list[Inputs] = []
-    for method, given in samples.items():
+    for method in samples:
         if method not in frozen.methods:
             hint = did_you_mean(method, frozen.methods) or f" Its methods are: {', '.join(frozen.methods)}."
             raise CastplanError(f'The TorchScript module has no method "{method}".{hint} Name it in methods={{...}}.')
-        for batch in read_batches(given, device):
-            batches.append(_bind(frozen.methods[method].schema, batch, len(batches) + 1))
+    calls = ((method, batch) for method, given in samples.items() for batch in read_batches(given, device))
+    batches = Spool(
+        _bind(frozen.methods[method].schema, batch, number) for number, (method, batch) in enumerate(calls, 1)
+    )
     device = device or Batch(tuple(batches[0]), {}).tensors()[0].device
 
     seen = survey(frozen, batches, device, lambda run: _each(batches, run))
