@@ -28,7 +28,10 @@ def test_generic_and_its_files(name, tmp_path):
     assert weight_bytes(result.module) <= 0.51 * weight_bytes(model)
 
     if "input_ids" in unseen[0]:
-        unseen.append({key: value[:, :1] for key, value in unseen[0].items()})
+        one_token = {key: value[:, :1] for key, value in unseen[0].items()}
+        assert probability_moved(uncached(model, one_token).logits, result.module(**one_token).logits) <= 1e-2
+        # A classifier's tokenizer never gives [CLS] alone. Its logits are then near 0: see Metrics in api.md.
+        unseen += [one_token] if model.can_generate() else []
     if "decoder_input_ids" in unseen[0]:
         unseen.append(unseen[0] | {"decoder_input_ids": unseen[0]["decoder_input_ids"][:, :1]})
     references = [uncached(model, batch) for batch in unseen]
