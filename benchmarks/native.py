@@ -90,17 +90,20 @@ def run(name: str, sizes: list[int], seconds: float, rivals: bool) -> list[float
         result = castplan.convert(model, seen, target="native", metric=metric, tolerance=TOLERANCE)
         options = {**stock, **others, "castplan native": Option(result.module)}
         batch = Batch((), batched(unseen[0], rows))
-        reference = stock[FP32](batch)["logits"]
-        errors = {label: compare(reference, option(batch)["logits"], metric).error for label, option in options.items()}
+        # castplan has to hold the tolerance on its samples as well as on the timed batch, so every option does.
+        errors = worst_errors(options, [batch], metric)
+        seen_errors = worst_errors(options, [Batch((), each) for each in seen], metric)
         times = interleaved({label: lambda o=option, b=batch: o(b) for label, option in options.items()}, CPU, seconds)
 
         def against(label, other, times=times):
             return statistics.quantiles([a / b for a, b in zip(times[other], times[label], strict=True)])
 
-        best = max((label for label in stock if errors[label] <= TOLERANCE), key=lambda label: against(label, FP32)[1])
+        within = [label for label in stock if max(errors[label], seen_errors[label]) <= TOLERANCE]
+        best = max(within, key=lambda label: against(label, FP32)[1])
         lines = [
             (
                 label,
+                figure(seen_errors[label]),
                 figure(errors[label]),
                 f"{statistics.median(times[label]) * 1e3:.1f} ms",
                 spread(against(label, FP32)),
@@ -109,7 +112,7 @@ def run(name: str, sizes: list[int], seconds: float, rivals: bool) -> list[float
         ]
         print(
             f"\n{name}, batch {rows}, metric {metric}",
-            *table([("", "error", "latency", "speed (quartiles)"), *lines]),
+            *table([("", "error on samples", "on the timed batch", "latency", "speed (quartiles)"), *lines]),
             sep="\n",
         )
         if slow:
@@ -122,6 +125,16 @@ def run(name: str, sizes: list[int], seconds: float, rivals: bool) -> list[float
         )
         ratios.append(ratio[1])
     return ratios
+
+
+def worst_errors(options, batches, metric):
+    references = [options[FP32](batch)["logits"] for batch in batches]
+
+    def worst(option):
+        pairs = zip(references, batches, strict=True)
+        return max(compare(reference, option(batch)["logits"], metric).error for reference, batch in pairs)
+
+    return {label: worst(option) for label, option in options.items()}
 
 
 def spread(quartiles):

@@ -45,7 +45,7 @@ MODELS = {"resnet-18": resnet_18, **{name: COMMON_MODELS[name] for name in ("res
 def conversions(model, samples):
     """The model in float16, and in FP32 to be built with the same schedules."""
     return {
-        "float16": castplan.convert(model, samples, dtype=torch.float16, tolerance=TOLERANCE),
+        "float16": castplan.convert(model, samples, dtype=torch.float16, tolerance=TOLERANCE, metric="l2"),
         "FP32": castplan.convert(model, samples[:1], keep_fp32="*", tolerance=TOLERANCE),
     }
 

@@ -140,6 +140,26 @@ def test_packed_weights_follow_a_reload(adapting):
         assert watch(model, tokens()).dtypes("addmm", "mm") == {FP32}
 
 
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="needs oneDNN's bfloat16 kernels")
+def test_prepacked_weights_compute_what_the_ordinary_kernels_do_and_follow_a_reload():
+    def build():
+        def forward(m, x):
+            return torch.addmm(m.flipped.bias, m.plain(m.biased(x)), m.flipped.weight)
+
+        layers = {"biased": nn.Linear(16, 24), "plain": nn.Linear(24, 8, bias=False), "flipped": nn.Linear(8, 8)}
+        return Wrapped(forward, **layers)
+
+    model, other, x = build(), build(), torch.randn(5, 16)
+    plan = castplan.convert(model, x, dtype="bfloat16", tolerance=None).plan
+    ops = tuple(replace(op, kernel="prepacked") for op in plan.ops)
+    served = castplan.apply(model, replace(plan, policy=replace(plan.policy, target="native"), ops=ops))
+    assert error_of(served, castplan.apply(model, plan), x) < 5e-3
+    assert watch(served, x).count("_linear_pointwise") == 3
+    assert served(x[:0]).shape == (0, 8)
+    served.load_state_dict(other.state_dict())
+    assert error_of(served, other, x) < 2e-2 < error_of(served, model, x)
+
+
 def encoder():
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     return Wrapped(lambda m, x: m.layer(x, torch.full((5, 5), -1e9).triu(1)), layer=layer)

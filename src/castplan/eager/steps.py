@@ -8,7 +8,7 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -20,9 +20,10 @@ from castplan._compat import body_of, plain_tensors
 from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import floats_in, map_floats
 from castplan.eager.calls import ATTENTION_LAYER, op_name, plain_path, running_modules
+from castplan.eager.linear_kernels import run_packed, run_prepacked
 from castplan.eager.weights import PlannedWeight, value_of
 from castplan.planning.formats import FP32
-from castplan.planning.plan import PACKED, Decision, Plan
+from castplan.planning.plan import PACKED, PREPACKED, Decision, Plan
 from castplan.planning.rules import Kind, rule_named_by
 
 _ATTENTION = "aten::scaled_dot_product_attention"
@@ -36,6 +37,7 @@ class Step:
     dtype: torch.dtype
     scales: tuple[float, float] = (1.0, 1.0)
     packed: bool = False
+    prepacked: bool = False
     needs_low_weight: bool = False  # some of the ops are FP32, and only their weights tell them apart
 
 
@@ -63,7 +65,8 @@ def steps_for(decisions: Collection[Decision]) -> dict[str, Step]:
             steps[name] = wanted.pop()
         elif low and all(step.scales == (1, 1) for step in low):
             steps[name] = Step(low[0].dtype, needs_low_weight=True)
-    return steps
+    prepacked = {each.key.name for each in decisions if each.kernel == PREPACKED and each.dtype != FP32}
+    return {name: replace(step, prepacked=name in prepacked and step.scales == (1, 1)) for name, step in steps.items()}
 
 
 class _Thread(threading.local):
@@ -97,7 +100,10 @@ class PlanMode(TorchFunctionMode):
         try:
             step = steps.get(name)
             if step and step.packed:
-                return _run_packed(name, function, args, kwargs)
+                result = run_packed(name, args, kwargs)
+                return function(*args, **kwargs) if result is None else result
+            if step and step.prepacked and (result := run_prepacked(step.dtype, name, args, kwargs)) is not None:
+                return result
             if step and self._applies(step, args, kwargs):
                 return _run_low(step, name, function, args, kwargs)
             return function(*args, **kwargs)
@@ -149,18 +155,3 @@ def _saturated(dtype: torch.dtype, mask: torch.Tensor) -> torch.Tensor:
     """A huge negative stays finite and -inf stays -inf: they differ on a row that is masked throughout."""
     mask = value_of(mask)
     return mask.clamp_min(torch.finfo(dtype).min / 2).masked_fill(mask == -math.inf, -math.inf)
-
-
-def _run_packed(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """A call that the packed kernel cannot take runs in FP32, which is what that kernel computes in."""
-    if kwargs or name not in ("aten::linear", "aten::addmm", "aten::mm", "aten::matmul"):
-        return function(*args, **kwargs)
-    operands: Any = (*args[1:], args[0]) if name == "aten::addmm" else (*args, None)[:3]
-    activation, matrix, bias = operands
-    with plain_tensors():
-        fits = isinstance(matrix, PlannedWeight) and matrix.dim() == 2 and matrix.is_cpu
-        fits = fits and activation.dim() >= 2 and activation.dtype == torch.float32
-    if not fits or isinstance(activation, PlannedWeight) or (activation.requires_grad and torch.is_grad_enabled()):
-        return function(*args)
-    result = torch.ops.quantized.linear_dynamic_fp16.default(activation, matrix.packed(name != "aten::linear"))
-    return result if bias is None else result.add_(value_of(bias))

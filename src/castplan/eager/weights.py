@@ -5,6 +5,7 @@ mask constants from `finfo`. The plan was measured on none of that.
 """
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,13 +77,13 @@ class PlannedWeight(nn.Parameter):
         """The model's weight, in FP32."""
         return self._unscaled(self.stored())
 
-    def packed(self, transposed: bool) -> Any:
-        """The matrix packed for FBGEMM. It is made on first use, and again after a change."""
+    def laid_out(self, pack: Callable[[torch.Tensor], Any], transposed: bool) -> Any:
+        """The matrix as a kernel wants it. It is made on first use, and again after a change."""
         with plain_tensors():
-            key, version = (transposed, self.data_ptr(), self.shape, self.stride()), version_of(self)
+            key, version = (pack, transposed, self.data_ptr(), self.shape, self.stride()), version_of(self)
         if self._packs.get(key, (None,))[0] != version:
-            matrix = self.value().t() if transposed else self.value()
-            self._packs[key] = version, torch.ops.quantized.linear_prepack_fp16(matrix.contiguous(), None)
+            matrix = self.stored() if self.scale == 1 else self.value()
+            self._packs[key] = version, pack(matrix.t() if transposed else matrix).packed
         return self._packs[key][1]
 
     def _unscaled(self, part: torch.Tensor) -> torch.Tensor:

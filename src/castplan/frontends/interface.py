@@ -9,7 +9,7 @@ import torch
 
 from castplan._compat import pytree
 from castplan.errors import CaptureError, CastplanError, did_you_mean
-from castplan.frontends.sizes import Sizes, axes_in, shapes_of, spell
+from castplan.frontends.sizes import Sizes, axes_in, only_excludes_empty, shapes_of, spell
 from castplan.samples import Batch
 
 _ABSENT = inspect.Parameter.empty
@@ -103,7 +103,8 @@ class Interface:
 
     def size_limits(self) -> list[str]:
         names = [slot.name for slot in self.slots]
-        return [spell(condition, names) for condition in (*self.sizes.limits(), *self.sizes.corner_limits())]
+        limits = (*self.sizes.limits(), *self.sizes.corner_limits())
+        return [spell(condition, names) for condition in limits if not only_excludes_empty(condition)]
 
     def _default(self, name: str, given: Mapping[str, Any]) -> Any:
         if name not in self.defaults:

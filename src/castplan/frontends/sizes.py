@@ -87,6 +87,12 @@ def _compiled(condition: str) -> Callable[[Shapes], Any]:
     return eval(f"lambda s: {condition}", {"math": math, "torch": torch, "inf": math.inf})
 
 
+def only_excludes_empty(condition: str) -> bool:
+    """True of a lower bound on sums and products of sizes that sizes of 1 already meet."""
+    at_one = _SIZE.sub("1", condition)
+    return bool(axes_in(condition) and re.fullmatch(r"\d+ < [\d*+ ]+", at_one)) and holds(at_one, ())
+
+
 def axes_in(condition: str) -> list[Axis]:
     return [(int(index), int(axis)) for index, axis in _SIZE.findall(condition) if axis]
 

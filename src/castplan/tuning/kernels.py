@@ -22,6 +22,7 @@ _HOPELESS = 5  # times slower than FP32
 _STRIKES = 3  # hopeless ops of one name before a dtype is no longer tried for it
 _LAYOUT_BONUS = 2
 _LARGE_CAST = 1 << 18
+_FEW_ROWS = 64
 
 
 class KernelTimer(RangeProbe):
@@ -35,6 +36,7 @@ class KernelTimer(RangeProbe):
         self._program, self._dtypes, self._packable, self._advance = program, dtypes, packable, advance
         self._timed: dict[Hashable, dict[Hashable, float]] = {}
         self.prepacked: dict[str, set[int]] = defaultdict(set)  # by dtype, the ops that are best prepacked
+        self.with_few_rows: set[int] = set()  # packable ops, as in a model that reads one prompt at a time
         self._strikes: Counter[tuple[str, str]] = Counter()
 
     def on_op(self, op: int, call: Call) -> None:
@@ -47,6 +49,8 @@ class KernelTimer(RangeProbe):
             self._timed[signature] = self._time(op, call)
             self._advance()
         times = self._timed[signature]
+        if op in self._packable and math.prod(call.result.shape[:-1]) <= _FEW_ROWS:
+            self.with_few_rows.add(op)
         for kernel in (FP32, *self._dtypes, *([PACKED] if PACKED in times else [])):
             # Convolutions go together or not at all, since each change of layout costs a copy.
             bonus = _LAYOUT_BONUS if rule_for(self._program.graph.ops[op]) is CONVOLUTION else 1

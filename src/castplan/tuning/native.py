@@ -25,6 +25,8 @@ from castplan.tuning.tune import Build, Tuned, tune
 
 GAIN = 1.03  # a less precise plan must be this much faster than the one in hand
 _GAIN_IF_PINNED = 1.10  # and one that needed a search, which leaves it nearer the tolerance
+# On a prompt, packed float16 weights tie with prepacked FP32 ones. With half the bytes, they decode twice as fast.
+_PACKED_MAY_LOSE = 1.2
 _SEARCH_SECONDS = 20
 TIMING_SECONDS = 1.5
 _BASELINE = "FP32"
@@ -68,6 +70,7 @@ class _Candidates:
             timer = KernelTimer(program, self._dtypes, packable, advance)
             program.run_fp32(typical, timer)
         self._seconds, self._prepacked = timer.seconds, timer.prepacked
+        self._near_ties = timer.with_few_rows & timer.prepacked[FP32]
         self._typical: Profile = timer.profile()
 
     def all(self) -> tuple[dict[str, Tuned], list[str]]:
@@ -75,7 +78,7 @@ class _Candidates:
         found = {_BASELINE: tune(baseline, self._judge, self._progress)}
         notes = []
 
-        packed = {op for op, times in self._seconds.items() if times.get(PACKED, math.inf) * GAIN < times[FP32]}
+        packed = set(filter(self._is_best_packed, self._seconds))
         planner = self._planner(FLOAT16.name, self._costs(None, packed)) if packed else baseline
         if packed or self._prepacked[FP32]:
             tuned = self._tuned(planner, lambda pins: planner.plan(pins, packed - pins.keys()))
@@ -98,6 +101,10 @@ class _Candidates:
         if not any(each.plan.lowers_anything for each in found.values()) and not notes:
             notes.append(self._why_no_gain())
         return found, notes
+
+    def _is_best_packed(self, op: int) -> bool:
+        times = self._seconds[op]
+        return times.get(PACKED, math.inf) < times[FP32] * (_PACKED_MAY_LOSE if op in self._near_ties else 1 / GAIN)
 
     def _tuned(self, planner: Planner, build: Build) -> Tuned | None:
         def with_kernels(pins: Mapping[int, Reason]) -> Plan:

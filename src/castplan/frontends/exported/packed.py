@@ -88,7 +88,7 @@ def operands_of(packing: Packing, weights: dict[fx.Node, Weight]) -> tuple[torch
 class PackedWeight(nn.Module):
     """Holds the opaque packed object, and shows it in the state dict as a float16 matrix and a bias."""
 
-    def __init__(self, matrix: torch.Tensor, bias: torch.Tensor | None) -> None:
+    def __init__(self, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> None:
         super().__init__()
         self.nbytes = self._bytes_for(matrix) + (0 if bias is None else bias.nbytes)
         self._pack(matrix, bias)

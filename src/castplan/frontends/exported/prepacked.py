@@ -25,7 +25,7 @@ _GEOMETRY = ("padding", "stride", "dilation")
 
 
 class PrepackedWeight(PackedWeight):
-    def __init__(self, weight: torch.Tensor, geometry: tuple[Any, ...]) -> None:
+    def __init__(self, weight: torch.Tensor, geometry: tuple[Any, ...] = ()) -> None:
         """`geometry` is a convolution's padding, stride, dilation and groups, or nothing for a linear layer."""
         self.geometry = geometry
         super().__init__(weight, None)
@@ -45,6 +45,10 @@ class PrepackedWeight(PackedWeight):
 
     def __reduce__(self) -> Any:
         return PrepackedWeight, (self._unpack()[0], self.geometry)
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return _kernel(())(x, weight, bias, *_NO_ACTIVATION)
 
 
 def find_prepackable(
