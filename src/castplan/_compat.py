@@ -128,14 +128,16 @@ def body_of(function: Any) -> Callable[..., Any]:
 def wrap_checkpointed_functions(wrap: Callable[[Any], Any]) -> Callable[[], None]:
     """Pass every function that `torch.utils.checkpoint` is given through `wrap`. Returns the undoing."""
     module: Any = torch.utils.checkpoint
-    reentrant, generator = module.CheckpointFunction, module._checkpoint_without_reentrant_generator
+    name = "_checkpoint_without_reentrant_generator"
+    name = f"{name}_impl" if hasattr(module, f"{name}_impl") else name  # since torch 2.14
+    reentrant, generator = module.CheckpointFunction, getattr(module, name)
     apply = reentrant.apply
     reentrant.apply = staticmethod(lambda function, *args: apply(wrap(function), *args))
-    module._checkpoint_without_reentrant_generator = lambda fn, *args, **kwargs: generator(wrap(fn), *args, **kwargs)
+    setattr(module, name, lambda fn, *args, **kwargs: generator(wrap(fn), *args, **kwargs))
 
     def undo() -> None:
         del reentrant.apply
-        module._checkpoint_without_reentrant_generator = generator
+        setattr(module, name, generator)
 
     return undo
 

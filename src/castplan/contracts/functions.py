@@ -85,10 +85,11 @@ class _Method:
 def _for_autograd_function(cls: Any, terms: Terms, reference: Callable[..., Any] | None) -> Any:
     """The casts go around `apply`, so that autograd records them and `setup_context` sees their results."""
     takes_context = cls.setup_context is torch.autograd.Function.setup_context
-    name, parameters, inherited = cls.__qualname__, _parameters_of(cls.forward, terms), cls.apply.__func__
+    name, parameters = cls.__qualname__, _parameters_of(cls.forward, terms)
+    inherited = inspect.getattr_static(cls, "apply")
 
-    def apply(*args: Any, **kwargs: Any) -> Any:
-        return inherited(*args, **kwargs)
+    def apply(subclass: type, /, *args: Any, **kwargs: Any) -> Any:
+        return inherited.__get__(None, subclass)(*args, **kwargs)
 
     first = inspect.Parameter("cls", inspect.Parameter.POSITIONAL_ONLY)
     around = _wrapped(apply, name, [first, *parameters[takes_context:]], terms, _without_first(reference))
