@@ -14,7 +14,8 @@ import castplan
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_cpp_gets_the_outputs_that_python_gets(tmp_path):
+def test_cpp_gets_the_outputs_that_python_gets(tmp_path, monkeypatch):
+    monkeypatch.setenv("AOTI_RUNTIME_CHECK_INPUTS", "1")  # as `castplan check` does; saving then tries a batch of 1
     model = Mlp()
     result = castplan.convert(model, noise(4, 16))
     script, package = result.save(tmp_path / "m.pt").path, result.save(tmp_path / "m.pt2", "aoti").path

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -105,8 +106,8 @@ def _run_torchscript(path: Path, batches: Sequence[Named], notes: set[str]) -> l
 
 
 def _run_aoti(path: Path, batches: Sequence[Named], notes: set[str]) -> list[Any]:
-    os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"  # otherwise a package reads any input as if it fitted
-    with tempfile.TemporaryDirectory() as scratch:
+    # Without that variable, a stock package reads any input as if it fitted.
+    with patch.dict(os.environ, AOTI_RUNTIME_CHECK_INPUTS="1"), tempfile.TemporaryDirectory() as scratch:
         package = Path(shutil.copyfile(path, Path(scratch, "package.pt2")))  # the loader insists on this suffix
         try:
             structure, dtypes, device = _compat.package_inputs(package)

@@ -42,8 +42,9 @@ def compile_package(program: ExportedProgram, file: typing.Any, checks: Callable
         call = "#define __check_inputs_outputs(in, out) (castplan_check_inputs(in), __check_inputs_outputs(in, out))"
         getattr(wrapper.prefix, "splice_aot", wrapper.prefix.splice)(f"{checks(inserted[-1])}\n{call}\n")
 
-    # Inductor would skip the rounding between fused ops. Its caches do not know about our checks.
-    options = {"emulate_precision_casts": True, "fx_graph_cache": False}
+    # Inductor would skip the rounding between fused ops. Its caches do not know about our checks, which hold the
+    # real lower bounds: its own would refuse every size of 1.
+    options = {"emulate_precision_casts": True, "fx_graph_cache": False, "aot_inductor.check_lowerbound": False}
     with patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", with_ours):
         torch._inductor.aoti_compile_and_package(program, package_path=file, inductor_configs=options)
     if not inserted:
