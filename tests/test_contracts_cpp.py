@@ -20,9 +20,11 @@ FP32, HALF = torch.float32, torch.float16
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _ninja_on_path():
+def _build_tools(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+        # Versions of torch share one cache, where a lock file from 2.14 makes the older ones wait for ever.
+        patch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path_factory.mktemp("extensions")))
         yield
 
 

@@ -23,7 +23,8 @@ def test_cpp_gets_the_outputs_that_python_gets(tmp_path, monkeypatch):
     libraries = cpp_extension.library_paths()[0]
     command = ["c++", "-std=c++20", Path(__file__).with_name("load_files.cpp"), "-o", tmp_path / "load"]
     command += [f"-I{path}" for path in cpp_extension.include_paths()]
-    subprocess.run([*command, f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-ltorch_cpu", "-lc10"], check=True)
+    command += [f"-L{libraries}", f"-Wl,--no-as-needed,-rpath,{libraries}"]  # the package looks for libtorch.so
+    subprocess.run([*command, "-ltorch", "-ltorch_cpu", "-lc10"], check=True)
     printed = subprocess.run([tmp_path / "load", script, package], check=True, capture_output=True, text=True).stdout
 
     x = torch.linspace(-2, 2, 7 * 16).reshape(7, 16)
