@@ -27,7 +27,8 @@ def test_generic_and_its_files(name, tmp_path):
     assert model.config.to_dict() == config
     assert weight_bytes(result.module) <= 0.51 * weight_bytes(model)
 
-    if "input_ids" in unseen[0]:
+    # Older versions of torch assert that an encoder gets two tokens or more.
+    if "input_ids" in unseen[0] and (model.can_generate() or torch.__version__ >= "2.13"):
         one_token = {key: value[:, :1] for key, value in unseen[0].items()}
         assert probability_moved(uncached(model, one_token).logits, result.module(**one_token).logits) <= 1e-2
         # A classifier's tokenizer never gives [CLS] alone. Its logits are then near 0: see Metrics in api.md.
