@@ -1,4 +1,5 @@
 // Loads a TorchScript file and an AOTInductor package with libtorch alone, and prints what each gives.
+#include <ATen/ops/linspace.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/csrc/jit/serialization/import.h>
 

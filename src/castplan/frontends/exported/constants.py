@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,16 +54,20 @@ class Folder:
         return {node: result[node] for node in graph.find_nodes(op="placeholder") if node in result}
 
     def _evaluator(self, keys: Mapping[fx.Node, str], weights: Mapping[fx.Node, Stored]) -> Callable[[fx.Node], Any]:
-        @cache
-        def evaluate(node: Any) -> Any:
-            if node in weights:
-                return self._fetch(*weights[node])
-            if keys[node] in self._tensors:
-                return self._tensors[keys[node]]
-            args, kwargs = nodes.map_arguments(node, lambda source, _: evaluate(source))
-            return node.target(*args, **kwargs)
+        # Not a recursive closure: that is a cycle, which would keep every FP32 step until the next collection.
+        return partial(self._evaluate, keys, weights, {})
 
-        return evaluate
+    def _evaluate(
+        self, keys: Mapping[fx.Node, str], weights: Mapping[fx.Node, Stored], known: dict[fx.Node, Any], node: Any
+    ) -> Any:
+        if node in weights:
+            return self._fetch(*weights[node])
+        if keys[node] in self._tensors:
+            return self._tensors[keys[node]]
+        if node not in known:
+            args, kwargs = nodes.map_arguments(node, lambda source, _: self._evaluate(keys, weights, known, source))
+            known[node] = node.target(*args, **kwargs)
+        return known[node]
 
     def _size_of(self, key: str, node: fx.Node, evaluate: Callable[[fx.Node], Any]) -> int | None:
         if key not in self._sizes:
