@@ -90,9 +90,10 @@ def run(name: str, sizes: list[int], seconds: float, rivals: bool) -> list[float
         result = castplan.convert(model, seen, target="native", metric=metric, tolerance=TOLERANCE)
         options = {**stock, **others, "castplan native": Option(result.module)}
         batch = Batch((), batched(unseen[0], rows))
-        # castplan has to hold the tolerance on its samples as well as on the timed batch, so every option does.
         errors = worst_errors(options, [batch], metric)
-        seen_errors = worst_errors(options, [Batch((), each) for each in seen], metric)
+        # castplan must hold the tolerance on its samples too, and so must a stock option. The others take one size.
+        any_size = {label: option for label, option in options.items() if label not in others}
+        seen_errors = worst_errors(any_size, [Batch((), each) for each in seen], metric)
         times = interleaved({label: lambda o=option, b=batch: o(b) for label, option in options.items()}, CPU, seconds)
 
         def against(label, other, times=times):
@@ -103,7 +104,7 @@ def run(name: str, sizes: list[int], seconds: float, rivals: bool) -> list[float
         lines = [
             (
                 label,
-                figure(seen_errors[label]),
+                figure(seen_errors[label]) if label in seen_errors else "",
                 figure(errors[label]),
                 f"{statistics.median(times[label]) * 1e3:.1f} ms",
                 spread(against(label, FP32)),
