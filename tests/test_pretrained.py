@@ -25,7 +25,8 @@ def test_generic_and_its_files(name, tmp_path):
     config = model.config.to_dict()
     result = castplan.convert(model, samples)
     assert model.config.to_dict() == config
-    assert weight_bytes(result.module) <= 0.51 * weight_bytes(model)
+    pinned = any(decision.rule == "measured" for decision in result.plan.ops)
+    assert weight_bytes(result.module) <= (0.55 if pinned else 0.51) * weight_bytes(model)
 
     # Older versions of torch assert that an encoder gets two tokens or more.
     if "input_ids" in unseen[0] and (model.can_generate() or torch.__version__ >= "2.13"):
@@ -41,7 +42,8 @@ def test_generic_and_its_files(name, tmp_path):
         assert type(kernels.outputs) is type(expected)
         assert relative_error(expected, kernels.outputs) <= 1e-2
         assert probability_moved(expected.logits, kernels.outputs.logits) <= 1e-2
-        assert kernels.low_share() == 1
+        # Where the error lies at the tolerance, the search pins a few layers, and which ones depends on the CPU.
+        assert kernels.low_share() >= (0.9 if pinned else 1)
 
     for suffix in FILES[name]:
         path = result.save(tmp_path / f"m{suffix}").path
