@@ -14,7 +14,7 @@ from models import processor
 from real_inputs import MODELS
 
 import castplan
-from castplan.tuning.timing import interleaved
+from castplan.torchlib.timing import interleaved
 
 LANGUAGE_MODELS = ("distilgpt2", "flan-t5-small")
 

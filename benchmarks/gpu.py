@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 import castplan
-from castplan.comparison import Option, measure, render, stock_options
 from castplan.frontends.capture import capture
-from castplan.metrics import compare
-from castplan.samples import Batch
+from castplan.metrics.outputs import compare
+from castplan.report.comparison import Option, measure, render, stock_options
+from castplan.torchlib.samples import Batch
 
 MISPREDICTED = 1.5  # the largest ratio, either way, between the emulated error and the real one
 

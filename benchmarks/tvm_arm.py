@@ -12,7 +12,7 @@ import torch
 from tvm_models import MODELS, conversions, parse_arguments, weight_bytes
 from tvm_profile import FLOAT16_MULTIPLY_ADD, MULTIPLY_ADD, cycles, executed, find_llvm_mca, profile
 
-from castplan.exporters.tvm.cpus import SERVERS
+from castplan.formats.tvm.cpus import SERVERS
 
 SHOWN_INSTRUCTIONS = 24
 

@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from castplan.exporters.tvm.running import emulated_runner, run_with
+from castplan.formats.tvm.running import emulated_runner, run_with
 
 # A qemu plugin. Debian ships no header for it, so it declares what it uses.
 PLUGIN = r"""

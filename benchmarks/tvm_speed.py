@@ -16,7 +16,7 @@ import torch
 import tvm
 from tvm_models import MODELS, conversions, parse_arguments, weight_bytes
 
-from castplan.exporters.tvm.cpus import HOST, SERVERS, cpu_named
+from castplan.formats.tvm.cpus import HOST, SERVERS, cpu_named
 
 ROUNDS, CALLS = 10, 5
 

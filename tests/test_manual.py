@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from frontends.test_torchscript_input import Stateful
 from models import noise
 from oracle import error_of
-from test_torchscript_input import Stateful
 from torch import nn
 
 import castplan

@@ -3,15 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from castplan.errors import CastplanError, ToleranceError
+from castplan._released import keep_old_paths
+from castplan.base.errors import CastplanError, ToleranceError
 
 if TYPE_CHECKING:
+    from castplan.api.conversion import Conversion, convert
     from castplan.contracts.functions import contract
     from castplan.contracts.operators import op_contract
-    from castplan.conversion import Conversion, convert
+    from castplan.contracts.pins import keep_fp32
     from castplan.cpp import get_cmake_dir, get_include
     from castplan.eager.auditing import audit
-    from castplan.eager.pins import keep_fp32
     from castplan.eager.serving import apply
     from castplan.eager.training import autocast
     from castplan.planning.plan import Plan
@@ -36,8 +37,8 @@ __all__ = [
 
 # Loaded on first use, so that the command line starts without importing torch.
 _HOMES = {
-    "Conversion": "castplan.conversion",
-    "convert": "castplan.conversion",
+    "Conversion": "castplan.api.conversion",
+    "convert": "castplan.api.conversion",
     "Plan": "castplan.planning.plan",
     "Report": "castplan.report.data",
     "apply": "castplan.eager.serving",
@@ -46,9 +47,11 @@ _HOMES = {
     "contract": "castplan.contracts.functions",
     "get_cmake_dir": "castplan.cpp",
     "get_include": "castplan.cpp",
-    "keep_fp32": "castplan.eager.pins",
+    "keep_fp32": "castplan.contracts.pins",
     "op_contract": "castplan.contracts.operators",
 }
+
+keep_old_paths()
 
 
 def __getattr__(name: str) -> Any:

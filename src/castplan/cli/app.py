@@ -7,8 +7,8 @@ from typing import Annotated, TextIO
 
 import typer
 
-from castplan.errors import CastplanError, ToleranceError
-from castplan.report.characters import printable
+from castplan.base.characters import printable
+from castplan.base.errors import CastplanError, ToleranceError
 
 app = typer.Typer(
     help="Mixed precision that leaves Python with the model.",

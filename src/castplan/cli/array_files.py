@@ -11,8 +11,8 @@ import numpy
 import safetensors.torch
 import torch
 
-from castplan._compat import pytree
-from castplan.errors import CastplanError
+from castplan.base.errors import CastplanError
+from castplan.torchlib._compat import pytree
 
 # Token ids are often stored in these, and torch indexes with int64. Bytes and int16 are pixels and sound.
 _INDEX_DTYPES = (torch.int32, torch.uint16, torch.uint32, torch.uint64)

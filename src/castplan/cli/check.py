@@ -5,10 +5,10 @@ import math
 from dataclasses import asdict
 from pathlib import Path
 
-from castplan.checking.files import format_of
-from castplan.checking.gate import Checked, check
+from castplan.api.checking.files import format_of
+from castplan.api.checking.gate import Checked, check
+from castplan.base.errors import CastplanError, figure
 from castplan.cli.subject import Subject, stdout_reserved
-from castplan.errors import CastplanError, figure
 from castplan.planning.policy import METRICS
 from castplan.report.data import as_json_data
 from castplan.report.text import labelled, output_lines, table

@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from castplan.api.conversion import Conversion, convert
+from castplan.api.saving import Saved
+from castplan.base.characters import printable
+from castplan.base.errors import CastplanError, ToleranceError, figure
+from castplan.base.files import replacing
 from castplan.cli.subject import Subject, stdout_reserved
-from castplan.conversion import Conversion, convert
-from castplan.errors import CastplanError, ToleranceError, figure
-from castplan.exporters.formats import FORMATS, format_for
-from castplan.exporters.saving import Saved
-from castplan.files import replacing
-from castplan.report.characters import printable
+from castplan.formats.formats import FORMATS, format_for
 from castplan.report.data import as_json_data
 from castplan.report.text import size
 

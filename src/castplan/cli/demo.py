@@ -5,10 +5,10 @@ import math
 import torch
 from torch import nn
 
-from castplan.comparison import Option, measure, render, stock_options
-from castplan.conversion import convert
-from castplan.progress import Progress
-from castplan.samples import Batch
+from castplan.api.conversion import convert
+from castplan.base.progress import Progress
+from castplan.report.comparison import Option, measure, render, stock_options
+from castplan.torchlib.samples import Batch
 
 _RATE = 8000
 _NOTES = 12

@@ -13,11 +13,11 @@ import torch
 from torch.nn import functional
 
 from castplan.cli.subject import stdout_reserved
-from castplan.exporters.formats import FORMATS
-from castplan.exporters.tvm.tools import Tool, arm_tools, host_compiler
-from castplan.frontends.exported import packed
+from castplan.formats.formats import FORMATS
+from castplan.formats.tvm.tools import Tool, arm_tools, host_compiler
+from castplan.kernels import packed
 from castplan.report.text import size, table
-from castplan.tuning.timing import interleaved, medians
+from castplan.torchlib.timing import interleaved, medians
 
 _WORTHWHILE = 1.15  # a smaller gain is within the noise of so short a measurement
 _SECONDS = 0.25  # for each workload

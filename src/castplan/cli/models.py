@@ -12,12 +12,12 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
+from castplan.base.errors import CastplanError, did_you_mean, summary
 from castplan.cli.pretrained import Preprocessor, load_pretrained
 from castplan.cli.weight_files import load_weights
-from castplan.devices import is_present, parse_device
-from castplan.errors import CastplanError, did_you_mean, summary
 from castplan.frontends.capture import load
-from castplan.frontends.python_model import user_line
+from castplan.torchlib.devices import is_present, parse_device
+from castplan.torchlib.python_model import user_line
 
 
 def load_model(

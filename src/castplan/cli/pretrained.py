@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch import nn
 
-from castplan.errors import CastplanError, summary
+from castplan.base.errors import CastplanError, summary
 
 Features = Mapping[str, torch.Tensor]
 

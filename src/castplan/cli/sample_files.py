@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy
 
+from castplan.base.errors import CastplanError, summary
 from castplan.cli.array_files import ARRAY_READERS, read_arrays, unpacked_size
 from castplan.cli.pretrained import Preprocessor
 from castplan.cli.text_files import read_lines
-from castplan.errors import CastplanError, summary
 
 LARGEST_SAMPLE = 4 << 30  # bytes of one file, unpacked
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from torch import nn
 from torch.export import ExportedProgram
 
-from castplan.checking.reference import in_declared_dtypes
+from castplan.api.checking.reference import in_declared_dtypes
+from castplan.base.errors import CastplanError
+from castplan.base.files import check_destination
 from castplan.cli.models import import_module, load_model
 from castplan.cli.sample_files import read_samples, sample_paths
-from castplan.errors import CastplanError
-from castplan.files import check_destination
-from castplan.samples import Batch, read_batches
-from castplan.spool import Mapped
+from castplan.torchlib.samples import Batch, read_batches
+from castplan.torchlib.spool import Mapped
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from castplan.errors import CastplanError
+from castplan.base.errors import CastplanError
 
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from castplan.errors import CastplanError, summary
+from castplan.base.errors import CastplanError, summary
 
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
 

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 
-from castplan._compat import autocast_is_on, operator_name
+from castplan.base.errors import CastplanError
 from castplan.contracts import regions
 from castplan.contracts.references import Reference
 from castplan.contracts.terms import ANY, MATCH, Casts, Kind, Terms, map_floats, target_of, terms_from, wanted_dtypes
 from castplan.contracts.widening import weights_in, with_cast_weights
-from castplan.errors import CastplanError
+from castplan.torchlib._compat import autocast_is_on, operator_name
 
 T = TypeVar("T")
 

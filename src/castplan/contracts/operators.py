@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from castplan import _compat
+from castplan.base.errors import CastplanError, did_you_mean
 from castplan.contracts import regions
 from castplan.contracts.references import Reference
 from castplan.contracts.terms import (
@@ -26,8 +26,8 @@ from castplan.contracts.terms import (
     terms_from,
     wanted_dtypes,
 )
-from castplan.errors import CastplanError, did_you_mean
 from castplan.planning.graph import Contract
+from castplan.torchlib import _compat
 
 _AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU")
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from castplan._compat import pytree
+from castplan.base.errors import CastplanError, figure, summary
 from castplan.contracts.terms import floats_in, map_floats
-from castplan.errors import CastplanError, figure, summary
-from castplan.metrics import SAME
+from castplan.torchlib._compat import pytree
+from castplan.torchlib.state import SAME
 
 _ROUNDINGS = 8  # in a low dtype, a kernel and its reference may differ by this many steps
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.fx.traceback import annotate
 
-from castplan._compat import (
+from castplan.contracts.terms import floats_in
+from castplan.torchlib._compat import (
     autocast_disabled,
     autocast_is_on,
     compile_backward_without_autocast,
     next_sequence_number,
     sequence_number_of,
 )
-from castplan.contracts.terms import floats_in
 
 # An exported node's meta["custom"] maps these keys to the name of whatever declared the region.
 PINNED = "castplan_keep_fp32"

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from castplan._compat import version_of
-from castplan.errors import CastplanError, did_you_mean
+from castplan.base.errors import CastplanError, did_you_mean
+from castplan.torchlib._compat import version_of
 
 ANY = "any"
 MATCH = "match"

@@ -14,15 +14,15 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from castplan import _compat
+from castplan.base.errors import CastplanError
 from castplan.contracts.operators import contract_of
 from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import LOW, floats_in
-from castplan.eager.calls import op_name, running_modules
 from castplan.eager.findings import OUTSIDE, Activity, Audit, Finding, dtype_name
-from castplan.errors import CastplanError
-from castplan.frontends.python_model import is_torch_file
-from castplan.kernel_flops import PACKED_KERNEL, kernel_flops
+from castplan.torchlib import _compat
+from castplan.torchlib.calls import op_name, running_modules
+from castplan.torchlib.flops import PACKED_KERNEL, kernel_flops
+from castplan.torchlib.python_model import is_torch_file
 
 _TORCH_LIBRARIES = (
     "aten",

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from castplan.errors import CastplanError, did_you_mean, summary
-from castplan.files import PathLike
+from castplan.base.errors import CastplanError, did_you_mean, summary
+from castplan.base.files import PathLike
 
 
 class Checkpoint:

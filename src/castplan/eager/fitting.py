@@ -5,11 +5,11 @@ import os
 import torch
 from torch import nn
 
-from castplan.eager.calls import plain_path
-from castplan.errors import CastplanError
-from castplan.files import PathLike
-from castplan.frontends.python_model import shapes_digest
+from castplan.base.errors import CastplanError
+from castplan.base.files import PathLike
 from castplan.planning.plan import Plan
+from castplan.torchlib.calls import plain_path
+from castplan.torchlib.python_model import shapes_digest
 
 
 def fitted(plan: Plan | PathLike, model: nn.Module, caller: str) -> Plan:

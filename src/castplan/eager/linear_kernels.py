@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from castplan._compat import plain_tensors
 from castplan.eager.weights import PlannedWeight, value_of
-from castplan.frontends.exported import packed, prepacked
+from castplan.kernels import packed, prepacked
+from castplan.torchlib._compat import plain_tensors
 
 
 def run_packed(name: str, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:

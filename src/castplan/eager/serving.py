@@ -8,20 +8,20 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from castplan._compat import autocast_disabled
+from castplan.base.errors import CastplanError, summary
+from castplan.base.files import PathLike
 from castplan.contracts.terms import LOW, map_floats
-from castplan.devices import refuse_casts
-from castplan.eager.calls import run_as
 from castplan.eager.checkpoints import Checkpoint
 from castplan.eager.fitting import fitted
-from castplan.eager.overrides import Override
 from castplan.eager.steps import PlanMode, Steps, heavy_decisions, steps_for
 from castplan.eager.storing import REPLAN, Places, Slot, guard_weights, slots_for
 from castplan.eager.weights import thread
-from castplan.errors import CastplanError, summary
-from castplan.files import PathLike
-from castplan.frontends.exported import packed
+from castplan.kernels import packed
 from castplan.planning.plan import Plan
+from castplan.torchlib._compat import autocast_disabled
+from castplan.torchlib.calls import run_as
+from castplan.torchlib.devices import refuse_casts
+from castplan.torchlib.overrides import Override
 
 Model = TypeVar("Model", bound=nn.Module)
 

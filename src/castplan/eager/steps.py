@@ -16,15 +16,15 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from castplan._compat import body_of, plain_tensors
 from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import floats_in, map_floats
-from castplan.eager.calls import ATTENTION_LAYER, op_name, plain_path, running_modules
 from castplan.eager.linear_kernels import run_packed, run_prepacked
 from castplan.eager.weights import PlannedWeight, value_of
 from castplan.planning.formats import FP32
 from castplan.planning.plan import PACKED, PREPACKED, Decision, Plan
 from castplan.planning.rules import Kind, rule_named_by
+from castplan.torchlib._compat import body_of, plain_tensors
+from castplan.torchlib.calls import ATTENTION_LAYER, op_name, plain_path, running_modules
 
 _ATTENTION = "aten::scaled_dot_product_attention"
 _MASK_POSITION = 3

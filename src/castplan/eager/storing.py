@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from castplan.base.errors import CastplanError, figure
+from castplan.contracts.pins import pinned_modules
 from castplan.contracts.terms import LOW
-from castplan.devices import refuse_casts
-from castplan.eager.overrides import Override
-from castplan.eager.pins import pinned_modules
 from castplan.eager.weights import PlannedWeight, value_of
-from castplan.errors import CastplanError, figure
 from castplan.planning.formats import FP32
 from castplan.planning.plan import PACKED, Decision, Plan
 from castplan.planning.rules import CONVOLUTION, rule_named_by
+from castplan.torchlib.devices import refuse_casts
+from castplan.torchlib.overrides import Override
 
 
 @dataclass(eq=False)

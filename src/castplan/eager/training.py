@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from castplan._compat import autocast_disabled, version_of, wrap_checkpointed_functions
+from castplan.base.errors import CastplanError
+from castplan.base.files import PathLike
 from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import LOW
-from castplan.eager.calls import run_as, running_modules, unwrapped
 from castplan.eager.fitting import fitted, parameters_of
 from castplan.eager.steps import PlanMode, heavy_decisions, steps_for
-from castplan.errors import CastplanError
-from castplan.files import PathLike
-from castplan.frontends.python_model import parameters_digest
 from castplan.planning.formats import FP32
 from castplan.planning.plan import Plan
+from castplan.torchlib._compat import autocast_disabled, version_of, wrap_checkpointed_functions
+from castplan.torchlib.calls import run_as, running_modules, unwrapped
+from castplan.torchlib.python_model import parameters_digest
 
 _WARNED = "warned"
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from castplan._compat import plain_tensors, version_of
 from castplan.contracts.terms import floats_in, map_floats
+from castplan.torchlib._compat import plain_tensors, version_of
 
 _METADATA = frozenset(
     [

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from castplan.errors import CaptureError, CastplanError
+from castplan.base.errors import CaptureError, CastplanError
 from castplan.frontends.exported import capture as exported
-from castplan.frontends.program import Captured
 from castplan.frontends.torchscript import capture as torchscript
-from castplan.samples import read_batches
+from castplan.torchlib.program import Captured
+from castplan.torchlib.samples import read_batches
 
 
 def is_torchscript(path: Path) -> bool:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from castplan.errors import CastplanError
-from castplan.frontends.interface import by_name, positional_names
-from castplan.frontends.python_model import run_eagerly, signature_of
-from castplan.samples import Batch
+from castplan.base.errors import CastplanError
+from castplan.frontends.eager_runs import run_eagerly
+from castplan.torchlib.interface import by_name, positional_names
+from castplan.torchlib.python_model import signature_of
+from castplan.torchlib.samples import Batch
 
 DECODER_INPUT = "decoder_input_ids"
 _GENERATED_TOKENS = 12

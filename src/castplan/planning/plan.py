@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from castplan.errors import CastplanError
-from castplan.files import PathLike, replacing
+from castplan.base.errors import CastplanError
+from castplan.base.files import PathLike, replacing
 from castplan.planning.formats import FP32
 from castplan.planning.graph import OpKey
 from castplan.planning.policy import Policy

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from itertools import accumulate
 from typing import Any
 
-from castplan.errors import CastplanError, did_you_mean
+from castplan.base.errors import CastplanError, did_you_mean
 from castplan.planning.formats import FP32, LOW_FORMATS
 from castplan.planning.graph import OpKey
 from castplan.planning.plan import DEFAULT, PACKED, PREPACKED, Decision, Fingerprints, Plan

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from networkx.utils import UnionFind
 
-from castplan.errors import CastplanError
+from castplan.base.errors import CastplanError
 from castplan.planning.costs import Costs
 from castplan.planning.formats import FLOAT16, FP32, LOW_FORMATS
 from castplan.planning.graph import Graph, Origin, Profile

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from castplan.errors import CastplanError
+from castplan.base.errors import CastplanError
 from castplan.planning.formats import LOW_FORMATS
 
 METRICS = ("auto", "l2", "logits", "detections")

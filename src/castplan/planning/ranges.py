@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from castplan.errors import figure
+from castplan.base.errors import figure
 from castplan.planning import rules
 from castplan.planning.formats import LowFormat
 from castplan.planning.graph import Graph, Op, Operand, Origin, Profile, Trait

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from castplan.errors import CastplanError, did_you_mean
+from castplan.base.errors import CastplanError, did_you_mean
 from castplan.planning.graph import Graph
 from castplan.planning.policy import Policy
 from castplan.planning.rules import UNKNOWN, Kind, plain_name, rule_for

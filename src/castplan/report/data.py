@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from castplan.files import PathLike, replacing
+from castplan.base.files import PathLike, replacing
 from castplan.planning.plan import Decision
 from castplan.report.details import Details, NotMeasured
 

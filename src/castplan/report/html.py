@@ -9,12 +9,12 @@ from typing import Any
 
 import jinja2
 
-from castplan.errors import figure
+from castplan.base.characters import printable
+from castplan.base.errors import figure
 from castplan.planning.formats import FLOAT16
 from castplan.planning.plan import Decision
 from castplan.planning.rules import plain_name
 from castplan.report import plots, text
-from castplan.report.characters import printable
 from castplan.report.data import Report
 from castplan.report.details import Measured, NotMeasured, Prevented
 

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from castplan.errors import figure
+from castplan.base.characters import printable
+from castplan.base.errors import figure
 from castplan.planning.formats import FP32
 from castplan.planning.plan import Decision
 from castplan.planning.rules import Kind, plain_name, rule_named_by
-from castplan.report.characters import printable
 from castplan.report.data import OutputReport, Report
 
 _MOST_ROWS = 24

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from castplan._compat import frozen_weights
-from castplan.errors import CastplanError, figure, summary
-from castplan.metrics import Metric, compare
+from castplan.base.errors import CastplanError, figure, summary
+from castplan.base.progress import Progress
+from castplan.metrics.outputs import Metric, compare
 from castplan.planning.plan import DEFAULT
 from castplan.planning.planner import assemble
-from castplan.progress import Progress
-from castplan.torch_state import seeded
+from castplan.torchlib._compat import frozen_weights
+from castplan.torchlib.state import seeded
+from castplan.torchlib.timing import interleaved, medians
 from castplan.tuning.judge import Verdict
 from castplan.tuning.native import GAIN, TIMING_SECONDS, typical_batch
 from castplan.tuning.observe import Observed
-from castplan.tuning.timing import interleaved, medians
 from castplan.tuning.tune import Tuned
 
 COMPILED = "compiled"

@@ -5,10 +5,10 @@ import math
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from castplan._compat import pytree
-from castplan.frontends.program import Call
 from castplan.planning import rules
 from castplan.planning.rules import plain_name, rule_named_by
+from castplan.torchlib._compat import pytree
+from castplan.torchlib.program import Call
 
 
 def heavy_flops(name: str, call: Call) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass
 from functools import cache, partial
 
-from castplan.metrics import Comparison, Metric, compare
+from castplan.metrics.outputs import Comparison, Metric, compare
 from castplan.planning.plan import Plan
 from castplan.tuning.observe import Observed
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from castplan._compat import pytree
-from castplan.frontends.program import Call, Program
 from castplan.planning.formats import FP32
 from castplan.planning.plan import PACKED, PREPACKED
 from castplan.planning.rules import CONVOLUTION, Kind, rule_for
+from castplan.torchlib._compat import pytree
+from castplan.torchlib.program import Call, Program
+from castplan.torchlib.timing import interleaved, medians, seconds_for
 from castplan.tuning.observe import RangeProbe
-from castplan.tuning.timing import interleaved, medians, seconds_for
 
 _SECONDS_PER_OP = 0.03
 _HOPELESS = 5  # times slower than FP32

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from castplan.errors import ToleranceError
-from castplan.frontends.program import Inputs, Program
+from castplan.base.errors import ToleranceError
+from castplan.base.progress import Progress
 from castplan.planning.costs import Costs, time_costs
 from castplan.planning.formats import FLOAT16, FP32, LOW_FORMATS
 from castplan.planning.graph import Profile
@@ -15,12 +15,12 @@ from castplan.planning.planner import Planner, assemble
 from castplan.planning.policy import Policy
 from castplan.planning.ranges import Reason
 from castplan.planning.rules import Kind, rule_for
-from castplan.progress import Progress
-from castplan.torch_state import seeded
+from castplan.torchlib.program import Inputs, Program
+from castplan.torchlib.state import seeded
+from castplan.torchlib.timing import interleaved, medians
 from castplan.tuning.judge import Judge
 from castplan.tuning.kernels import KernelTimer, cast_seconds
 from castplan.tuning.observe import Observed
-from castplan.tuning.timing import interleaved, medians
 from castplan.tuning.tune import Build, Tuned, tune
 
 GAIN = 1.03  # a less precise plan must be this much faster than the one in hand

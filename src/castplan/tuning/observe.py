@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from castplan.errors import CastplanError
-from castplan.frontends.program import Call, Inputs, OpFailure, Probe, Program
-from castplan.metrics import named_outputs
+from castplan.base.errors import CastplanError
+from castplan.base.progress import Progress
+from castplan.metrics.outputs import named_outputs
 from castplan.planning.graph import Graph, Origin, Profile
 from castplan.planning.rules import CONVOLUTION, rule_for
-from castplan.progress import Progress
+from castplan.torchlib.program import Call, Inputs, OpFailure, Probe, Program
 from castplan.tuning.flops import heavy_flops
 
 _KEPT_OUTPUT_BYTES = 32 << 20  # beyond this, references are computed again when they are needed

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from castplan.errors import CastplanError, ToleranceError, figure
-from castplan.frontends.program import OpFailure
-from castplan.metrics import Comparison
+from castplan.base.errors import CastplanError, ToleranceError, figure
+from castplan.base.progress import Progress
+from castplan.metrics.outputs import Comparison
+from castplan.planning.halving import fewest_pins
 from castplan.planning.plan import Plan
 from castplan.planning.planner import Planner
 from castplan.planning.ranges import Reason
 from castplan.planning.rules import LOOKUP, Kind, rule_for
-from castplan.progress import Progress
+from castplan.torchlib.program import OpFailure
 from castplan.tuning.judge import Judge, Verdict
-from castplan.tuning.search import fewest_pins
 
 # A search that stopped right at the tolerance would miss it on half of all new data.
 AIM = 0.75

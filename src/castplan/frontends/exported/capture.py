@@ -10,24 +10,26 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from castplan.errors import CastplanError, figure, summary
+from castplan.base.errors import CastplanError, figure, summary
 from castplan.frontends import huggingface
+from castplan.frontends.eager_runs import check_references, run_eagerly
 from castplan.frontends.exported import size_one
-from castplan.frontends.exported._compat import load_program
-from castplan.frontends.exported.calling import interface_of
-from castplan.frontends.exported.portable import Source
 from castplan.frontends.exported.program import CapturedProgram
 from castplan.frontends.exported.tracing import trace
-from castplan.frontends.exported.weights import check_precision
-from castplan.frontends.program import Captured, Inputs, OpFailure
-from castplan.frontends.python_model import check_arguments, check_references, run_eagerly
-from castplan.metrics import SAME, difference
+from castplan.fx._compat import load_program
+from castplan.fx.calling import interface_of
+from castplan.fx.portable import Source
+from castplan.metrics.outputs import difference
 from castplan.planning.formats import FP32
 from castplan.planning.plan import Decision
 from castplan.planning.planner import assemble
 from castplan.planning.policy import Policy
-from castplan.samples import Batch, read_batches
-from castplan.spool import Mapped, Spool
+from castplan.torchlib.program import Captured, Inputs, OpFailure
+from castplan.torchlib.python_model import check_arguments
+from castplan.torchlib.samples import Batch, read_batches
+from castplan.torchlib.spool import Mapped, Spool
+from castplan.torchlib.state import SAME
+from castplan.torchlib.weights import check_precision
 
 T = TypeVar("T")
 

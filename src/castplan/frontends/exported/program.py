@@ -11,23 +11,24 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from castplan.frontends import huggingface
-from castplan.frontends.exported import nodes, packed, prepacked
-from castplan.frontends.exported.clean import clean
-from castplan.frontends.exported.describe import describe
-from castplan.frontends.exported.direct_calls import call_directly
-from castplan.frontends.exported.execute import Executor
-from castplan.frontends.exported.gelu import fuse_gelu
-from castplan.frontends.exported.lowering import Lowering, named, unique_bytes
-from castplan.frontends.exported.module import ConvertedModule, compile_graph, new_module
-from castplan.frontends.exported.portable import Source
-from castplan.frontends.exported.prefixes import Resuming, Snapshots
-from castplan.frontends.exported.weights import Kind, Weight, check_no_overlap, weights_of
-from castplan.frontends.interface import Interface
-from castplan.frontends.program import Call, Inputs, Probe, Run
-from castplan.frontends.python_model import class_names, fingerprints_of
-from castplan.frontends.resizing import without_ones
+from castplan.fx import nodes
+from castplan.fx.clean import clean
+from castplan.fx.describe import describe
+from castplan.fx.direct_calls import call_directly
+from castplan.fx.execute import Executor
+from castplan.fx.gelu import fuse_gelu
+from castplan.fx.lowering import Lowering, named, unique_bytes
+from castplan.fx.module import ConvertedModule, compile_graph, new_module
+from castplan.fx.portable import Source
+from castplan.fx.prefixes import Resuming, Snapshots
+from castplan.kernels import packed, prepacked
 from castplan.planning.plan import Fingerprints, Plan
-from castplan.torch_state import seeded
+from castplan.torchlib.interface import Interface
+from castplan.torchlib.program import Call, Inputs, Probe, Run
+from castplan.torchlib.python_model import class_names, fingerprints_of
+from castplan.torchlib.resizing import without_ones
+from castplan.torchlib.state import seeded
+from castplan.torchlib.weights import Kind, Weight, check_no_overlap, weights_of
 
 _LEAST_SNAPSHOT_BYTES = 16 << 20
 

@@ -12,10 +12,10 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from castplan.errors import CastplanError
+from castplan.base.errors import CastplanError
 from castplan.frontends.exported.program import CapturedProgram
-from castplan.frontends.resizing import Group, Inputs, axis_groups, resized, without_ones
-from castplan.frontends.sizes import Sizes, holds, shapes_of
+from castplan.torchlib.resizing import Group, Inputs, axis_groups, resized, without_ones
+from castplan.torchlib.sizes import Sizes, holds, shapes_of
 
 _MOST_GROUPS = 4
 

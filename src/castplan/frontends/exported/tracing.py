@@ -11,14 +11,15 @@ import torch.fx.config
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from castplan.errors import CaptureError, summary
+from castplan.base.errors import CaptureError, summary
 from castplan.frontends import huggingface
-from castplan.frontends.exported._compat import GuardOnDataDependentSymNode, tracing
-from castplan.frontends.exported.calling import interface_of, lower_bounds
-from castplan.frontends.interface import Interface
-from castplan.frontends.python_model import preserved, run_eagerly, signature_of, user_line
-from castplan.frontends.sizes import Sizes
-from castplan.samples import Batch
+from castplan.frontends.eager_runs import run_eagerly
+from castplan.fx._compat import GuardOnDataDependentSymNode, tracing
+from castplan.fx.calling import free_sizes, interface_of, lower_bounds
+from castplan.torchlib.interface import Interface
+from castplan.torchlib.python_model import preserved, signature_of, user_line
+from castplan.torchlib.samples import Batch
+from castplan.torchlib.sizes import Sizes
 
 
 @dataclass(frozen=True)
@@ -86,13 +87,6 @@ def _freeze_inference_tensors(model: nn.Module) -> None:
         for name, weight in module.named_parameters(recurse=False):
             if weight.is_inference():  # `preserved` puts the original back
                 module.register_parameter(name, nn.Parameter(weight.detach(), requires_grad=False))
-
-
-def free_sizes(model: nn.Module, example: Batch) -> Any:
-    sizes = torch.export.ShapesCollection()
-    for tensor in example.tensors():
-        sizes[tensor] = dict.fromkeys(range(tensor.dim()), Dim.AUTO)
-    return sizes.dynamic_shapes(model, *example)
 
 
 def _with_decoder_sizes(dynamic_shapes: Any, example: Batch) -> Any:

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from castplan.frontends.exported.weights import Copies, Kind, Weight
 from castplan.frontends.torchscript import _compat, ir
 from castplan.frontends.torchscript._compat import Graph, Value
 from castplan.frontends.torchscript.frozen import Frozen, attribute_at
 from castplan.frontends.torchscript.rewrite import Rewriter
 from castplan.frontends.torchscript.storing import Storing
-from castplan.frontends.weight_tree import weight_tree
+from castplan.torchlib.weights import Copies, Kind, Weight, weight_tree
 
 Load = Callable[[str, torch.Tensor], Value]
 

@@ -8,21 +8,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from castplan._compat import pytree
-from castplan.eager.pins import pins_lifted
-from castplan.errors import CaptureError, CastplanError, did_you_mean, figure, summary
-from castplan.frontends.exported.weights import check_precision
-from castplan.frontends.interface import by_name
-from castplan.frontends.program import Captured, Inputs, OpFailure
-from castplan.frontends.python_model import class_names, preserved, run_eagerly
+from castplan.base.errors import CaptureError, CastplanError, did_you_mean, figure, summary
+from castplan.contracts.pins import pins_lifted
+from castplan.frontends.eager_runs import run_eagerly
 from castplan.frontends.torchscript import _compat
 from castplan.frontends.torchscript.frozen import Frozen
 from castplan.frontends.torchscript.program import ScriptProgram
 from castplan.frontends.torchscript.running import failure_of, survey
-from castplan.metrics import SAME, difference
-from castplan.samples import Batch, read_batches
-from castplan.spool import Spool
-from castplan.torch_state import seeded
+from castplan.metrics.outputs import difference
+from castplan.torchlib._compat import pytree
+from castplan.torchlib.interface import by_name
+from castplan.torchlib.program import Captured, Inputs, OpFailure
+from castplan.torchlib.python_model import class_names, preserved
+from castplan.torchlib.samples import Batch, read_batches
+from castplan.torchlib.spool import Spool
+from castplan.torchlib.state import SAME, seeded
+from castplan.torchlib.weights import check_precision
 
 
 def load(path: Path) -> torch.jit.ScriptModule:

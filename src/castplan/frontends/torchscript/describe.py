@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from castplan.base.errors import CastplanError
 from castplan.contracts.operators import planning_contract
-from castplan.errors import CastplanError
-from castplan.frontends.exported.weights import Weight
 from castplan.frontends.torchscript import _compat, ir
 from castplan.frontends.torchscript._compat import Block, Node
 from castplan.frontends.torchscript._compat import Value as IrValue
@@ -21,6 +20,7 @@ from castplan.frontends.torchscript.running import Seen
 from castplan.planning.graph import Graph, Op, Operand, OpKey, Origin, Trait, Value
 from castplan.planning.rules import FILL, plain_name, rule_named_by
 from castplan.planning.selectors import names_op
+from castplan.torchlib.weights import Weight
 
 # These read no elements. The rewrite answers the one that asks for a dtype.
 QUERIES = (

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from castplan.errors import CaptureError, summary
-from castplan.frontends.exported.weights import Kind, Weight, identity
+from castplan.base.errors import CaptureError, summary
 from castplan.frontends.torchscript import _compat, ir
 from castplan.frontends.torchscript._compat import Graph, Object, Value
 from castplan.planning.rules import plain_name
+from castplan.torchlib.weights import Kind, Weight, identity
 
 Path = tuple[str, ...]
 

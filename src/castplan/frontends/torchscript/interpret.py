@@ -14,11 +14,11 @@ import torch
 from torch import nn
 from torch.fx.traceback import annotate
 
-from castplan.errors import CastplanError
-from castplan.frontends.exported import nodes
+from castplan.base.errors import CastplanError
 from castplan.frontends.torchscript import _compat, ir
 from castplan.frontends.torchscript._compat import Block, Node, Value
 from castplan.frontends.torchscript.frozen import attribute_at, attribute_paths
+from castplan.fx import nodes
 from castplan.planning.rules import plain_name
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)

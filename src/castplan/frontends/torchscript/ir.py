@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from castplan.frontends.python_model import is_torch_file
 from castplan.frontends.torchscript._compat import (
     PROBE,
     Block,
@@ -19,6 +18,7 @@ from castplan.frontends.torchscript._compat import (
     schema_of,
     tuple_type,
 )
+from castplan.torchlib.python_model import is_torch_file
 
 CONSTANT = "prim::Constant"
 IF = "prim::If"

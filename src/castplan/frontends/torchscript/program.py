@@ -8,10 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from castplan._compat import pytree
-from castplan.frontends.exported.weights import Copies, memory_of
-from castplan.frontends.program import Call, Inputs, OpFailure, Probe, Run
-from castplan.frontends.python_model import fingerprints_of
 from castplan.frontends.torchscript import _compat, building, ir
 from castplan.frontends.torchscript.describe import describe
 from castplan.frontends.torchscript.frozen import Frozen
@@ -21,6 +17,10 @@ from castplan.frontends.torchscript.source import ScriptSource
 from castplan.frontends.torchscript.storing import Storing
 from castplan.planning.plan import Fingerprints, Plan
 from castplan.planning.rules import Kind, rule_named_by
+from castplan.torchlib._compat import pytree
+from castplan.torchlib.program import Call, Inputs, OpFailure, Probe, Run
+from castplan.torchlib.python_model import fingerprints_of
+from castplan.torchlib.weights import Copies, memory_of
 
 
 class ScriptProgram:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from castplan.errors import CastplanError
+from castplan.base.errors import CastplanError
 from castplan.frontends.torchscript import _compat, ir
 from castplan.frontends.torchscript._compat import Block, Node, Value
 from castplan.frontends.torchscript.describe import CASTS, Index, Read, value_read

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from castplan._compat import pytree
-from castplan.frontends.program import Inputs, OpFailure
-from castplan.frontends.python_model import is_torch_file
 from castplan.frontends.torchscript import _compat, ir
 from castplan.frontends.torchscript._compat import Graph, Node, Value
 from castplan.frontends.torchscript.frozen import Frozen, restore
-from castplan.torch_state import seeded
+from castplan.torchlib._compat import pytree
+from castplan.torchlib.program import Inputs, OpFailure
+from castplan.torchlib.python_model import is_torch_file
+from castplan.torchlib.state import seeded
 
 Seen = Mapping[Value, set[tuple[torch.dtype, bool]]]  # each tensor's dtypes, and whether it had no dimensions
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from castplan.errors import CastplanError
+from castplan.base.errors import CastplanError
 from castplan.frontends.exported.capture import capture_as_it_is
-from castplan.frontends.exported.portable import Source
-from castplan.frontends.program import FileSource, Inputs
 from castplan.frontends.torchscript import _compat, ir
 from castplan.frontends.torchscript.frozen import Path, restore
 from castplan.frontends.torchscript.interpret import interpreted
-from castplan.samples import Batch
+from castplan.fx.portable import Source
+from castplan.torchlib.program import FileSource, Inputs
+from castplan.torchlib.samples import Batch
 
 _TORCH_LIBRARIES = ("aten", "prim", "quantized")
 

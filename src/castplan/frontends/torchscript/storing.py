@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from castplan.frontends.exported.weights import Copies, Weight
 from castplan.frontends.torchscript import ir
 from castplan.frontends.torchscript._compat import Node, Value
 from castplan.frontends.torchscript.describe import QUERIES, Index
@@ -16,6 +15,7 @@ from castplan.planning.plan import Plan
 from castplan.planning.rules import CONVOLUTION, rule_named_by
 from castplan.planning.scaling import folded_weights, scale_of
 from castplan.planning.storage import root_dtypes
+from castplan.torchlib.weights import Copies, Weight
 
 
 class Stored(NamedTuple):

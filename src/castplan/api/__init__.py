@@ -1,0 +1,1 @@
+"""`convert`, `save` and `check`, each from top to bottom."""

@@ -1,0 +1,67 @@
+"""Turns the arguments of `convert` into a policy."""
+
+import os
+from dataclasses import replace
+from numbers import Real
+
+import torch
+
+from castplan.base.errors import CastplanError
+from castplan.base.files import PathLike
+from castplan.metrics.outputs import Metric
+from castplan.planning.plan import Plan
+from castplan.planning.policy import CUSTOM_METRIC, METRICS, Policy
+from castplan.torchlib.selectors import Selectors, as_text
+
+
+class _Default(float):
+    """A default that can be told from the same number given on purpose."""
+
+
+DEFAULT_TOLERANCE = _Default(1e-2)
+
+
+def policy_from(
+    model: object,
+    dtype: torch.dtype | str,
+    tolerance: float | None,
+    metric: Metric,
+    keep_fp32: Selectors,
+    force_low: Selectors,
+    target: str,
+    io: str,
+) -> Policy:
+    if not callable(metric) and metric not in METRICS:
+        raise CastplanError(f"metric must be one of {', '.join(map(repr, METRICS))} or a function, not {metric!r}.")
+    return Policy(
+        dtype=str(dtype).removeprefix("torch."),
+        tolerance=float(tolerance) if isinstance(tolerance, Real) and not isinstance(tolerance, bool) else tolerance,
+        metric=metric if isinstance(metric, str) else CUSTOM_METRIC,
+        keep_fp32=as_text("keep_fp32", keep_fp32, model),
+        force_low=as_text("force_low", force_low, model),
+        target=target,
+        io=io,
+    )
+
+
+def saved_plan(plan: Plan | PathLike, asked: Policy, tolerance: float | None) -> Plan:
+    """The plan, with its own tolerance and metric unless the caller gave others."""
+    if isinstance(plan, str | os.PathLike):
+        plan = Plan.load(plan)
+    if not isinstance(plan, Plan):
+        raise CastplanError(f"plan must be a castplan.Plan or the path of one, not {type(plan).__name__}.")
+    for option in ("dtype", "keep_fp32", "force_low", "target", "io"):
+        wanted, planned = getattr(asked, option), getattr(plan.policy, option)
+        if wanted not in (getattr(Policy(), option), planned):
+            raise CastplanError(
+                f"{option}={wanted!r} conflicts with the plan, which was made with {option}={planned!r}. "
+                "A plan is applied as it is: leave out one or the other."
+            )
+    if plan.policy.metric == CUSTOM_METRIC and asked.metric == "auto":
+        raise CastplanError("The plan was measured with a metric function, which it cannot store. Pass metric again.")
+    policy = replace(
+        plan.policy,
+        tolerance=plan.policy.tolerance if tolerance is DEFAULT_TOLERANCE else asked.tolerance,
+        metric=plan.policy.metric if asked.metric == "auto" else asked.metric,
+    )
+    return replace(plan, policy=policy)

@@ -1,0 +1,1 @@
+"""What every other layer needs. It never imports torch."""

@@ -1,0 +1,210 @@
+"""`keep_fp32`: pins layers of a Python model, under any autocast and through any cast."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from castplan.base.errors import CastplanError, did_you_mean
+from castplan.contracts import regions
+from castplan.contracts.terms import LOW, Casts, map_floats
+from castplan.contracts.widening import weights_in, with_cast_weights
+from castplan.planning.graph import Graph
+from castplan.planning.selectors import module_paths, names_op
+from castplan.torchlib._compat import autocast_is_on, body_of, operator_names
+from castplan.torchlib.calls import ATTENTION_LAYER, op_name
+from castplan.torchlib.overrides import Override
+from castplan.torchlib.python_model import class_names
+from castplan.torchlib.selectors import Selectors, as_text
+
+# Their fused paths compute without calling their children, unless one of those has a hook.
+_FUSED = nn.TransformerEncoderLayer
+
+
+class Pins:
+    """What `keep_fp32` returns. `remove()` undoes it, and so does leaving a `with` block."""
+
+    def __init__(self, selected: Sequence[str], parts: Sequence[Any]) -> None:
+        self.selected = tuple(selected)
+        self._parts = list(parts)
+
+    def remove(self) -> None:
+        while self._parts:
+            self._parts.pop().remove()
+
+    def __enter__(self) -> "Pins":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def __repr__(self) -> str:
+        return f"<Pins: {', '.join(path or 'the model' for path in self.selected)}>"
+
+
+def keep_fp32(model: nn.Module, *selectors: Selectors) -> Pins:
+    """Make some layers of the model compute in FP32, under `torch.autocast`, `.half()` and `convert` alike.
+
+    Args:
+        model: It is changed in place. Its class and its `state_dict` keys stay as they are.
+        selectors: Module paths or globs, module classes or instances, or op names such as "aten::softmax".
+    """
+    if not isinstance(model, nn.Module) or not selectors:
+        raise CastplanError('keep_fp32 takes a model and what to pin in it, as in keep_fp32(model, "head").')
+    texts = [text for each in selectors for text in as_text("keep_fp32", each, model)]
+    ops = {name: text for text in texts if "::" in text for name in _operators_named(text)}
+    outline = Graph((), (), (), class_names(model))
+    paths = sorted({path for text in texts if "::" not in text for path in module_paths(outline, "keep_fp32", text)})
+    modules = {module: path for each in paths for path, module in _runners(model, each)}
+    for module, path in {model: "", **modules}.items():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CastplanError(
+                f"keep_fp32: {path or 'the model'} is TorchScript, which cannot be changed. Pin the Python module "
+                "before you trace it, or pass keep_fp32= to castplan.convert."
+            )
+
+    parts: list[Any] = [_PinnedOps(model, ops), _NoScripting(model, "")] if ops else []
+    fused = {inner for layer in model.modules() if isinstance(layer, _FUSED) for inner in layer.modules()}
+    for module, path in modules.items():
+        parts += [_Pinned(module, path, keeper := _KeptWeights(module)), keeper, _NoScripting(module, path)]
+        if module in fused:
+            parts.append(module.register_forward_pre_hook(_stay_unfused))
+    return Pins([*paths, *sorted(set(ops.values()))], parts)
+
+
+def pinned_modules(model: nn.Module) -> Iterator[nn.Module]:
+    return filter(_Pinned.is_on, model.modules())
+
+
+@contextmanager
+def pins_lifted(model: nn.Module) -> Iterator[list[str]]:
+    """For a frontend that scripts the model: yields the pins as selectors, which the frontend must then obey."""
+    selectors, lifted = [], []
+    for path, module in model.named_modules():
+        current = vars(module).get("forward")
+        while isinstance(current, Override):
+            selectors += [path] if isinstance(current, _Pinned) else sorted(set(getattr(current, "ops", {}).values()))
+            current = current.previous
+        if _NoScripting.is_on(module):
+            lifted += [(module, name, vars(module).pop(name)) for name in (Override.method, _NoScripting.method)]
+    try:
+        yield selectors
+    finally:
+        for module, name, override in lifted:
+            vars(module)[name] = override
+
+
+def _operators_named(selector: str) -> list[str]:
+    known = operator_names()
+    found = [name for name in known if names_op(selector, name)]
+    if not found:
+        raise CastplanError(f'keep_fp32: "{selector}" matches no registered operator.{did_you_mean(selector, known)}')
+    return found
+
+
+def _runners(model: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    """The modules whose forward does this module's work."""
+    module, parent = model.get_submodule(path), path.rpartition(".")[0]
+    if isinstance(model.get_submodule(parent), nn.MultiheadAttention):  # it never calls its projection
+        yield parent, model.get_submodule(parent)
+    elif type(module).forward is nn.Module.forward and "forward" not in vars(module):
+        names = (f"{path}.{name}".lstrip(".") for name, _ in module.named_children())
+        yield from itertools.chain.from_iterable(_runners(model, name) for name in names)
+    else:
+        yield path, module
+
+
+def _stay_unfused(module: nn.Module, args: Any) -> None:
+    """Only its presence matters."""
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in LOW else tensor
+
+
+def _run_in_fp32(name: str, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    casts = Casts()
+    args, kwargs = map_floats(lambda x: casts.to(x, torch.float32) if x.dtype in LOW else x, (args, kwargs))
+    result = regions.run_region(regions.PINNED, name, body, args, kwargs)
+    casts.write_back()
+    return result
+
+
+class _KeptWeights(Override):
+    """`.half()` and `.to()` arrive here. The weights may move, but stay FP32."""
+
+    method = "_apply"
+    model_dtype: torch.dtype | None = None  # what the rest of the model was cast to, if that is low
+
+    def __call__(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        def kept(tensor: torch.Tensor) -> torch.Tensor:
+            converted = convert(tensor)
+            return (
+                tensor.to(converted.device) if tensor.dtype == torch.float32 and converted.dtype in LOW else converted
+            )
+
+        device = next((weight.device for weight in self.module.parameters()), None)
+        dtype = convert(torch.empty(0, dtype=self.model_dtype or torch.float32, device=device)).dtype
+        self.model_dtype = dtype if dtype in LOW else None
+        return self.__wrapped__(kept, recurse)
+
+
+class _Pinned(Override):
+    def __init__(self, module: nn.Module, path: str, keeper: _KeptWeights) -> None:
+        super().__init__(module)
+        self.path, self.keeper = path, keeper
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        low = next((weight.dtype for weight in weights_in(self.module) if weight.dtype in LOW), None)
+        if low is None:
+            result = _run_in_fp32(self.path, self.__wrapped__, args, kwargs)
+        else:
+            with with_cast_weights(self.module, _widened) as twin:
+                result = _run_in_fp32(self.path, twin.forward, args, kwargs)
+        low = low or self.keeper.model_dtype
+        if low is None or autocast_is_on() or regions.is_inside_region():
+            return result
+        # The rest of a cast model accepts nothing else.
+        return map_floats(lambda tensor: tensor.to(low) if tensor.dtype == torch.float32 else tensor, result)
+
+
+class _PinnedOps(Override):
+    def __init__(self, module: nn.Module, ops: dict[str, str]) -> None:
+        super().__init__(module)
+        self.ops = ops  # operator -> the selector that chose it
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _OpsInFp32(self.ops):
+            return self.__wrapped__(*args, **kwargs)
+
+
+class _OpsInFp32(TorchFunctionMode):
+    def __init__(self, ops: dict[str, str]) -> None:
+        super().__init__()
+        self.ops = ops
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is ATTENTION_LAYER and not torch.compiler.is_dynamo_compiling():
+            with self:
+                return body_of(function)(*args, **(kwargs or {}))
+        if selector := self.ops.get(op_name(function)):
+            return _run_in_fp32(selector, function, args, kwargs or {})
+        return function(*args, **(kwargs or {}))
+
+
+class _NoScripting(Override):
+    method = "__prepare_scriptable__"
+
+    def __init__(self, module: nn.Module, path: str) -> None:
+        super().__init__(module)
+        self.path = path
+
+    def __call__(self) -> None:
+        raise CastplanError(
+            f"torch.jit.script cannot keep the keep_fp32 pin on {self.path or 'the model'}. Use torch.jit.trace, or "
+            'castplan.convert(model, samples).save("model.pt").'
+        )

@@ -1,0 +1,52 @@
+"""The private torch API that the exporters need."""
+
+import typing
+import warnings
+from collections.abc import Callable
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from castplan.base.errors import CastplanError
+
+Shapes = list[list[int | None]]
+
+
+def define(weights: nn.Module, source: str) -> torch.jit.ScriptModule:
+    """A ScriptModule with these weights and the methods in `source`."""
+    known = {"torch": torch, "Tensor": torch.Tensor, "annotate": torch.jit.annotate, **vars(typing)}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated
+        module = torch.jit._recursive.create_script_module(weights, lambda _: (), share_types=False)
+    module._c._define(module._concrete_type, source, known.get)
+    return torch.jit._recursive.wrap_cpp_module(module._c)
+
+
+def compile_package(program: ExportedProgram, file: typing.Any, checks: Callable[[Shapes], str]) -> Shapes:
+    """`checks(shapes)` is C++ that defines `castplan_check_inputs`, given the sizes that the compiler fixed.
+
+    Returns those sizes.
+    """
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+    from torch._inductor.virtualized import V
+
+    stock, inserted = CppWrapperCpu.generate_input_output_runtime_checks, []
+
+    def with_ours(wrapper: typing.Any) -> None:
+        stock(wrapper)
+        tensors = [each for each in V.graph.graph_inputs.values() if hasattr(each, "get_size")]
+        sizes = [map(V.graph.sizevars.simplify, each.get_size()) for each in tensors]
+        inserted.append([[int(size) if size.is_number else None for size in each] for each in sizes])
+        call = "#define __check_inputs_outputs(in, out) (castplan_check_inputs(in), __check_inputs_outputs(in, out))"
+        getattr(wrapper.prefix, "splice_aot", wrapper.prefix.splice)(f"{checks(inserted[-1])}\n{call}\n")
+
+    # Inductor would skip the rounding between fused ops. Its caches do not know about our checks, which hold the
+    # real lower bounds: its own would refuse every size of 1.
+    options = {"emulate_precision_casts": True, "fx_graph_cache": False, "aot_inductor.check_lowerbound": False}
+    with patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", with_ours):
+        torch._inductor.aoti_compile_and_package(program, package_path=file, inductor_configs=options)
+    if not inserted:
+        raise CastplanError("This version of torch gives a package no way to check its inputs. Save a .pt2 instead.")
+    return inserted[-1]

@@ -1,0 +1,55 @@
+"""The C++ with which an AOTInductor package checks its inputs."""
+
+import json
+from collections.abc import Sequence
+from importlib.resources import files
+from string import Template
+
+from castplan.formats import guards
+from castplan.torchlib.interface import Interface
+from castplan.torchlib.sizes import holds, shapes_of
+
+_GUARD_TEMPLATES = {
+    **guards.infix(add="+", sub="-", mul="*", div="/", eq="==", lt="<", **{"and": "&&", "or": "||"}),
+    **{name: f"std::{function}({{}}, {{}})" for name, function in {"pow": "pow", "min": "fmin", "max": "fmax"}.items()},
+    "floor": "std::floor({})",
+    "round": "std::nearbyint({})",
+    "not": "(!{})",
+    "where": "({} ? {} : {})",
+}
+
+
+def fixed_sizes(interface: Interface, shapes: Sequence[Sequence[int | None]]) -> list[guards.Guard]:
+    """The compiler may fix more sizes than the model does: it unrolls an RNN."""
+    slots = [(index, slot) for index, slot in enumerate(interface.slots) if slot.dtype]
+    return [
+        guards.Guard(f"s[{index}][{axis}] == {size}", f"This file needs {slot.name}.shape[{axis}] == {size}")
+        for (index, slot), shape in zip(slots, shapes, strict=True)
+        for axis, size in enumerate(shape)
+        if size is not None
+    ]
+
+
+def input_checks(interface: Interface, shapes: Sequence[Sequence[int | None]]) -> str:
+    """C++ that runs before each call. A stock package checks nothing, and reads any input as if it fitted."""
+    slots = [(index, slot) for index, slot in enumerate(interface.slots) if slot.dtype]
+    handles = {index: handle for handle, (index, _) in enumerate(slots)}
+    lines = []
+    for index, slot in slots:
+        dtype = str(slot.dtype).removeprefix("torch.")
+        message = json.dumps(f"This file needs {slot.name} to be a {slot.rank}-D {slot.dtype} tensor")
+        lines.append(f"castplan_admit(inputs[{handles[index]}], aoti_torch_dtype_{dtype}(), {slot.rank}, {message});")
+
+    language = guards.in_text(_GUARD_TEMPLATES, lambda index, axis: f"castplan_size(inputs[{handles[index]}], {axis})")
+    for guard in dict.fromkeys((*guards.guards_of(interface), *fixed_sizes(interface, shapes))):
+        lines.append(f"castplan_require({guards.translate(guard.condition, language)}, {json.dumps(guard.message)});")
+    template = files("castplan.formats").joinpath("aoti_checks.cpp.in").read_text()
+    return Template(template).substitute(checks="\n  ".join(lines))
+
+
+def narrower_than_model(interface: Interface, shapes: Sequence[Sequence[int | None]]) -> list[guards.Guard]:
+    return [guard for guard in fixed_sizes(interface, shapes) if guard.condition not in interface.sizes.limits()]
+
+
+def fits(required: Sequence[guards.Guard], inputs: Sequence[object]) -> bool:
+    return all(holds(guard.condition, shapes_of(inputs)) for guard in required)

@@ -1,0 +1,139 @@
+"""From the converted program to an ONNX model."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import onnx_ir as ir
+import onnxscript.optimizer
+import torch
+from onnx_ir.passes import common as passes
+from torch.export import ExportedProgram
+
+from castplan.base.errors import CastplanError, summary
+from castplan.formats.onnx.size_guards import enforce_sizes
+from castplan.formats.onnx.widen import widen_split_ops
+from castplan.formats.unsupported import unsupported
+from castplan.fx import nodes
+from castplan.fx._compat import free_lengths, quiet
+from castplan.fx.portable import Source, nodes_of
+from castplan.metrics.outputs import named_outputs
+from castplan.planning.rules import plain_name
+
+OPSET = 20  # the first with GELU as one op
+
+
+def build(source: Source) -> ir.Model:
+    program = source.exported()
+    widen_split_ops(program)
+    inputs = _identifiers(slot.name for slot in source.interface.slots if not slot.is_fixed)
+    outputs = _identifiers((name for name, leaf in named_outputs(source.outputs) if leaf is not None), taken=inputs)
+    try:
+        with quiet(), free_lengths(("lstm", "gru")):
+            exported = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False, dynamo=True)
+    except torch.onnx.OnnxExporterError as error:
+        raise _explained(error, program) from error
+    assert exported is not None
+    model = exported.model
+    with quiet():
+        _tidy(model)
+    _part_transposes_from_matmuls(model.graph)
+    enforce_sizes(model.graph, source.interface)
+    _name(model, inputs, outputs)
+    return model
+
+
+def _tidy(model: ir.Model) -> None:
+    """Not the stock optimiser: it stores a tied weight twice, and folds casts into weights."""
+
+    def may_fold(node: ir.Node) -> bool | None:
+        return False if any(value is not None and value.is_initializer() for value in node.inputs) else None
+
+    passes.InlinePass()(model)
+    onnxscript.optimizer.fold_constants(model, should_fold=may_fold, onnx_shape_inference=True)
+    for step in (
+        passes.RemoveUnusedNodesPass(),
+        passes.CommonSubexpressionEliminationPass(),
+        passes.RemoveUnusedOpsetsPass(),
+        passes.ClearMetadataAndDocStringPass(),  # stack traces, with the paths of whoever converted it
+    ):
+        step(model)
+    for value in (*model.graph.inputs, *model.graph.outputs, *model.graph.initializers.values()):
+        value.metadata_props.clear()
+
+
+def _part_transposes_from_matmuls(graph: ir.Graph) -> None:
+    """ONNX Runtime crashes while loading a transpose of the batch axis that reaches a matmul through a cast.
+
+    It adds such casts itself on x86 (onnxruntime issue 28392). A reshape that changes nothing hides the pattern.
+    """
+
+    def reaches_matmul(reader: ir.Node) -> bool:
+        return reader.op_type == "MatMul" or (
+            reader.op_type == "Cast" and any(map(reaches_matmul, reader.successors()))
+        )
+
+    for node in [node for node in graph.all_nodes() if node.op_type == "Transpose" and "perm" in node.attributes]:
+        order, value = node.attributes["perm"].as_ints(), node.outputs[0]
+        uses = [use for use in value.uses() if reaches_matmul(use.node)]
+        if len(order) > 2 and order[0] == 1 and uses:
+            shape = ir.node("Shape", [value])
+            same = ir.node("Reshape", [value, shape.outputs[0]], {"allowzero": 1})
+            node.append([shape, same])
+            for reader, position in uses:
+                reader.replace_input_with(position, same.outputs[0])
+
+
+def _name(model: ir.Model, inputs: list[str], outputs: list[str]) -> None:
+    graph = model.graph
+    for position, value in enumerate(graph.outputs):  # each needs a value of its own to bear its name
+        if value.producer() is None or value in graph.outputs[:position]:
+            graph.append(identity := ir.node("Identity", [value]))
+            identity.outputs[0].type, identity.outputs[0].shape = value.type, value.shape
+            graph.outputs[position] = identity.outputs[0]
+    for value, name in zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=True):
+        value.name = name
+    passes.NameFixPass()(model)
+
+    sizes: dict[str, str] = {}
+    for value in graph.inputs:
+        for axis, size in enumerate(value.shape or ()):
+            if re.fullmatch(r"s\d+", str(size)):
+                sizes.setdefault(str(size), f"{value.name}_size{axis}")
+    for value in (*graph.inputs, *(output for node in graph.all_nodes() for output in node.outputs)):
+        if value.shape is not None:
+            value.shape = ir.Shape([_renamed(size, sizes) for size in value.shape])
+
+
+def _renamed(size: Any, names: dict[str, str]) -> Any:
+    if isinstance(size, int) or size.value is None:
+        return size
+    return re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), size.value)
+
+
+def _identifiers(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+    """`output[0]['boxes']` becomes `output_0_boxes`."""
+    found: list[str] = []
+    for name in names:
+        identifier = name if name.isidentifier() else "_".join(re.findall(r"\w+", name))
+        while identifier in (*found, *taken):
+            identifier += "_out"
+        found.append(identifier)
+    return found
+
+
+def _explained(error: BaseException, program: ExportedProgram) -> CastplanError:
+    causes = [error]
+    while causes[-1].__cause__:
+        causes.append(causes[-1].__cause__)
+    text = "\n".join(map(str, causes))
+    found = re.search(r"torch\.ops\.(\w+)\.(\w+)", text)
+    failed = plain_name(f"{found[1]}::{found[2]}") if found else ""
+    # The op that failed may be a part of the one that the model calls, with a longer name.
+    named = (node for node in nodes_of(program.graph_module) if nodes.name_of(node))
+    if suspects := [node for node in named if plain_name(nodes.name_of(node)) in failed]:
+        return unsupported("onnx", max(suspects, key=lambda node: len(nodes.name_of(node))))
+    return CastplanError(
+        f"The onnx format cannot hold {failed or 'this model'} ({summary(causes[-1])}). Formats that can: pt2, "
+        "torchscript, aoti."
+    )

@@ -1,0 +1,146 @@
+"""Builds a ScriptModule from generated source. Tracing would drop the size guards and the control flow."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from castplan.base.errors import CastplanError, summary
+from castplan.formats import guards
+from castplan.formats._compat import define
+from castplan.formats.torchscript.statements import Writer, literal
+from castplan.formats.unsupported import unsupported
+from castplan.fx import nodes
+from castplan.fx.clean import clean
+from castplan.fx.portable import Source
+from castplan.torchlib.interface import Interface, Slot
+from castplan.torchlib.weights import weight_tree, weights_of
+
+GUARD_TEMPLATES = {
+    **guards.infix(add="+", sub="-", mul="*", div="/", pow="**", eq="==", lt="<", **{"and": "and", "or": "or"}),
+    **{name: f"{name}({{}}, {{}})" for name in ("min", "max")},
+    "floor": "({} // 1.0)",
+    "round": "float(round({}))",
+    "not": "(not {})",
+    "where": "({1} if {0} else {2})",
+}
+
+
+def script(source: Source, program: ExportedProgram) -> torch.jit.ScriptModule:
+    cleaned, interface = clean(program, weights_of(program)), source.plain_interface()
+    writer = Writer(source.device, taken=set(interface.arguments))
+    examples = [nodes.example_of(node) for node in cleaned.inputs]
+    parameters, inputs = _take_arguments(writer, interface, examples)
+    _check_inputs(writer, source.interface, inputs)
+
+    weights = [writer.assign(_attribute(weight.names[0])) for weight in cleaned.weights.values()]
+    tensors = [name for name, slot in zip(inputs, interface.slots, strict=True) if slot.dtype]
+    writer.line(f"{writer.device_name} = {[*weights, *tensors][0]}.device")
+    results = writer.block(cleaned.graph, [*weights, *inputs])
+    types = map(_type_of, map(nodes.example_of, cleaned.graph.output_node().args[0]))  # type: ignore[arg-type]
+    structure = interface.output_structure.unflatten([_Leaf(*leaf) for leaf in zip(results, types, strict=True)])
+    writer.line(f"return {_built(structure)}")
+
+    header = f"def forward(self, {', '.join(parameters)}) -> {_type_of(structure)}:"
+    try:
+        return define(weight_tree(cleaned.weights.values()), "\n".join([header, *writer.lines, ""]))
+    except Exception as error:
+        cause = summary(error)
+        if node := writer.blamed_for(str(error)):
+            raise unsupported("torchscript", node, cause) from error
+        raise CastplanError(
+            f"TorchScript cannot hold this model's arguments or results ({cause}). Save a .pt2."
+        ) from error
+
+
+class _Leaf:
+    def __init__(self, code: str, type: str) -> None:
+        self.code, self.type = code, type
+
+
+def _take_arguments(writer: Writer, interface: Interface, examples: list[Any]) -> tuple[list[str], list[str]]:
+    """The parameters of `forward`, and a variable for each flat input."""
+    args, kwargs = interface.batch_of([_Leaf("", _type_of(example)) for example in examples])
+    trees = dict(zip(interface.arguments, (*args, *kwargs.values()), strict=True))
+    inputs = [leaf for name, tree in trees.items() for leaf in _unpack(writer, name, tree)]
+
+    parameters = [f"{name}: {_type_of(tree)}" for name, tree in trees.items()]
+    fixed = {slot.name: slot.fixed for slot in interface.slots if slot.is_fixed}
+    for position, name in reversed(list(enumerate(trees))):
+        if name not in fixed:
+            break
+        parameters[position] += f" = {literal(fixed[name])}"
+    return parameters, inputs
+
+
+def _unpack(writer: Writer, name: str, tree: Any) -> Iterator[str]:
+    if isinstance(tree, _Leaf):
+        yield name
+        return
+    if not isinstance(tree, tuple):
+        writer.check(f"len({name}) == {len(tree)}", f"This file needs {len(tree)} items here, as the samples had")
+    for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        item = writer.assign(f"{name}[{key!r}]")
+        if not isinstance(tree, tuple) and _item_type(tree) == "Any":
+            writer.check(f"isinstance({item}, {_type_of(child)})", f"{key} must be a {_type_of(child)}")
+        yield from _unpack(writer, item, child)
+
+
+def _check_inputs(writer: Writer, interface: Interface, inputs: list[str]) -> None:
+    def requirement(name: str, slot: Slot) -> tuple[str, str]:
+        if slot.dtype:
+            return (
+                f"{name}.dim() == {slot.rank} and {name}.dtype == {slot.dtype}",
+                f"a {slot.rank}-D {slot.dtype} tensor",
+            )
+        return f"{name} {'is' if slot.fixed is None else '=='} {literal(slot.fixed)}", repr(slot.fixed)
+
+    for name, slot in zip(inputs, interface.slots, strict=True):
+        if slot.dtype or slot.is_fixed:
+            condition, wanted = requirement(name, slot)
+            writer.check(condition, f"This file needs {slot.name} to be {wanted}")
+
+    def size(index: int, axis: int | None) -> str:
+        return f"float({inputs[index]}{'' if axis is None else f'.size({axis})'})"
+
+    for guard in guards.guards_of(interface):
+        writer.check(guards.translate(guard.condition, guards.in_text(GUARD_TEMPLATES, size)), guard.message)
+
+
+def _attribute(path: str) -> str:
+    code = "self"
+    for part in path.split("."):
+        code = f"getattr({code}, {part!r})"
+    return code
+
+
+def _built(tree: Any) -> str:
+    if isinstance(tree, _Leaf):
+        return tree.code
+    if isinstance(tree, tuple):
+        return f"({''.join(f'{_built(child)}, ' for child in tree)})"
+    if isinstance(tree, list):
+        return f"annotate({_type_of(tree)}, [{', '.join(map(_built, tree))}])"
+    return f"annotate({_type_of(tree)}, {{{', '.join(f'{key!r}: {_built(child)}' for key, child in tree.items())}}})"
+
+
+def _type_of(tree: Any) -> str:
+    if isinstance(tree, _Leaf):
+        return tree.type
+    if isinstance(tree, tuple):
+        return f"Tuple[{', '.join(map(_type_of, tree)) or '()'}]"
+    if isinstance(tree, list):
+        return f"List[{_item_type(tree)}]"
+    if isinstance(tree, dict):
+        return f"Dict[{_type_of(next(iter(tree), ''))}, {_item_type(tree)}]"
+    if tree is None:
+        return "Optional[Tensor]"
+    symbolic = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+    plain = {torch.dtype: "int", torch.device: "Device"}
+    return "Tensor" if isinstance(tree, torch.Tensor) else (symbolic | plain).get(type(tree), type(tree).__name__)
+
+
+def _item_type(container: list[Any] | dict[Any, Any]) -> str:
+    types = set(map(_type_of, container.values() if isinstance(container, dict) else container))
+    return types.pop() if len(types) == 1 else "Any" if types else "Tensor"

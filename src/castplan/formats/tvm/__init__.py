@@ -1,0 +1,34 @@
+"""The tvm format: a shared library with its weights, for TVM's Relax virtual machine.
+
+A program goes through `flat`, `blocks`, `importer`, `lowering`, `schedules` and `compiling`, and `running` checks the
+file. Those import TVM, so they are imported late: `arm_tools` has to work without it.
+"""
+
+from typing import TYPE_CHECKING
+
+from castplan.formats.formats import FORMATS
+from castplan.formats.job import Job, Written
+from castplan.formats.tvm.running import run_library
+from castplan.formats.tvm.tools import Tool, arm_tools
+from castplan.fx.portable import Source
+from castplan.torchlib.samples import Batch
+
+if TYPE_CHECKING:
+    import tvm
+
+__all__ = ["Tool", "arm_tools", "relax_module", "run_library", "write"]
+
+
+def write(job: Job[Source], cpu: str | None = None) -> Written:
+    from castplan.formats.tvm.export import export
+
+    return export(job, cpu)
+
+
+def relax_module(source: Source, batch: Batch) -> "tvm.IRModule":
+    """Plain Relax ops with the weights bound, for any target. Sizes are those of `batch`, and sums are FP32."""
+    FORMATS["tvm"].writer()  # says how to install TVM if it is missing
+    from castplan.formats.tvm.flat import flatten
+    from castplan.formats.tvm.importer import import_program
+
+    return import_program(flatten(source, batch))

@@ -1,0 +1,130 @@
+"""Decides which products may sum short blocks in float16, by running the program as `fmla` would."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn import functional
+
+from castplan.formats.job import Case
+from castplan.formats.tvm.flat import FlatProgram, run_node
+from castplan.formats.tvm.tiling import blocks_of
+from castplan.fx import nodes
+from castplan.planning.halving import fewest_pins
+from castplan.planning.ranges import HEADROOM
+
+aten = torch.ops.aten
+
+_PRODUCTS = (aten.convolution.default, aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default)
+_LARGEST_SUM = torch.finfo(torch.float16).max / HEADROOM
+_TRIALS = 24
+
+
+@dataclass(frozen=True)
+class Choice:
+    in_blocks: tuple[fx.Node, ...] = ()
+    overflowing: tuple[fx.Node, ...] = ()
+    inexact: tuple[fx.Node, ...] = ()
+
+
+@torch.no_grad()
+def choose_blocks(program: FlatProgram, cases: Sequence[Case], limit: float) -> Choice:
+    products = [node for node in program.ops if _is_low_product(node)]
+    overflowing: set[fx.Node] = set()
+    least_error = 0.0
+    for case in cases:
+        values = _emulate(program, case, ())
+        least_error = max(least_error, _error(program, case, values))
+        overflowing |= {node for node in products if not _largest_sum(node, values) <= _LARGEST_SUM}
+    safe = [node for node in products if node not in overflowing]
+
+    def trial(pins: Collection[int]) -> float:
+        in_blocks = {node for number, node in enumerate(safe) if number not in pins}
+        return max(_error(program, case, _emulate(program, case, in_blocks)) for case in cases)
+
+    # Blocks get half of the room that is left. The other half is for data that no sample resembles.
+    pins = {} if math.isinf(limit) else fewest_pins(trial, [range(len(safe))], (least_error + limit) / 2, _TRIALS)
+    return Choice(
+        tuple(node for number, node in enumerate(safe) if number not in pins),
+        tuple(node for node in products if node in overflowing),
+        tuple(safe[number] for number in pins),
+    )
+
+
+def _is_low_product(node: fx.Node) -> bool:
+    return node.target in _PRODUCTS and nodes.example_of(node).dtype == torch.float16
+
+
+def _error(program: FlatProgram, case: Case, values: dict[fx.Node, Any]) -> float:
+    return case.error(fx.map_arg(list(program.outputs), values.__getitem__))
+
+
+def _emulate(program: FlatProgram, case: Case, in_blocks: Collection[fx.Node]) -> dict[fx.Node, Any]:
+    inputs = (tensor.cpu() for tensor in case.batch.tensors())
+    values = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
+    for node in program.ops:
+        if node in in_blocks:
+            values[node] = _summed_in_blocks(node, values)
+        elif _is_low_product(node):
+            values[node] = run_node(node, {each: values[each].float() for each in node.all_input_nodes}).half()
+        else:
+            values[node] = run_node(node, values)
+    return values
+
+
+def _summed_in_blocks(node: fx.Node, values: dict[fx.Node, Any]) -> torch.Tensor:
+    total: Any = 0.0
+    for left, right in _blocks(node, values):
+        terms = zip(left.unsqueeze(-1).unbind(-2), right.unsqueeze(-3).unbind(-2), strict=True)
+        block = torch.mul(*next(terms))
+        for a, b in terms:
+            block.addcmul_(a, b)  # rounds once a term, as fmla does
+        total = total + block.float()
+
+    shape, bias = nodes.example_of(node).shape, nodes.arguments_of(node).get("bias")
+    if node.target is not aten.convolution.default:
+        return total.half().reshape(shape) + (0 if bias is None else values[bias])
+    channels_last = total.half().movedim(0, 1).reshape(shape[0], *shape[2:], shape[1])
+    return (channels_last + (0 if bias is None else values[bias])).movedim(-1, 1).contiguous()
+
+
+def _largest_sum(node: fx.Node, values: dict[fx.Node, Any]) -> float:
+    """A bound on every float16 value on the way: the sums inside blocks, in any order, and the total before bias."""
+    total: Any = 0.0
+    peaks = []
+    for left, right in _blocks(node, values):
+        total = total + left.float() @ right.float()
+        peaks.append((left.float().abs() @ right.float().abs()).max())
+    return torch.stack([*peaks, total.abs().max()]).max().item()
+
+
+def _blocks(node: fx.Node, values: dict[fx.Node, Any]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """The op as a sum of matmuls, one for each block of terms that the kernel makes."""
+    left, right = (values[operand] for operand in nodes.nodes_in(node.args[:2]))
+    window = right.shape[2:] if node.target is aten.convolution.default else ()
+    if window:
+        left, right = _patches(left, right, nodes.arguments_of(node))
+    else:
+        right = right.t() if node.target is aten.linear.default else right
+        left, right = torch.atleast_2d(left), right.mT if right.dim() > 1 else right[None]
+
+    blocks = blocks_of(window, left.shape[-1])
+    left, right = (
+        functional.pad(each, (0, blocks.channels - each.shape[-1])).flatten(-1 - len(window)) for each in (left, right)
+    )
+    length = math.prod(blocks.inner)
+    return zip(left.split(length, -1), right.mT.contiguous().split(length, -2), strict=True)
+
+
+def _patches(image: torch.Tensor, weight: torch.Tensor, given: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both operands of a convolution as `[groups, pixels or filters, *window, channels]`."""
+    window = weight.shape[2:]
+    padding, stride, dilation = ((list(given[name]) * 3)[: len(window)] for name in ("padding", "stride", "dilation"))
+    image = functional.pad(image, [border for border in reversed(padding) for _ in "ab"])
+    for axis, size in enumerate(window):
+        image = image.unfold(2 + axis, (size - 1) * dilation[axis] + 1, stride[axis])[..., :: dilation[axis]]
+    patches = image.unflatten(1, (given["groups"], -1)).movedim((1, 2), (0, -1)).flatten(1, 1 + len(window))
+    return patches, weight.unflatten(0, (given["groups"], -1)).movedim(2, -1)

@@ -1,0 +1,61 @@
+"""From a Relax module to a shared library that holds its weights."""
+
+import math
+from pathlib import Path
+
+import tvm
+from tvm import relax, te, tirx, topi
+
+from castplan.base.errors import CastplanError, summary
+from castplan.formats.tvm import fmlal
+from castplan.formats.tvm.cpus import Arithmetic, Cpu
+from castplan.formats.tvm.lowering import lower_products
+from castplan.formats.tvm.schedules import scheduled
+
+
+def compile_library(module: tvm.IRModule, cpu: Cpu, linker: str, path: Path) -> None:
+    tir_pipeline = fmlal.PIPELINE if cpu.arithmetic is Arithmetic.FMLAL else "default"
+    # LLVM shares common subexpressions anyway, and TVM's doing so would hide the pattern that fmlal replaces.
+    settings = tvm.transform.PassContext(opt_level=3, config={"tirx.disable_cse_tir": True})
+    try:
+        with cpu.target, settings:
+            executable = relax.build(_optimised(module, cpu), cpu.target, tir_pipeline=tir_pipeline)
+        executable.export_library(str(path), cc=linker, workspace_dir=str(path.parent))
+    except OSError:
+        raise
+    except Exception as error:
+        raise CastplanError(
+            f"TVM cannot compile the model for {cpu.name} ({summary(error)}). Check the free space, or save in "
+            'another format, such as "pt2".'
+        ) from error
+
+
+def _optimised(module: tvm.IRModule, cpu: Cpu) -> tvm.IRModule:
+    # No constant folding: it would store a float16 weight in FP32 wherever an FP32 op reads it.
+    fuse = tvm.transform.Sequential(
+        [
+            relax.backend.DispatchSortScan(),
+            relax.transform.LegalizeOps({"relax.nn.gelu": _gelu}),
+            relax.transform.AnnotateTIROpPattern(),
+            relax.transform.FuseOps(),
+            relax.transform.FuseTIR(),
+            relax.transform.RewriteDataflowReshape(),
+            relax.transform.DeadCodeElimination(),
+        ]
+    )
+    module = fuse(lower_products(module, cpu))
+    for name, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc):
+            module[name] = scheduled(function, cpu)
+    return module
+
+
+def _gelu(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """With erf as a ratio of polynomials, which is right to about 1e-7 and vectorises, unlike the C library's."""
+
+    def gelu(x: te.Tensor) -> te.Tensor:
+        erf = topi.fast_erf if str(x.dtype) == "float32" else topi.erf
+        half, root_half = (tirx.const(number, str(x.dtype)) for number in (0.5, math.sqrt(0.5)))
+        return x * (half + erf(x * root_half) * half)
+
+    return builder.call_te(gelu, call.args[0])

@@ -1,0 +1,45 @@
+"""Downloads TVM's runtime for AArch64, from the wheels of the versions that are installed here.
+
+python -m castplan.exporters.tvm.fetch_runtime
+"""
+
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from castplan.base.errors import CastplanError
+from castplan.base.files import replacing
+from castplan.formats.formats import FORMATS
+from castplan.formats.tvm.tools import RUNTIME_FILES, arm_runtime, installed_version, runtime_folder
+
+
+def fetch(package: str, folder: Path) -> None:
+    requirement = f"{package}=={installed_version(package)}"
+    with tempfile.TemporaryDirectory() as downloads:
+        options = ["--quiet", "--no-deps", "--only-binary=:all:", "--platform=manylinux_2_28_aarch64"]
+        command = [sys.executable, "-m", "pip", "download", *options, "--dest", downloads, requirement]
+        if subprocess.run(command, check=False).returncode:
+            raise CastplanError(f"pip could not download {requirement} for AArch64. Its message is above.")
+        with zipfile.ZipFile(next(Path(downloads).glob("*.whl"))) as wheel:
+            for file in RUNTIME_FILES[package]:
+                with replacing(folder / Path(file).name) as draft:
+                    draft.write_bytes(wheel.read(file))
+
+
+def main() -> None:
+    FORMATS["tvm"].writer()  # says how to install TVM if it is missing
+    folder = runtime_folder()
+    if arm_runtime().path is None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for package in RUNTIME_FILES:
+            fetch(package, folder)
+    print(folder)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except CastplanError as error:
+        sys.exit(str(error))

@@ -1,0 +1,127 @@
+"""Reduces an exported program to what TVM takes: straight-line, functional ops on tensors of fixed sizes."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from castplan.base.errors import CastplanError, summary
+from castplan.formats.tvm.decompositions import decompositions
+from castplan.fx import nodes
+from castplan.fx.portable import Source
+from castplan.torchlib.samples import Batch
+
+aten = torch.ops.aten
+
+_OTHER_FORMAT = 'save in another format, such as "pt2".'
+
+
+@dataclass(frozen=True)
+class FlatProgram:
+    graph: fx.Graph
+    constants: Mapping[fx.Node, Any]  # weights, arguments that are not tensors, and what follows from them alone
+    inputs: Sequence[fx.Node]
+    outputs: Sequence[Any]  # a node for each tensor; anything else is itself
+
+    @property
+    def ops(self) -> list[fx.Node]:
+        return [node for node in self.graph.nodes if node.op == "call_function" and node not in self.constants]
+
+    def with_fixed_outputs(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """The model's outputs, given the tensors among them."""
+        remaining = iter(tensors)
+        return [next(remaining) if isinstance(output, fx.Node) else output for output in self.outputs]
+
+
+def flatten(source: Source, batch: Batch) -> FlatProgram:
+    """With the sizes of `batch`."""
+    program = source.exported(batch)
+    _check_ops(program.graph)
+    program = _decomposed(program)
+    signature = program.graph_signature
+    if changed := [spec.target for spec in signature.output_specs if spec.target]:
+        raise CastplanError(
+            f"The model changes {', '.join(changed)} in place, and a TVM library keeps no state and leaves its inputs "
+            f"alone. Return the new value instead, or {_OTHER_FORMAT}"
+        )
+
+    weights = {**program.state_dict, **program.constants}
+    constants, inputs = {}, []
+    for node, spec in zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        if spec.kind is not InputKind.USER_INPUT:
+            constants[node] = weights[str(spec.target)].detach().cpu()
+        elif isinstance(nodes.example_of(node), torch.Tensor):
+            inputs.append(node)
+        else:
+            constants[node] = nodes.example_of(node)
+
+    for node in program.graph.nodes:
+        if node.op == "call_function":
+            if "device" in node.kwargs:
+                node.update_kwarg("device", torch.device("cpu"))
+            _fold(node, constants)
+    outputs: Any = program.graph.output_node().args[0]
+    return FlatProgram(program.graph, constants, inputs, outputs)
+
+
+def cannot_import(node: fx.Node, why: str) -> CastplanError:
+    where = f" at {line}" if (line := nodes.source_of(node)) else ""
+    return CastplanError(
+        f"TVM cannot import {nodes.name_of(node) or node.name}{where}: {why}. Write that step with other ops, or "
+        f"{_OTHER_FORMAT}"
+    )
+
+
+def run_node(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    assert callable(node.target)
+    return node.target(*args, **kwargs)
+
+
+def _check_ops(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        name, tensors = nodes.name_of(node), nodes.tensors_of(node)
+        if any(tensor.dtype == torch.bfloat16 for tensor in tensors):
+            raise CastplanError('The tvm format has no bfloat16 kernels. Convert with dtype="float16".')
+        if name and not name.startswith(("aten::", "prims::", "higher_order::")):
+            raise cannot_import(node, "it is a custom operator")
+        if name in (nodes.COND, nodes.WHILE_LOOP):
+            raise cannot_import(node, "a library holds no control flow")
+        if any(not isinstance(size, int) for tensor in tensors for size in tensor.shape):
+            raise cannot_import(node, "the size of its result depends on the data")
+
+
+def _decomposed(program: ExportedProgram) -> ExportedProgram:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of its own class
+            program = program.run_decompositions(decompositions())
+    except Exception as error:
+        raise CastplanError(
+            f"torch cannot decompose the converted graph for TVM ({summary(error)}). Please {_OTHER_FORMAT}"
+        ) from error
+    for node in list(program.graph.nodes):
+        if node.target is aten._assert_tensor_metadata.default:
+            program.graph.erase_node(node)
+        elif torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            raise cannot_import(node, "it draws random numbers")
+        elif nodes.name_of(node) == "higher_order::with_effects":
+            raise cannot_import(node, "it has side effects")
+    return program
+
+
+def _fold(node: fx.Node, constants: dict[fx.Node, Any]) -> None:
+    """Computes an op on constants now, unless its result would make the library larger."""
+    if all(source in constants for source in node.all_input_nodes):
+        read = sum(_bytes(source) for source in node.all_input_nodes)
+        if _bytes(node) <= max(read, 4096):
+            constants[node] = run_node(node, constants)
+
+
+def _bytes(node: fx.Node) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in nodes.tensors_of(node))

@@ -1,0 +1,155 @@
+"""Replaces Relax's convolutions and matmuls with the kernels of `kernels.py`, and packs their weights."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import tvm
+from tvm import relax, te, tirx
+
+from castplan.formats.tvm import kernels
+from castplan.formats.tvm.cpus import Cpu
+from castplan.formats.tvm.kernels import Product
+
+CHANNELS_LAST = {
+    "relax.nn.conv1d": ["NWC", "OIW"],
+    "relax.nn.conv2d": ["NHWC", "OIHW"],
+    "relax.nn.conv3d": ["NDHWC", "OIDHW"],
+}
+_TAKES_EPILOGUE = {"op_pattern": 4}  # kOutEWiseFusable: elementwise ops that follow are fused in
+
+
+def lower_products(module: tvm.IRModule, cpu: Cpu) -> tvm.IRModule:
+    module = relax.transform.ConvertLayout(CHANNELS_LAST)(module)
+    products = _Products(module, cpu)
+    module = _rewritten(module, products)
+    return _rewritten(module, _Lookups(module, products.tables))
+
+
+def _rewritten(module: tvm.IRModule, mutator: Any) -> tvm.IRModule:
+    mutator.builder_.update_func(module.get_global_var("main"), mutator.visit_expr(module["main"]))
+    return relax.transform.DeadCodeElimination()(mutator.builder_.get())
+
+
+@relax.expr_functor.mutator
+class _Products(relax.PyExprMutator):
+    def __init__(self, module: tvm.IRModule, cpu: Cpu) -> None:
+        super().__init__(module)
+        self.cpu = cpu
+        self.packed: dict[tuple[Any, ...], relax.Expr] = {}  # so that a weight that two ops share is stored once
+        self.tables: dict[relax.Expr, relax.Expr] = {}  # the panels of each linear layer's weight
+
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        call = self.builder_.normalize(self.visit_expr_post_order(call))
+        name = getattr(call.op, "name", "")
+        if name == "relax.permute_dims" and _is_constant(call.args[0]) and call.ty.ndim > 2:  # a bias, channels last
+            return _constant(call.args[0].value.numpy().transpose([int(axis) for axis in call.attrs.axes]))
+        is_product = name == "relax.matmul" or name in CHANNELS_LAST
+        if not is_product or str(call.ty.dtype) not in ("float16", "float32"):
+            return call
+        return self._matmul(call) if name == "relax.matmul" else self._convolution(call)
+
+    def _matmul(self, call: relax.Call) -> relax.Expr:
+        left, right = call.args
+        emit, shape = self.builder_.emit, _shape(call)
+        if right.ty.ndim == 1:
+            right, shape = emit(relax.op.expand_dims(right, 1)), (*shape, 1)
+        if left.ty.ndim == 1:
+            left, shape = emit(relax.op.expand_dims(left, 0)), (*shape[:-1], 1, shape[-1])
+        product = Product(self.cpu, str(left.ty.dtype), str(call.ty.dtype), shape, _shape(left)[-1])
+
+        def pack(b: te.Tensor) -> te.Tensor:
+            return kernels.pack(lambda batch, column, _, k: b(*batch, k, column), _shape(right)[:-2], product)
+
+        def kernel(a: te.Tensor, panels: te.Tensor) -> te.Tensor:
+            return kernels.matmul(a, panels, product)
+
+        if right.ty.ndim == 2 and _is_constant(right):
+            result = self._call("dense", kernel, left, self._panels(right, (1, 0), product))
+        elif (weight := self._transposed_weight(right)) is not None:
+            self.tables[weight] = self._panels(weight, (0, 1), product)
+            result = self._call("dense", kernel, left, self.tables[weight])
+        else:
+            result = self._call("matmul", lambda a, b: kernel(a, pack(b)), left, right)
+        return result if shape == _shape(call) else relax.op.reshape(emit(result), _shape(call))
+
+    def _convolution(self, call: relax.Call) -> relax.Expr:
+        image, weight = call.args
+        _, channels, *window = _shape(weight)
+        dtypes = str(image.ty.dtype), str(call.ty.dtype)
+        product = Product(self.cpu, *dtypes, _shape(call), channels, tuple(window), int(call.attrs.groups))
+
+        def pack(w: te.Tensor) -> te.Tensor:
+            return kernels.pack(lambda _, column, position, channel: w(column, channel, *position), (), product)
+
+        def kernel(x: te.Tensor, panels: te.Tensor) -> te.Tensor:
+            return kernels.convolution(x, panels, product, call.attrs)
+
+        if not _is_constant(weight):
+            return self._call("convolution", lambda x, w: kernel(x, pack(w)), image, weight)
+        panels = self._panels(weight, (0, *range(2, weight.ty.ndim), 1), product)
+        return self._call("convolution", kernel, image, panels)
+
+    def _transposed_weight(self, operand: relax.Expr) -> relax.Expr | None:
+        call = self.lookup_binding(operand) if isinstance(operand, relax.Var) else None
+        if not isinstance(call, relax.Call) or getattr(call.op, "name", "") != "relax.permute_dims":
+            return None
+        is_transpose = call.ty.ndim == 2 and list(call.attrs.axes or (1, 0)) == [1, 0]
+        return call.args[0] if is_transpose and _is_constant(call.args[0]) else None
+
+    def _panels(self, weight: relax.Expr, axes: tuple[int, ...], product: Product) -> relax.Expr:
+        key = weight, axes, product.tile.columns, product.blocks.channels
+        if key not in self.packed:
+            self.packed[key] = _constant(kernels.pack_constant(weight.value.numpy().transpose(axes), product))
+        return self.packed[key]
+
+    def _call(self, name: str, kernel: Callable[..., te.Tensor], *operands: relax.Expr) -> relax.Expr:
+        return self.builder_.call_te(kernel, *operands, primfunc_name_hint=name, primfunc_attrs=_TAKES_EPILOGUE)
+
+
+@relax.expr_functor.mutator
+class _Lookups(relax.PyExprMutator):
+    """An index out of range gives NaN, where TVM would read whatever memory is there.
+
+    An embedding that is tied to a linear layer reads that layer's panels, so the table is stored once.
+    """
+
+    def __init__(self, module: tvm.IRModule, tables: dict[relax.Expr, relax.Expr]) -> None:
+        super().__init__(module)
+        self.tables = tables
+
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        call = self.builder_.normalize(self.visit_expr_post_order(call))
+        if getattr(call.op, "name", "") != "relax.take":
+            return call
+        table, indices = call.args
+        dtype, axis = str(call.ty.dtype), int(call.attrs.axis or 0) % table.ty.ndim
+        is_packed = axis == 0 and table in self.tables
+
+        def lookup(data: te.Tensor, places: te.Tensor) -> te.Tensor:
+            def element(*index: Any) -> Any:
+                after = axis + len(places.shape)
+                place = places(*index[axis:after])
+                inside = tirx.max(0, tirx.min(place, _shape(table)[axis] - 1))
+                if is_packed:
+                    value = data(inside // data.shape[-1], index[-1], inside % data.shape[-1])
+                else:
+                    value = data(*index[:axis], inside, *index[after:])
+                return tirx.Select(inside == place, value, tirx.const(math.nan, dtype)) if "float" in dtype else value
+
+            return te.compute(_shape(call), element, name="lookup")
+
+        return self.builder_.call_te(lookup, self.tables[table] if is_packed else table, indices)
+
+
+def _is_constant(value: relax.Expr) -> bool:
+    return isinstance(value, tvm.ir.GenericConst)
+
+
+def _constant(array: numpy.ndarray) -> relax.Expr:
+    return relax.const(tvm.runtime.tensor(array.copy()))
+
+
+def _shape(value: relax.Expr) -> tuple[int, ...]:
+    return tuple(int(size) for size in value.ty.shape)

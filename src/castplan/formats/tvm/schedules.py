@@ -1,0 +1,135 @@
+"""Loop orders for fused kernels: tiled in registers, vectorised and parallel."""
+
+import math
+from typing import Any
+
+from tvm import s_tir, tirx
+
+from castplan.formats.tvm.cpus import Cpu
+from castplan.formats.tvm.kernels import BLOCK_SUMS, TILE_SUMS
+
+_UNROLLED_TERMS = 4
+_WORTH_THREADS = 1 << 14  # elements; below this, waking the threads takes longer than the loop
+
+
+def scheduled(function: tirx.PrimFunc, cpu: Cpu) -> tirx.PrimFunc:
+    if not isinstance(function.body, s_tir.SBlockRealize) or function.body.block.name_hint != "root":
+        return function  # a single statement, such as a call into the runtime
+    schedule = s_tir.Schedule(function)
+    stages = schedule.get_child_blocks(schedule.get_sblock("root"))
+    if not all(_is_loop_nest(schedule, stage) for stage in stages):
+        return function  # such as a scatter, which brings its own loops
+
+    names = [schedule.get(stage).name_hint for stage in stages]
+    if TILE_SUMS in names:
+        first = names.index(BLOCK_SUMS if BLOCK_SUMS in names else TILE_SUMS)
+        stages, product = stages[:first], stages[first:]
+        _tile_product(schedule, product)
+    else:
+        stages = [stage for stage in stages if not _inlined(schedule, stage)]
+    for stage in stages:
+        _spread(schedule, stage, cpu)
+    return schedule.mod["main"]
+
+
+def _tile_product(schedule: s_tir.Schedule, stages: list[Any]) -> None:
+    """Each tile is summed in registers, and goes through the bias, casts and activation on its way to memory."""
+    block_sums = stages.pop(0) if schedule.get(stages[0]).name_hint == BLOCK_SUMS else None
+    tile_sums, *epilogue, output = stages
+    for stage in epilogue:
+        schedule.compute_inline(stage)
+
+    *_, height, width = map(int, schedule.get(tile_sums).writes[0].source.shape)
+    left, right = (read.source for read in schedule.get(block_sums or tile_sums).reads)
+    *batch, rows, columns = schedule.get_loops(output)
+    bands, row = schedule.split(rows, [None, height])
+    panels, lane = schedule.split(columns, [None, width])
+    # The larger operand is read once, and the smaller one over and over from the cache.
+    order = [*batch, bands, panels] if _size(left) >= _size(right) else [panels, *batch, bands]
+    schedule.reorder(*order, row, lane)
+    schedule.vectorize(lane)
+    schedule.compute_at(tile_sums, order[-1], preserve_unit_loops=True)
+
+    terms = _sum_in_registers(schedule, tile_sums)
+    if block_sums:
+        schedule.compute_at(block_sums, terms[-1], preserve_unit_loops=True)
+        inner_terms = _sum_in_registers(schedule, block_sums)
+    schedule.parallel(schedule.fuse(*order))
+    schedule.decompose_reduction(tile_sums, terms[0])
+    if block_sums:
+        schedule.decompose_reduction(block_sums, inner_terms[0])
+        terms = inner_terms
+    step = _largest_divisor(_extent(schedule, terms[-1]), _UNROLLED_TERMS)
+    schedule.unroll(schedule.split(terms[-1], [None, step])[1])
+
+
+def _sum_in_registers(schedule: s_tir.Schedule, stage: Any) -> list[Any]:
+    """Moves the loops over a tile innermost and dissolves them. Returns the loops over terms."""
+    count = sum(_is_reduction(axis) for axis in schedule.get(stage).iter_vars)
+    row, lane, *terms = schedule.get_loops(stage)[-count - 2 :]
+    schedule.reorder(*terms, row, lane)
+    schedule.unroll(row)
+    schedule.vectorize(lane)
+    return terms
+
+
+def _inlined(schedule: s_tir.Schedule, stage: Any) -> bool:
+    """Inlines an elementwise stage, unless that would compute its elements more than once."""
+    consumers = schedule.get_consumers(stage)
+    block = schedule.get(stage)
+    outputs = schedule.mod["main"].params
+    if not consumers or block.init is not None or any(block.writes[0].source.same_as(each) for each in outputs):
+        return False
+    if any(schedule.get(each).init is not None for each in consumers) and len(consumers) > 1:
+        return False
+    try:
+        schedule.compute_inline(stage)
+    except s_tir.ScheduleError:
+        return False
+    return True
+
+
+def _spread(schedule: s_tir.Schedule, stage: Any, cpu: Cpu) -> None:
+    """Any other stage: threads over its outer axes, and vectors along its last."""
+    block, loops = schedule.get(stage), schedule.get_loops(stage)
+    count = sum(not _is_reduction(axis) for axis in block.iter_vars)
+    places, terms = loops[:count], loops[count:]
+    if not places:
+        return
+    work = math.prod(_extent(schedule, loop) for loop in loops)
+    is_float = all("float" in str(region.source.dtype) for region in (*block.reads, *block.writes))
+    extent = _extent(schedule, places[-1])
+    if is_float and len(block.writes) == 1 and (lanes := _largest_divisor(extent, cpu.vector_bits // 8)) > 1:
+        places[-1], lane = schedule.split(places[-1], [None, lanes])
+        schedule.reorder(*terms, lane)
+        schedule.vectorize(lane)
+    if work >= _WORTH_THREADS:
+        # Fusing the last axis too would cost a division for every vector.
+        outer = places[:-1] if math.prod(_extent(schedule, loop) for loop in places[:-1]) > 1 else places
+        schedule.parallel(schedule.fuse(*outer))
+    if terms and len(block.writes) == 1:
+        schedule.decompose_reduction(stage, terms[0])
+
+
+def _is_loop_nest(schedule: s_tir.Schedule, stage: Any) -> bool:
+    """True for what a tensor expression gives: one loop for each axis, reductions innermost."""
+    axes = schedule.get(stage).iter_vars
+    kinds = [int(axis.iter_type) for axis in axes]
+    is_plain = set(kinds) <= {tirx.IterVar.DataPar, tirx.IterVar.CommReduce} and kinds == sorted(kinds)
+    return is_plain and len(axes) == len(schedule.get_loops(stage)) and not schedule.get_child_blocks(stage)
+
+
+def _is_reduction(axis: tirx.IterVar) -> bool:
+    return bool(axis.iter_type == tirx.IterVar.CommReduce)
+
+
+def _extent(schedule: s_tir.Schedule, loop: Any) -> int:
+    return int(schedule.get(loop).extent)
+
+
+def _size(buffer: Any) -> int:
+    return math.prod(map(int, buffer.shape))
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return max(divisor for divisor in range(1, limit + 1) if number % divisor == 0)

@@ -1,0 +1,129 @@
+"""Reads an exported program's calling convention and size guards into an `Interface`."""
+
+import inspect
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.fx.config
+from torch import fx, nn
+from torch.export import Dim, ExportedProgram
+
+from castplan.base.errors import CastplanError
+from castplan.fx._compat import recorded_guards, shape_guards
+from castplan.fx.nodes import example_of
+from castplan.torchlib._compat import pytree
+from castplan.torchlib.interface import Interface, Slot, positional_names
+from castplan.torchlib.samples import Batch
+from castplan.torchlib.sizes import Sizes
+
+# An input as guards spell it: L['batch']['image'][0], then .size()[1] if it is a tensor.
+_GUARD_SOURCE = re.compile(r"\bL((?:\[[^\[\]]+\]|\.(?!size\(\))\w+)+)(?:\.size\(\)\[(\d+)\])?")
+_SYMPY_NAMES = {"Max(": "max(", "Min(": "min("}
+
+
+def interface_of(program: ExportedProgram, signature: inspect.Signature | None) -> Interface:
+    """`signature` is the Python model's, where there is one."""
+    placeholders = _user_placeholders(program)
+    # Each input's position stands in for it, so that a path into the arguments leads to that position.
+    args, kwargs = pytree.tree_unflatten(range(len(placeholders)), program.call_spec.in_spec)
+    signature = signature or _recorded_signature(program, len(args), list(kwargs))
+    positional = positional_names(signature, len(args))
+    arguments = dict(zip(positional, args, strict=False)) | kwargs
+
+    names = {
+        position: name + pytree.keystr(path)
+        for name, argument in arguments.items()
+        for path, position in pytree.tree_leaves_with_path(argument)
+    }
+    return Interface(
+        signature,
+        positional,
+        {name: None if isinstance(each, int) else pytree.tree_structure(each) for name, each in arguments.items()},
+        by_position=len(args),
+        defaults={name: p.default for name, p in signature.parameters.items() if p.default is not p.empty},
+        slots=tuple(_slot(names[position], example_of(node)) for position, node in enumerate(placeholders)),
+        sizes=Sizes(_conditions(program, placeholders, arguments)),
+        output_structure=program.call_spec.out_spec,
+    )
+
+
+def _user_placeholders(program: ExportedProgram) -> list[fx.Node]:
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in pairs if spec.kind is torch.export.graph_signature.InputKind.USER_INPUT]
+
+
+def _recorded_signature(program: ExportedProgram, positional: int, keywords: list[str]) -> inspect.Signature:
+    recorded = program.module_call_graph[0].signature
+    names = (recorded and recorded.forward_arg_names) or [f"arg_{index}" for index in range(positional)]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return inspect.Signature([inspect.Parameter(name, kind) for name in (*names[:positional], *keywords)])
+
+
+def _slot(name: str, example: Any) -> Slot:
+    if isinstance(example, torch.Tensor):
+        return Slot(name, example.dtype, example.dim())
+    return Slot(name) if isinstance(example, torch.SymInt) else Slot(name, fixed=example)
+
+
+def _conditions(
+    program: ExportedProgram, placeholders: Sequence[fx.Node], arguments: dict[str, Any]
+) -> tuple[str, ...]:
+    sized = [i for i, node in enumerate(placeholders) if isinstance(example_of(node), torch.Tensor | torch.SymInt)]
+    conditions = [_translate(guard, sized) for guard in shape_guards(program, [placeholders[i] for i in sized])]
+    # Strides do not matter, since every view in the cleaned graph may copy.
+    recorded = [guard for guard in recorded_guards(program) if not re.search(r"\.(stride|storage_offset)\(", guard)]
+    conditions += [_translate(guard, _ByName(arguments)) for guard in recorded]
+    return tuple(dict.fromkeys(conditions))
+
+
+def lower_bounds(program: ExportedProgram) -> tuple[str, ...]:
+    """Unless told otherwise, export assumes that free sizes are at least 2, and does not check that."""
+    return tuple(
+        f"s[{position}][{axis}] >= 2"
+        for position, node in enumerate(_user_placeholders(program))
+        for axis, size in enumerate(getattr(example_of(node), "shape", ()))
+        if isinstance(size, torch.SymInt)
+    )
+
+
+def _translate(guard: str, sources: Any) -> str:
+    def size(found: re.Match[str]) -> str:
+        try:
+            position = eval(f"L{found[1]}", {"L": sources})
+        except (LookupError, AttributeError, TypeError) as error:
+            raise CastplanError(
+                f"The program relies on a condition that names none of its inputs: {guard}. Convert the "
+                "nn.Module instead, or export it with fixed sizes."
+            ) from error
+        return f"s[{position}]" + (f"[{found[2]}]" if found[2] else "")
+
+    for name, builtin in _SYMPY_NAMES.items():
+        guard = guard.replace(name, builtin)
+    condition = _GUARD_SOURCE.sub(size, guard)
+    condition = re.sub(r"^(s[\[\]\d]+) == min\((\d+), \1\)$", r"\1 <= \2", condition)  # left by a slice
+    sides = re.fullmatch(r"(s[\[\]\d]+) == (s[\[\]\d]+)", condition)
+    return " == ".join(sorted(sides.groups())) if sides else condition
+
+
+class _ByName:
+    """The arguments as guards reach them: by name, or through `*args` and `**kwargs` under any name."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._arguments = arguments
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._arguments:
+            return self._arguments[name]
+        if name == "flat_args":
+            return pytree.tree_leaves(self._arguments)
+        starred = {i: self._arguments.get(f"{name}_{i}") for i in range(len(self._arguments))}
+        return {**self._arguments, **{i: each for i, each in starred.items() if each is not None}}
+
+
+def free_sizes(model: nn.Module, example: Batch) -> Any:
+    sizes = torch.export.ShapesCollection()
+    for tensor in example.tensors():
+        sizes[tensor] = dict.fromkeys(range(tensor.dim()), Dim.AUTO)
+    return sizes.dynamic_shapes(model, *example)

@@ -1,0 +1,146 @@
+"""The module that a conversion returns."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from castplan.base.errors import CastplanError
+from castplan.fx import nodes
+from castplan.kernels.packed import PackedWeight
+from castplan.torchlib._compat import autocast_disabled, autocast_is_on
+from castplan.torchlib.devices import refuse_casts
+from castplan.torchlib.interface import Interface
+from castplan.torchlib.weights import Kind, Weight
+
+
+class ConvertedModule(nn.Module):
+    """Runs the rewritten graph. Its weights keep the names they have in the original model."""
+
+    _code: fx.GraphModule
+
+    def __init__(
+        self,
+        code: fx.GraphModule,
+        interface: Interface,
+        weights: Sequence[Weight],
+        packs: Sequence[tuple[str, PackedWeight]],
+        device: torch.device,
+    ) -> None:
+        super().__init__()
+        vars(self)["_code"] = code  # not a submodule: the module tree is the original model's
+        self._interface = interface
+        self._device = device
+        self._layout = tuple((weight.names, weight.kind) for weight in weights)
+        # Looked up on every call, because .to() and load_state_dict() may replace the tensors.
+        self._state = (*map(self._add_weight, weights), *(self._add_pack(*pack) for pack in packs))
+        self.eval()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = self._interface.flatten(args, kwargs)
+        state = [getattr(owner, name) for owner, name in self._state]
+        if autocast_is_on():  # it would lower the ops that the plan keeps in FP32
+            with autocast_disabled():
+                outputs = self._code.forward(*state, *inputs)
+        else:
+            outputs = self._code.forward(*state, *inputs)
+        return self._interface.output_structure.unflatten(outputs)
+
+    def _twin(self, interface: Interface, overrides: Mapping[str, torch.Tensor]) -> "ConvertedModule":
+        """The same code and weights behind another interface, with `overrides` in place of some weights."""
+        current = (getattr(owner, name) for owner, name in self._state)
+        weights = [
+            Weight(names, overrides.get(names[0], tensor).detach().to(tensor.device), kind)
+            for (names, kind), tensor in zip(self._layout, current, strict=True)
+        ]
+        return new_module(self._code, interface, weights, (), self._device)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, (self._interface.signature,), vars(self)
+
+    def _owner(self, path: str) -> tuple[nn.Module, str]:
+        *parents, name = path.split(".")
+        owner: nn.Module = self
+        for parent in parents:
+            if parent not in owner._modules:
+                owner._modules[parent] = nn.Module()
+            owner = owner._modules[parent]  # type: ignore[assignment]
+        return owner, name
+
+    def _add_weight(self, weight: Weight) -> tuple[nn.Module, str]:
+        is_parameter = weight.kind is Kind.PARAMETER
+        tensor: Any = nn.Parameter(weight.tensor, requires_grad=False) if is_parameter else weight.tensor
+        for owner, name in map(self._owner, weight.names):
+            if is_parameter:
+                owner.register_parameter(name, tensor)
+            else:
+                owner.register_buffer(name, tensor, persistent=weight.kind is Kind.BUFFER)
+        return self._owner(weight.names[0])
+
+    def _add_pack(self, path: str, pack: PackedWeight) -> tuple[nn.Module, str]:
+        owner, name = self._owner(path)
+        owner.add_module(name, pack)
+        return pack, "packed"
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        device = refuse_casts(fn, self._device)
+        if device != self._device:
+            if any(isinstance(owner, PackedWeight) for owner, _ in self._state):
+                raise CastplanError(
+                    f"This native module has weights packed for the CPU, so it cannot move to {device}. "
+                    'Move the FP32 model there and convert it, or use target="generic".'
+                )
+            _replace_device(self._code, self._device, device)
+            self._device = device
+        return super()._apply(fn, recurse)
+
+
+def new_module(
+    code: fx.GraphModule,
+    interface: Interface,
+    weights: Sequence[Weight],
+    packs: Sequence[tuple[str, PackedWeight]],
+    device: torch.device,
+) -> ConvertedModule:
+    return _class_with(interface.signature)(code, interface, weights, packs, device)
+
+
+def _class_with(signature: inspect.Signature) -> type[ConvertedModule]:
+    """A subclass whose `forward` shows this signature to `inspect`, and so to the exporters."""
+
+    def forward(self: ConvertedModule, *args: Any, **kwargs: Any) -> Any:
+        return ConvertedModule.forward(self, *args, **kwargs)
+
+    itself = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    forward.__signature__ = signature.replace(parameters=[itself, *signature.parameters.values()])  # type: ignore[attr-defined]
+    return type(ConvertedModule.__name__, (ConvertedModule,), {"forward": forward})
+
+
+def _blank(signature: inspect.Signature) -> ConvertedModule:
+    return object.__new__(_class_with(signature))
+
+
+def compile_graph(graph: fx.Graph) -> fx.GraphModule:
+    attributes = {}
+    for node in graph.find_nodes(op="get_attr"):
+        value = node.meta.pop(nodes.ATTRIBUTE)
+        attributes[node.target] = compile_graph(value) if isinstance(value, fx.Graph) else value
+    return fx.GraphModule(attributes, graph)
+
+
+def _replace_device(code: fx.GraphModule, old: torch.device, new: torch.device) -> None:
+    """Export writes the device into `arange`, `zeros` and their like."""
+
+    def replaced(argument: Any) -> Any:
+        is_old = isinstance(argument, torch.device) and argument in (old, torch.device(old.type))
+        return new if is_old else argument
+
+    for module in code.modules():
+        if isinstance(module, fx.GraphModule):
+            for node in module.graph.nodes:
+                node.args = tuple(map(replaced, node.args))
+                node.kwargs = {name: replaced(argument) for name, argument in node.kwargs.items()}
+            module.recompile()
+    code.to(new)

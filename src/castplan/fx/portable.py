@@ -1,0 +1,189 @@
+"""Turns a converted module into an `ExportedProgram` that needs neither castplan nor the model's source."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from castplan.base.errors import CastplanError, summary
+from castplan.fx import nodes
+from castplan.fx._compat import set_guards, tracing
+from castplan.fx.calling import free_sizes
+from castplan.fx.module import ConvertedModule
+from castplan.torchlib._compat import leaves_with_paths, pytree
+from castplan.torchlib.interface import Interface
+from castplan.torchlib.program import Inputs
+from castplan.torchlib.resizing import with_ones
+from castplan.torchlib.samples import Batch
+from castplan.torchlib.sizes import Sizes, spell
+from castplan.torchlib.state import seeded
+
+_TORCH_LIBRARIES = ("aten", "prims", "higher_order")
+
+
+@dataclass(frozen=True)
+class Source:
+    """What the exporters start from. Implements `Converted` and `FileSource` of `frontends.program`."""
+
+    module: ConvertedModule
+    initial_state: Mapping[str, torch.Tensor]
+    example: Inputs  # has no size of 1 that could be larger
+    outputs: Any  # any result of the model, to show the structure
+    had_cache: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return self.module._device
+
+    @property
+    def is_stateful(self) -> bool:
+        return bool(self.initial_state)
+
+    @property
+    def interface(self) -> Interface:
+        return self.module._interface
+
+    def source_for(self, format: str) -> "Source":
+        return self
+
+    def call(self, inputs: Inputs) -> tuple[str, Batch] | None:
+        return "forward", self.batch(inputs)
+
+    def other_sizes(self) -> list[tuple[Batch, Any]]:
+        """Exporters may fix a size without saying so, and the samples may all have that size."""
+        found = []
+        for inputs in (self.example, with_ones(self.interface.sizes, list(self.example))):
+            state = {name: tensor.clone() for name, tensor in self.initial_state.items()}
+            args, kwargs = self.batch(inputs)
+            # A cut or repeated sample need not be a valid input.
+            with suppress(RuntimeError, IndexError), seeded(self.device):
+                outputs = self.module._twin(self.plain_interface(), state)(*args, **kwargs)
+                if not any(
+                    isinstance(leaf, torch.Tensor) and leaf.isnan().any() for leaf in pytree.tree_leaves(outputs)
+                ):
+                    found.append(
+                        (self.batch(inputs), self.interface.output_structure.unflatten(pytree.tree_leaves(outputs)))
+                    )
+        return found
+
+    def notes(self) -> list[str]:
+        uncached = ["The file holds one uncached forward pass: it has no key-value cache and no generate()."]
+        return uncached * self.had_cache
+
+    def batch(self, inputs: Inputs) -> Batch:
+        """The arguments with which a saved file is called."""
+        interface = self.module._interface
+        admitted = interface.gather(*interface.batch_of(inputs))
+        return self.plain_interface().batch_of(admitted).map(lambda tensor: tensor.to(self.device, copy=True))
+
+    def exported(self, fixed_to: Batch | None = None, fix_ones: bool = False) -> ExportedProgram:
+        """With free sizes, or with those of `fixed_to`. `fix_ones` fixes the sizes that are 1 in the example."""
+        twin = self.module._twin(self.plain_interface(), self.initial_state)
+        batch = self.batch(self.example) if fixed_to is None else fixed_to
+        batch = batch.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+        shapes = free_sizes(twin, batch) if fixed_to is None else None
+        for size_one_is_free in (False,) if fix_ones else (True, False):
+            try:
+                with tracing(size_one_is_free):
+                    program = torch.export.export(twin, *batch, dynamic_shapes=shapes, strict=False)
+            except Exception as error:
+                failure = error
+                continue
+            # The graph is valid where the original's Python was found to be, whatever this trace assumed.
+            set_guards(program, self._guards(batch) if fixed_to is None else [])
+            _restore_sources(program.graph_module, self.module._code)
+            return program
+        raise CastplanError(
+            f"torch.export cannot capture the converted graph ({summary(failure)}). The result still runs in "
+            "Python, and its plan can be saved."
+        ) from failure
+
+    def flattening(self) -> list[str]:
+        interface = self.module._interface
+        args, kwargs = interface.batch_of(self.example)
+        trees = dict(zip(interface.arguments, (*args, *kwargs.values()), strict=True)) | {"The output": self.outputs}
+        notes = []
+        for name, tree in trees.items():
+            plain = _plain(tree)
+            if pytree.tree_structure(plain) != pytree.tree_structure(tree):
+                paths = zip(leaves_with_paths(plain), leaves_with_paths(tree), strict=True)
+                leaves = (_renamed(pytree.keystr(new), pytree.keystr(old)) for (new, _), (old, _) in paths)
+                notes.append(
+                    f"{name} ({type(tree).__name__}) is a {type(plain).__name__} of plain values in the file: "
+                    f"{', '.join(leaves)}."
+                )
+        return notes
+
+    def plain_interface(self) -> Interface:
+        interface = self.module._interface
+        args, kwargs = interface.batch_of(self.example)
+        trees = zip(interface.arguments.items(), (*args, *kwargs.values()), strict=True)
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return replace(
+            interface,
+            signature=inspect.Signature([inspect.Parameter(name, kind) for name in interface.arguments]),
+            positional=tuple(interface.arguments),
+            arguments={name: nested and pytree.tree_structure(_plain(tree)) for (name, nested), tree in trees},
+            # Checked first, these keep export from giving an input a size like min(512, n), which AOTInductor refuses.
+            sizes=Sizes(interface.sizes.simple_limits()),
+            output_structure=pytree.tree_structure(_plain(self.outputs)),
+        )
+
+    def _guards(self, batch: Batch) -> list[str]:
+        interface = self.module._interface
+        arguments = dict(zip(interface.arguments, (*batch.args, *batch.kwargs.values()), strict=True))
+        names = [f"L{pytree.keystr(path)}" for path, _ in leaves_with_paths(arguments)]
+        sizes = interface.sizes
+        conditions = [*sizes.limits(), *([sizes.expression] if sizes.corners else [])]
+        return [spell(condition, names, ".size()[{}]") for condition in conditions]
+
+
+def nodes_of(module: fx.GraphModule) -> list[fx.Node]:
+    """In branches and loops too."""
+    return [node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes]
+
+
+def custom_operators(program: ExportedProgram) -> list[str]:
+    """The operators that must be registered before the program can be loaded."""
+    names = set(map(nodes.name_of, nodes_of(program.graph_module)))
+    return sorted(name for name in names if name and name.partition("::")[0] not in _TORCH_LIBRARIES)
+
+
+def _restore_sources(exported: fx.GraphModule, code: fx.GraphModule) -> None:
+    """Exporting again blames every op on castplan's own forward. Ops of one name keep their order, though."""
+
+    def by_name(module: fx.GraphModule) -> dict[str, list[fx.Node]]:
+        found = defaultdict(list)
+        for node in nodes_of(module):
+            found[nodes.name_of(node)].append(node)
+        return found
+
+    before = by_name(code)
+    for name, group in by_name(exported).items():
+        traces = [node.meta.get("stack_trace") for node in before[name]]
+        for node, trace in zip(group, traces if name and len(traces) == len(group) else repeat(None), strict=False):
+            if "stack_trace" in node.meta:
+                node.meta["stack_trace"] = trace or ""
+
+
+def _plain(tree: Any) -> Any:
+    """The same leaves in the same order, in nothing but tuples, lists and dicts."""
+    if pytree.tree_is_leaf(tree):
+        return tree
+    children = leaves_with_paths(tree, is_leaf=lambda node: node is not tree)
+    values = [_plain(child) for _, child in children]
+    keys = [getattr(path[0], "key", getattr(path[0], "name", None)) for path, _ in children]
+    if isinstance(tree, tuple | list) or None in keys:
+        return values if isinstance(tree, list) else tuple(values)
+    return dict(zip(keys, values, strict=True))
+
+
+def _renamed(new: str, old: str) -> str:
+    return new if new == old else f"{new} was {old}"

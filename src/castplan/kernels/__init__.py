@@ -1,0 +1,1 @@
+"""The ways to run a heavy op, one file a kernel."""

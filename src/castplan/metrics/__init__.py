@@ -1,0 +1,1 @@
+"""How far one run's outputs are from FP32's."""

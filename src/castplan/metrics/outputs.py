@@ -1,0 +1,135 @@
+"""How far one run's outputs are from FP32's."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from castplan.base.errors import CastplanError, summary
+from castplan.metrics.detections import aligned
+from castplan.torchlib._compat import leaves_with_paths, pytree
+
+Metric = str | Callable[[Any, Any], float]
+
+
+@dataclass(frozen=True)
+class OutputError:
+    name: str
+    error: float
+    discrete: bool = False  # integers or booleans, which must be equal
+    same_top: int = 0  # of `rows` rows of logits, how many keep FP32's top class
+    rows: int = 0
+
+
+@dataclass(frozen=True)
+class Comparison:
+    error: float
+    outputs: tuple[OutputError, ...]
+
+
+def named_outputs(outputs: Any) -> list[tuple[str, Any]]:
+    """The leaves of a model's result, under names such as `output`, `output[1]` and `logits`."""
+    named = []
+    for path, leaf in leaves_with_paths(outputs):
+        head = getattr(path[0], "key", getattr(path[0], "name", None)) if path else None
+        name = head + pytree.keystr(path[1:]) if isinstance(head, str) else "output" + pytree.keystr(path)
+        named.append((name, leaf))
+    return named
+
+
+def logits_among(names: Sequence[str], metric: Metric) -> list[str]:
+    """The outputs that `metric` reads as logits."""
+    named = [name for name in names if name.rstrip("']").endswith("logits")]
+    if metric == "logits":
+        return named or list(names)
+    return named if metric == "auto" else []
+
+
+def compare(reference: Any, outputs: Any, metric: Metric) -> Comparison:
+    expected, actual = named_outputs(reference), pytree.tree_leaves(outputs)
+    if len(expected) != len(actual):
+        return Comparison(math.inf, ())
+    if metric == "detections":
+        return _compare_detections(reference, pytree.tree_structure(reference).unflatten(actual))
+    logits = logits_among([name for name, _ in expected], metric)
+    each = tuple(
+        _compare_output(name, want, got, name in logits) for (name, want), got in zip(expected, actual, strict=True)
+    )
+    if isinstance(metric, str):
+        return Comparison(max((output.error for output in each), default=0.0), each)
+    return Comparison(_call_metric(metric, reference, actual), each)
+
+
+def _compare_detections(reference: Any, outputs: Any) -> Comparison:
+    expected, actual, unmatched = aligned(reference, outputs)
+    errors = (_compare_output("", want, got, False).error for want, got in zip(expected, actual, strict=True))
+    error = max(unmatched, *errors)
+    return Comparison(error, (OutputError("detections", error),))
+
+
+def difference(expected: Any, actual: Any) -> float:
+    """Between two FP32 runs. NaN from the model has an error of its own, later."""
+    expected, actual = pytree.tree_map_only(
+        torch.Tensor, lambda tensor: tensor.masked_fill(tensor.isnan(), 0), (expected, actual)
+    )
+    return compare(expected, actual, "l2").error
+
+
+def _call_metric(metric: Callable[[Any, Any], float], reference: Any, actual: list[Any]) -> float:
+    expected, structure = pytree.tree_flatten(reference)
+    # Copies, in the reference's dtypes: the metric may write to them, and io="low" gives low outputs.
+    copies = [
+        (want.clone(), got.to(want.dtype, copy=True)) if isinstance(want, torch.Tensor) else (want, got)
+        for want, got in zip(expected, actual, strict=True)
+    ]
+    try:
+        error = float(metric(*(pytree.tree_unflatten(side, structure) for side in zip(*copies, strict=True))))
+    except Exception as failure:
+        raise CastplanError(
+            f"The metric failed ({summary(failure)}). It is called as metric(reference_outputs, outputs) "
+            "and must return one number, where lower is better."
+        ) from failure
+    return math.inf if math.isnan(error) else error
+
+
+def _compare_output(name: str, want: Any, got: Any, as_logits: bool) -> OutputError:
+    if not isinstance(want, torch.Tensor) or not isinstance(got, torch.Tensor):
+        if isinstance(want, float) and isinstance(got, float):
+            return _compare_output(name, torch.tensor(want), torch.tensor(got), False)
+        return OutputError(name, 0.0 if type(want) is type(got) and want == got else math.inf, discrete=True)
+    if want.shape != got.shape:
+        return OutputError(name, math.inf, discrete=True)
+    got = got.to(want.device)
+    if want.is_complex():
+        want, got = (torch.view_as_real(tensor.resolve_conj()) for tensor in (want, got))
+    if not want.is_floating_point():
+        return OutputError(name, 0.0 if torch.equal(want, got) else math.inf, discrete=True)
+
+    got = got.to(want.dtype)
+    error = _relative_l2(want, got)
+    if not as_logits or want.dim() == 0 or want.numel() == 0:
+        return OutputError(name, error)
+    # A row that is all -inf has no softmax. The L2 check has already required the same of `got`.
+    moved = (want.softmax(-1) - got.softmax(-1)).abs().sum(-1).nan_to_num(0.0).mean().item() / 2
+    same_top = want.argmax(-1) == got.argmax(-1)
+    return OutputError(name, max(error, moved), same_top=int(same_top.sum()), rows=same_top.numel())
+
+
+def _relative_l2(want: torch.Tensor, got: torch.Tensor) -> float:
+    difference = _norm(got - want)
+    if not math.isfinite(difference):
+        finite = want.isfinite()
+        if not torch.equal(want[~finite], got[~finite]) or not got[finite].isfinite().all():
+            return math.inf
+        want, got = want[finite], got[finite]
+        difference = _norm(got - want)
+    if difference == 0:
+        return 0.0
+    size = _norm(want)
+    return difference / size if size else math.inf
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return torch.linalg.vector_norm(tensor, dtype=torch.float64).item()

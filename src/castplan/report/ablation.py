@@ -1,0 +1,117 @@
+"""Takes a plan's pins and scales away again, to show what each is worth. Every run is emulated."""
+
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from castplan.base.progress import Progress
+from castplan.metrics.outputs import Metric, compare
+from castplan.planning.graph import Origin
+from castplan.planning.plan import DEFAULT, Plan
+from castplan.planning.planner import assemble
+from castplan.planning.rules import SAMPLING, Kind, is_custom, rule_for
+from castplan.report.details import Prevented
+from castplan.report.text import is_pin
+from castplan.torchlib.program import OpFailure, Probe
+from castplan.tuning.observe import Observed
+
+_SECONDS = 30  # turned into a number of trials without a clock, so that the page is reproducible
+_FEWEST_TRIALS = 24
+_KEPT_ELEMENTS = 2048  # of each value, to compare along the depth
+_FOR_SPEED = ("placement", "timing")
+
+
+class Ablation:
+    def __init__(self, observed: Observed, plan: Plan, metric: Metric) -> None:
+        self._observed, self._plan, self._metric = observed, plan, metric
+        self._program, self._graph = observed.program, observed.program.graph
+        self._held = [op for op, decision in enumerate(plan.ops) if decision.rescaled or not decision.lowered]
+
+    def error_of(self, plan: Plan) -> float:
+        run, observed = self._program.runner(plan, emulate=True, is_trial=True), self._observed
+        pairs = ((observed.reference(n), run(observed.batch_for_trials(n))) for n in range(len(observed.batches)))
+        return max(compare(*pair, self._metric).error for pair in pairs)
+
+    def errors_by_op(self) -> tuple[dict[int, float], dict[int, float]]:
+        """On the first batch: under the plan, and with everything low that can be."""
+        inputs, reference = self._observed.batches[0], _Excerpts(self._graph.producers)
+        self._program.run_fp32(inputs, reference)
+
+        def errors(plan: Plan) -> dict[int, float]:
+            probe = _Excerpts(reference.values)
+            with suppress(OpFailure):  # the ops before a failure still show how it came about
+                self._program.runner(plan, emulate=True, probe=probe)(inputs)
+            return {
+                self._graph.producers[value]: compare(reference.values[value], excerpt, "l2").error
+                for value, excerpt in probe.values.items()
+            }
+
+        return errors(self._plan), errors(self._without(op for op in self._held if not self._why_untried(op)))
+
+    def prevented(self, progress: Progress) -> list[Prevented]:
+        """One op at a time while the trials last, pins first. The rest are tried together, by rule."""
+        decisions = self._plan.ops
+        held = [op for op in self._held if is_pin(decisions[op]) or decisions[op].rule not in _FOR_SPEED]
+        untried = [Prevented((op,), why) for op in held if (why := self._why_untried(op))]
+        tried = [op for op in held if not self._why_untried(op)]
+        most = self._affordable_trials()
+        alone = set(tried if len(tried) <= most else [op for op in tried if is_pin(decisions[op])][:most])
+        groups: dict[object, list[int]] = {}
+        for op in tried:
+            groups.setdefault(op if op in alone else (decisions[op].rule, is_pin(decisions[op])), []).append(op)
+
+        found = []
+        with progress.stage("Measuring what each pin prevents", len(groups)) as advance:
+            for group in groups.values():
+                try:
+                    found.append(Prevented(tuple(group), self.error_of(self._without(group))))
+                except OpFailure as failure:
+                    found.append(Prevented(tuple(group), f"fails in {self._plan.policy.dtype} ({failure})"))
+                advance()
+        return found + untried
+
+    def _affordable_trials(self) -> int:
+        """From rough costs on two cores: the FLOPs, the elements cast, and the Python work for each op."""
+        profile, ops = self._observed.profile, len(self._graph.ops)
+        seconds = sum(profile.flops.values()) / 1e11 + sum(profile.elements.values()) / 2e9 + ops * 6e-4
+        return max(int(_SECONDS / max(seconds, 0.01)), _FEWEST_TRIALS)
+
+    def _tied_to(self, op: int) -> set[int]:
+        return {op}.union(*(self._graph.writers[root] for root in self._graph.ops[op].writes))
+
+    def _why_untried(self, op: int) -> str | None:
+        """Some kernels corrupt memory when they are given a dtype or an index that they do not expect."""
+        for each in self._tied_to(op):
+            node, name = self._graph.ops[each], self._plan.ops[each].rule
+            if any(self._graph.origin(root) is not Origin.COMPUTED for root in node.writes):
+                return "not tried: the tensor that it writes outlives the call"
+            if each not in self._observed.profile.flops or name == "unseen":
+                return "not tried: these batches do not reach it"
+            is_risky = rule_for(node) is SAMPLING or (name == "exact-path" and self._program.device.type != "cpu")
+            if is_risky or is_custom(node) or rule_for(node).kind is Kind.FIXED:
+                return "not tried: it may have no safe low kernel"
+        return None
+
+    def _without(self, held: Iterable[int]) -> Plan:
+        plan, freed = self._plan, set().union(*map(self._tied_to, held))
+        decisions = [
+            replace(decision, dtype=plan.policy.dtype, kernel=DEFAULT, scales=(1.0, 1.0)) if op in freed else decision
+            for op, decision in enumerate(plan.ops)
+        ]
+        return assemble(self._graph, plan.policy, plan.fingerprints, decisions)
+
+
+class _Excerpts(Probe):
+    """Evenly spaced elements of each value, since all of them would not fit in memory."""
+
+    def __init__(self, wanted: Collection[int]) -> None:
+        self.values: dict[int, torch.Tensor] = {}
+        self._wanted = wanted
+
+    def on_value(self, value: int, tensor: torch.Tensor) -> None:
+        if value in self._wanted and tensor.layout == torch.strided:
+            flat = tensor.flatten()
+            step = len(flat) // _KEPT_ELEMENTS | 1  # odd, so as not to follow one channel
+            self.values[value] = flat[::step].to("cpu", torch.float32, copy=True)

@@ -1,0 +1,71 @@
+"""What `.half()` and autocast give for the same model and batches."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils.flop_counter import flop_registry
+
+from castplan.base.errors import summary
+from castplan.base.progress import Progress
+from castplan.frontends.huggingface import cache_off
+from castplan.metrics.outputs import Metric, compare
+from castplan.report.comparison import Option, lowered_share_of, weight_bytes_of
+from castplan.report.details import Baseline, NotMeasured
+from castplan.torchlib._compat import TorchDispatchMode, pytree
+from castplan.torchlib.python_model import preserved
+from castplan.torchlib.samples import Batch
+from castplan.torchlib.state import seeded
+from castplan.tuning.observe import Observed
+
+_LOW = (torch.float16, torch.bfloat16)
+
+
+def measure_baselines(
+    model: Any, batches: Sequence[Batch], observed: Observed, dtype: str, metric: Metric, progress: Progress
+) -> dict[str, Baseline | NotMeasured]:
+    module = model.module() if isinstance(model, ExportedProgram) else model
+    low, device = getattr(torch, dtype), observed.program.device
+
+    def run(option: Option, batch: Batch) -> Any:
+        # A TorchScript module's state is out of `preserved`'s reach.
+        is_script = isinstance(option.module, torch.jit.ScriptModule)
+        option = Option(copy.deepcopy(option.module), option.input_dtype, option.autocast) if is_script else option
+        with nullcontext() if is_script else preserved(option.module), cache_off(option.module), seeded(device):
+            return option(batch.map(torch.clone))
+
+    def measured(option: Option) -> Baseline:
+        with _WideKernels() if device.type == "cpu" else nullcontext():
+            outputs = [run(option, batch) for batch in batches]
+            share = lowered_share_of(partial(run, option, batches[0]))
+        error = max(compare(observed.reference(number), each, metric).error for number, each in enumerate(outputs))
+        return Baseline(error, weight_bytes_of(option.module), share)
+
+    options = {
+        ".half()" if low == torch.float16 else ".bfloat16()": lambda: Option(copy.deepcopy(module).to(low), low),
+        "autocast": lambda: Option(module, autocast=low),
+    }
+    found: dict[str, Baseline | NotMeasured] = {}
+    with progress.stage("Measuring the stock options", len(options)) as advance:
+        for name, make in options.items():
+            try:
+                found[name] = measured(make())
+            except Exception as error:  # the model's own code, which may fail in any way once it is low
+                found[name] = NotMeasured(f"fails with {summary(error)}")
+            advance()
+    return found
+
+
+class _WideKernels(TorchDispatchMode):
+    """Runs low matmuls and convolutions in FP32 and rounds the result, which is up to 60 times faster on a CPU."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_heavy = function.overloadpacket in flop_registry
+        dtypes = {leaf.dtype for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)} if is_heavy else ()
+        if len(dtypes) != 1 or (dtype := next(iter(dtypes))) not in _LOW:  # mixed dtypes must fail as they would
+            return function(*args, **(kwargs or {}))
+        return function(*pytree.tree_map_only(torch.Tensor, torch.Tensor.float, args), **(kwargs or {})).to(dtype)

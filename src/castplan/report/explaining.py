@@ -1,0 +1,82 @@
+"""The measurements of the HTML page. They are made when it is first asked for, so a conversion pays nothing."""
+
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from castplan.base.errors import CastplanError
+from castplan.base.progress import Progress
+from castplan.frontends.capture import capture, load
+from castplan.metrics.outputs import Metric
+from castplan.planning.plan import Plan
+from castplan.report.ablation import Ablation
+from castplan.report.baselines import measure_baselines
+from castplan.report.details import Measured, NotMeasured
+from castplan.torchlib.samples import Batch
+from castplan.torchlib.state import isolated
+from castplan.tuning.judge import Judge
+from castplan.tuning.observe import Observed
+from castplan.tuning.tune import Tuned
+
+_EXTREME_BATCHES = 4  # as many as a search uses, so that a pin's figure can be compared with its reason
+
+
+class _Arguments(nn.Module):
+    def forward(self, *args: Any, **kwargs: Any) -> Batch:
+        return Batch(args, kwargs)
+
+
+def title_of(model: object) -> str:
+    if isinstance(model, str | os.PathLike):
+        return Path(model).name
+    return getattr(model, "original_name", None) or type(model).__name__
+
+
+def measure_later(
+    model: Any, dynamic_shapes: Any, judge: Judge, tuned: Tuned, metric: Metric, progress: bool | None
+) -> Callable[[], Measured | NotMeasured]:
+    """Keeps the worst batch and those with the most extreme values, but does not keep the model alive."""
+    observed, numbers = judge.observed, range(len(judge.observed.batches))
+    worst = max(numbers, key=lambda number: tuned.verdict.comparisons[number].error)
+    extreme = sorted(numbers, key=lambda number: -observed.facts[number].records)[:_EXTREME_BATCHES]
+    batches = [observed.program.call(_Arguments(), observed.batches[n])() for n in dict.fromkeys((worst, *extreme))]
+    find = partial(load, Path(model).resolve()) if isinstance(model, str | os.PathLike) else weakref.ref(model)
+    return partial(_measure, find, batches, dynamic_shapes, tuned.plan, metric, progress)
+
+
+def _measure(
+    find_model: Callable[[], Any],
+    batches: Sequence[Batch],
+    dynamic_shapes: Any,
+    plan: Plan,
+    metric: Metric,
+    progress: bool | None,
+) -> Measured | NotMeasured:
+    bars = Progress(progress)
+    with isolated():
+        try:
+            if (model := find_model()) is None:
+                return NotMeasured("The FP32 model no longer exists. Keep it in a variable until the page is made.")
+            with bars.stage("Capturing the model again"):
+                captured = capture(model, batches, dynamic_shapes, None)
+        except CastplanError as error:
+            return NotMeasured(f"The FP32 model cannot be captured again. {error}")
+        if captured.program.fingerprints != plan.fingerprints:
+            return NotMeasured("The FP32 model has changed since it was converted.")
+        observed = Observed(captured.program, captured.batches, bars)
+        ablation = Ablation(observed, plan, metric)
+        depth, depth_all_low = ablation.errors_by_op()
+        return Measured(
+            batches=len(batches),
+            emulated_baselines=captured.program.device.type == "cpu",
+            error=ablation.error_of(plan),
+            baselines=measure_baselines(model, batches, observed, plan.policy.dtype, metric, bars),
+            depth=depth,
+            depth_all_low=depth_all_low,
+            prevented=ablation.prevented(bars),
+        )

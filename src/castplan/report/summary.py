@@ -1,0 +1,76 @@
+"""Gathers the measurements into a report."""
+
+from collections.abc import Sequence
+
+from castplan.metrics.outputs import Comparison, OutputError
+from castplan.planning.graph import Graph, Profile
+from castplan.planning.plan import PACKED, Plan
+from castplan.planning.policy import CUSTOM_METRIC
+from castplan.report.data import OutputReport, Report
+from castplan.report.details import Details, OpRange
+from castplan.torchlib.program import Program
+from castplan.tuning.tune import Tuned
+
+
+def report_of(program: Program, profile: Profile, tuned: Tuned, details: Details) -> Report:
+    plan, verdict = tuned.plan, tuned.verdict
+    outputs = output_reports(verdict.comparisons)
+    metric = metric_used(plan.policy.metric, outputs)
+    lowered = [op for op, decision in enumerate(plan.ops) if decision.lowered]
+    notes = [*program.notes, *tuned.notes]
+    if unseen := sum(decision.rule == "unseen" for decision in plan.ops):
+        notes.append(f"No sample took a branch, so {unseen} ops stay FP32. Add a sample that takes it.")
+    if metric == CUSTOM_METRIC:
+        notes.append("Each output's own figure is its relative L2 error, not the custom metric.")
+    return Report(
+        error=verdict.error,
+        tolerance=plan.policy.tolerance,
+        metric=metric,
+        dtype=plan.policy.dtype,
+        target=plan.policy.target,
+        outputs=outputs,
+        batches=len(verdict.comparisons),
+        verified_on=str(program.device) if verdict.real else "emulated",
+        emulated_batches=len(verdict.comparisons) - len(verdict.real),
+        held_out_batches=len(tuned.held_out),
+        held_out_error=max((verdict.comparisons[number].error for number in tuned.held_out), default=None),
+        weight_bytes=program.weight_bytes(plan),
+        fp32_weight_bytes=program.weight_bytes(None),
+        heavy_flops=sum(profile.flops.values()),
+        lowered_flops=sum(profile.flops.get(op, 0) for op in lowered),
+        packed_flops=sum(profile.flops.get(op, 0) for op in lowered if plan.ops[op].kernel == PACKED),
+        lowered_ops=len(lowered),
+        fp32_ops=tuple(decision for decision in plan.ops if not decision.lowered),
+        rescaled_ops=tuple(decision for decision in plan.ops if decision.rescaled),
+        size_limits=tuple(program.size_limits()),
+        speedups=tuned.speedups,
+        chosen=tuned.chosen,
+        notes=tuple(notes),
+        details=details,
+    )
+
+
+def op_ranges(graph: Graph, profile: Profile, plan: Plan) -> tuple[OpRange, ...]:
+    def peak(values: Sequence[int]) -> float | None:
+        return max((profile.peaks[value] for value in values if value in profile.peaks), default=None)
+
+    return tuple(OpRange(decision, peak(op.results)) for op, decision in zip(graph.ops, plan.ops, strict=True))
+
+
+def metric_used(metric: str, outputs: Sequence[OutputReport]) -> str:
+    if metric != "auto":
+        return metric
+    return "logits" if any(output.top1_agreement is not None for output in outputs) else "l2"
+
+
+def output_reports(comparisons: Sequence[Comparison]) -> tuple[OutputReport, ...]:
+    by_name: dict[str, list[OutputError]] = {}
+    for comparison in comparisons:
+        for output in comparison.outputs:
+            by_name.setdefault(output.name, []).append(output)
+    reports = []
+    for name, each in by_name.items():
+        rows = sum(output.rows for output in each)
+        agreement = sum(output.same_top for output in each) / rows if rows else None
+        reports.append(OutputReport(name, max(output.error for output in each), agreement))
+    return tuple(reports)

@@ -1,0 +1,1 @@
+"""What runs a saved file, one file or folder a runtime."""

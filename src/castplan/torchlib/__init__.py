@@ -1,0 +1,1 @@
+"""Working with torch: tensors, modules, samples, sizes and private API."""

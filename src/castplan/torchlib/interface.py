@@ -1,0 +1,177 @@
+"""How a captured graph is called: from the model's own arguments to flat inputs, checked, and back."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from castplan.base.errors import CaptureError, CastplanError, did_you_mean
+from castplan.torchlib._compat import pytree
+from castplan.torchlib.samples import Batch
+from castplan.torchlib.sizes import Sizes, axes_in, only_excludes_empty, shapes_of, spell
+
+_ABSENT = inspect.Parameter.empty
+_BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One flat input: a tensor, a free integer, or a fixed value."""
+
+    name: str
+    dtype: torch.dtype | None = None
+    rank: int = 0
+    fixed: Any = _ABSENT
+    any_float: bool = False  # cast other float dtypes instead of refusing them
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.fixed is not _ABSENT
+
+    def admit(self, value: Any) -> Any:
+        """The slow path, for anything but a tensor that fits."""
+        if self.dtype is None:
+            if _same(value, self.fixed) if self.is_fixed else isinstance(value, int):
+                return value
+            wanted = repr(self.fixed) if self.is_fixed else "an integer"
+            raise CastplanError(
+                f"{self.name} is {_describe(value)}, but the graph was captured for {wanted}. Arguments that "
+                "are not tensors are fixed: pass that value, or convert once for each."
+            )
+        is_tensor = isinstance(value, torch.Tensor)
+        if is_tensor and self.any_float and value.is_floating_point() and value.dim() == self.rank:
+            return value.to(self.dtype)
+        raise CastplanError(
+            f"{self.name} is {_describe(value)}, but the graph was captured for a {self.rank}-D {self.dtype} "
+            "tensor. Convert it to that."
+        )
+
+
+@dataclass(frozen=True)
+class Interface:
+    signature: inspect.Signature
+    positional: tuple[str, ...]  # the names that positional arguments take
+    arguments: Mapping[str, pytree.TreeSpec | None]  # the captured ones, with the structure of nested ones
+    by_position: int  # how many of those the example gave by position
+    defaults: Mapping[str, Any]
+    slots: tuple[Slot, ...]
+    sizes: Sizes
+    output_structure: pytree.TreeSpec
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        inputs = self.gather(args, kwargs)
+        if not self.sizes.accept(shapes_of(inputs)):
+            raise self._misfit(inputs)
+        return inputs
+
+    def gather(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Flatten and check everything but the sizes."""
+        given = by_name(self.positional, args, kwargs)
+        inputs = []
+        for name, structure in self.arguments.items():
+            value = given.pop(name) if name in given else self._default(name, given)
+            if structure is None:
+                inputs.append(value)
+            else:
+                inputs += _flatten_like(structure, name, value)
+        for name, value in given.items():
+            if not _same(value, self.defaults.get(name, _ABSENT)):
+                raise CastplanError(
+                    f'The graph was captured without the argument "{name}".{did_you_mean(name, self.arguments)} '
+                    f"Pass only {', '.join(self.arguments)}, or convert with samples that all include it."
+                )
+        return [
+            value
+            if isinstance(value, torch.Tensor) and value.dtype == slot.dtype and value.dim() == slot.rank
+            else slot.admit(value)
+            for slot, value in zip(self.slots, inputs, strict=True)
+        ]
+
+    def batch_of(self, inputs: Sequence[Any]) -> Batch:
+        """The inverse of `flatten`, in the calling convention of the example."""
+        remaining = iter(inputs)
+        values = [
+            next(remaining)
+            if structure is None
+            else structure.unflatten([next(remaining) for _ in range(structure.num_leaves)])
+            for structure in self.arguments.values()
+        ]
+        named = list(zip(self.arguments, values, strict=True))
+        return Batch(tuple(values[: self.by_position]), dict(named[self.by_position :]))
+
+    def size_limits(self) -> list[str]:
+        names = [slot.name for slot in self.slots]
+        limits = (*self.sizes.limits(), *self.sizes.corner_limits())
+        return [spell(condition, names) for condition in limits if not only_excludes_empty(condition)]
+
+    def _default(self, name: str, given: Mapping[str, Any]) -> Any:
+        if name not in self.defaults:
+            stray = sorted(given.keys() - self.arguments.keys())
+            instead = f" Given instead: {', '.join(stray)}." if stray else ""
+            raise CastplanError(
+                f'The argument "{name}" is missing.{instead} '
+                f"The graph was captured with {', '.join(self.arguments)}: pass them all."
+            )
+        return self.defaults[name]
+
+    def _misfit(self, inputs: Sequence[Any]) -> CastplanError:
+        names = [slot.name for slot in self.slots]
+        broken = self.sizes.broken_by(shapes_of(inputs))[0]
+        involved = sorted({index for index, _ in axes_in(broken)})
+        actual = " and ".join(f"{names[index]} has shape {tuple(inputs[index].shape)}" for index in involved)
+        return CastplanError(
+            f"The captured graph needs {spell(broken, names)}, but {actual or 'that is false here'}. Pad or "
+            "resize the input, or convert separately for this size."
+        )
+
+
+def positional_names(signature: inspect.Signature, count: int) -> tuple[str, ...]:
+    """Names for positional arguments. `*args` is spelled out as args_0, args_1, up to `count` in all."""
+    parameters = signature.parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind in _BY_POSITION]
+    for parameter in parameters:
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            names += [f"{parameter.name}_{index}" for index in range(count - len(names))]
+    return tuple(names)
+
+
+def by_name(positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    if len(args) > len(positional):
+        raise CastplanError(
+            f"{len(args)} positional arguments were given, but the model takes {len(positional)} "
+            f"({', '.join(positional)}). If the surplus is labels, leave them out: "
+            f"samples=(batch[:{len(positional)}] for batch in loader)."
+        )
+    given = dict(zip(positional, args, strict=False))
+    for name, value in kwargs.items():
+        if name in given:
+            raise CastplanError(f'The argument "{name}" was given both by position and by name. Remove one.')
+        given[name] = value
+    return given
+
+
+def _flatten_like(structure: pytree.TreeSpec, name: str, value: Any) -> list[Any]:
+    # DataLoader turns tuples into lists, and most models take either.
+    if structure.type in (tuple, list) and type(value) in (tuple, list):
+        value = structure.type(value)
+    try:
+        return structure.flatten_up_to(value)
+    except ValueError as error:
+        raise CaptureError(
+            f"{name} is not nested as it was when the graph was captured ({str(error).rstrip('.')}). "
+            "Keep its containers, keys and lengths the same, or convert once for each."
+        ) from None
+
+
+def _same(value: Any, other: Any) -> bool:
+    if isinstance(value, torch.Tensor) or isinstance(other, torch.Tensor):
+        return False
+    return value is other or (type(value) is type(other) and value == other)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a {value.dim()}-D {value.dtype} tensor"
+    return repr(value) if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"

@@ -1,0 +1,68 @@
+"""Reads the `samples` argument into batches."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from castplan.base.errors import CastplanError
+from castplan.torchlib._compat import pytree
+from castplan.torchlib.spool import Mapped, Spool
+
+_FORMS = "a tensor, a tuple of arguments or a mapping of keyword arguments"
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in pytree.tree_leaves(tuple(self)) if isinstance(leaf, torch.Tensor)]
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        return Batch(*pytree.tree_map_only(torch.Tensor, change, tuple(self)))
+
+
+def read_batches(samples: object, device: torch.device | None) -> Sequence[Batch]:
+    """Copy each batch to `device` as it arrives, since a loader may reuse its buffers."""
+    if isinstance(samples, Spool | Mapped):  # these were read before
+        return Mapped(lambda batch: batch.map(partial(_moved, device=device, copy=False)), samples)
+    is_one_batch = isinstance(samples, torch.Tensor | tuple | Mapping | numpy.ndarray)
+    if not is_one_batch and (isinstance(samples, str | bytes) or not isinstance(samples, Iterable)):
+        given = "No samples were given" if samples is None else f"samples cannot be a {type(samples).__name__}"
+        raise CastplanError(f"{given}. Pass one batch of real inputs ({_FORMS}), or a list of batches.")
+
+    items: Any = [samples] if is_one_batch else samples
+    batches = Spool(
+        _as_batch(item, number).map(partial(_moved, device=device, copy=not isinstance(item, Batch)))
+        for number, item in enumerate(items, 1)
+    )
+    if not batches:
+        raise CastplanError(
+            f"No samples were given: the iterable is empty or already used up. Pass at least one batch of "
+            f"real inputs ({_FORMS})."
+        )
+    return batches
+
+
+def _moved(tensor: torch.Tensor, device: torch.device | None, copy: bool) -> torch.Tensor:
+    return tensor.detach().to(device=device, copy=copy)
+
+
+def _as_batch(item: object, number: int) -> Batch:
+    if isinstance(item, Batch):
+        return item
+    if isinstance(item, Mapping):
+        batch = Batch((), dict(item))
+    else:
+        batch = Batch(tuple(item) if isinstance(item, tuple | list) else (item,), {})
+    if any(isinstance(leaf, numpy.ndarray) for leaf in pytree.tree_leaves(tuple(batch))):
+        raise CastplanError(f"Batch {number} holds a NumPy array. Convert it with torch.from_numpy().")
+    if not any(tensor.numel() for tensor in batch.tensors()):
+        raise CastplanError(
+            f"No samples: batch {number} holds no tensor with any data. A batch is {_FORMS}. "
+            'For text, pass tokenizer(text, return_tensors="pt").'
+        )
+    return batch

@@ -1,0 +1,149 @@
+"""Libraries for ARM servers, run under qemu and judged by the instructions that they execute."""
+
+import os
+import platform
+import shutil
+
+import pytest
+import torch
+import tvm
+from formats.test_tvm import awkward_products
+from models import Mlp, Wrapped
+from oracle import relative_error
+from torch import nn
+from tvm import relax
+from tvm_profile import MULTIPLY_ADD, executed, profile
+
+import castplan
+from castplan.formats.tvm import arm_tools, run_library
+
+MISSING = [tool.name for tool in arm_tools() if tool.path is None]
+pytestmark = [
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="these test cross-compiling"),
+    # In CI a missing tool is a failure, so that ARM cannot drop out unnoticed.
+    pytest.mark.skipif(bool(MISSING) and not os.environ.get("CI"), reason=f"run `make arm-tools` for {MISSING}"),
+]
+FMLA_HALF, FMLA_SINGLE, FMLAL = r"fmla v\d+\.8h", r"fmla v\d+\.4s", r"fmlal2? "
+
+
+def build(model, inputs, path, cpu="neoverse-n1", **options):
+    return castplan.convert(model, inputs, **options).save(path, format="tvm", cpu=cpu)
+
+
+def linear(weight):
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False)
+    layer.weight.data = weight
+    return layer
+
+
+def keep_only(monkeypatch, folder, *programs):
+    folder.mkdir()
+    for program in programs:
+        (folder / program).symlink_to(shutil.which(program))
+    monkeypatch.setenv("PATH", str(folder))
+
+
+@pytest.mark.parametrize("cpu", ["neoverse-n1", "neoverse-v1"])
+def test_products_of_awkward_sizes(cpu, tmp_path):
+    model, inputs = awkward_products()
+    saved = build(model, inputs, tmp_path / "m.so", cpu)
+    assert list(saved.errors) == [f"under qemu as {cpu}"]
+    unseen = [torch.randn_like(x) for x in inputs]
+    assert relative_error(model(*unseen), run_library(saved.path, unseen)) < 3e-3
+
+
+@pytest.fixture(scope="module")
+def network():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(64, 128, 3, padding=1), nn.BatchNorm2d(128), nn.ReLU(), nn.Conv2d(128, 128, 3, groups=128)
+    return nn.Sequential(*layers, nn.Flatten(2), nn.Linear(144, 64)).eval(), torch.randn(1, 64, 14, 14)
+
+
+def test_fmla_does_the_work_in_fewer_instructions_than_fp32(network, tmp_path):
+    model, x = network
+    (y,), low = profile(build(model, x, tmp_path / "low.so").path, [x], "neoverse-n1")
+    _, full = profile(build(model, x, tmp_path / "full.so", keep_fp32="*").path, [x], "neoverse-n1")
+    assert relative_error(model(x), y) < 3e-3
+    assert executed(low, FMLA_HALF) == executed(low, MULTIPLY_ADD) > 0
+    assert executed(full, FMLA_SINGLE) == executed(full, MULTIPLY_ADD)
+    assert executed(low) < 0.65 * executed(full)
+
+
+def test_fmlal_does_the_work_where_the_cpu_has_it(network, tmp_path):
+    model, x = network
+    path = build(model, x, tmp_path / "m.so", "neoverse-v1").path
+    (y,), blocks = profile(path, [x], "max")
+    assert relative_error(model(x), y) < 1e-3
+    assert executed(blocks, FMLAL) == executed(blocks, MULTIPLY_ADD) > 0
+    with pytest.raises(castplan.CastplanError, match="Illegal instruction"):
+        run_library(path, [x], emulate="neoverse-n1")
+
+
+@pytest.mark.parametrize("cpu", ["neoverse-n1", "neoverse-v1"])
+def test_a_long_dot_product_and_a_large_pool_hold_the_tolerance(cpu, tmp_path):
+    def forward(m, x, image):
+        return m.dot(x), nn.functional.adaptive_avg_pool2d(m.conv(image).abs(), 1)
+
+    # Positive terms: a float16 sum would stop growing long before the end.
+    model = Wrapped(forward, dot=linear(torch.rand(16, 4096)), conv=nn.Conv2d(3, 8, 1))
+    inputs = torch.rand(2, 4096), torch.rand(1, 3, 224, 224)
+    outputs, blocks = profile(build(model, inputs, tmp_path / "m.so", cpu).path, inputs, "max")
+    assert relative_error(model(*inputs), outputs) < 1e-3
+    assert executed(blocks, f"{FMLA_HALF}|{FMLAL}") >= 2 * 16 * 4096 / 8
+
+
+@pytest.mark.parametrize(("gain", "why"), [(40.0, "could overflow"), (1.0, "would miss the tolerance")])
+def test_a_fragile_op_sums_in_fp32_and_the_others_do_not(gain, why, tmp_path):
+    # Within each block, 32 large terms pile up and 32 more take them away again. All are exact in float16.
+    signs = torch.tensor([1.0, -1.0]).repeat_interleave(32).repeat(2)
+    fragile = linear(signs * gain * torch.randint(1, 3, (16, 1)))
+    model = Wrapped(lambda m, x, z: (m.fragile(x), m.safe(z)), fragile=fragile, safe=nn.Linear(64, 32))
+    inputs = 100 + torch.randint(-4, 5, (4, 128)) / 16, torch.randn(4, 64)
+    saved = build(model, inputs, tmp_path / "m.so")
+    outputs, blocks = profile(saved.path, inputs, "neoverse-n1")
+    assert relative_error(model(*inputs), outputs) < 3e-3
+    assert executed(blocks, FMLA_SINGLE) == 4 * 128 * 16 / 4
+    assert executed(blocks, FMLA_HALF) == 4 * 64 * 32 / 8
+    assert any(f"{why}: aten::linear at models.py:" in note for note in saved.notes)
+
+
+def test_the_runner_takes_any_library_and_any_dtypes(tmp_path):
+    inputs = [torch.tensor([[1.5, -2.0]]).half(), torch.tensor(7), torch.tensor([True, False])]
+    types = [relax.TensorType(x.shape, str(x.numpy().dtype)) for x in inputs]
+    a, b, c = arguments = [relax.Var(name, each) for name, each in zip("abc", types, strict=True)]
+    builder = relax.BlockBuilder()
+    with builder.function("main", arguments):
+        builder.emit_func_output(relax.Tuple([a + a, relax.Tuple([b * b, relax.op.logical_not(c)])]))
+    target = tvm.target.Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu"})
+    tvm.compile(builder.get(), target).export_library(str(tmp_path / "m.bin"), cc="aarch64-linux-gnu-g++")
+
+    outputs = run_library(tmp_path / "m.bin", inputs)
+    assert [y.tolist() for y in outputs] == [[[3.0, -4.0]], 49, [False, True]]
+    assert [y.dtype for y in outputs] == [x.dtype for x in inputs]
+    with pytest.raises(castplan.CastplanError, match=r"does not run on these inputs.*3 arguments"):
+        run_library(tmp_path / "m.bin", inputs[:1])
+
+
+def test_without_an_emulator_the_file_is_written_and_said_not_to_have_run(tmp_path, monkeypatch):
+    model, x = Mlp(), torch.randn(4, 16)
+    with monkeypatch.context() as patch:
+        keep_only(patch, tmp_path / "bin", "aarch64-linux-gnu-g++")
+        saved = build(model, x, tmp_path / "m.so")
+        with pytest.raises(castplan.CastplanError, match="apt-get install qemu-user"):
+            run_library(saved.path, [x])
+    assert saved.error is None
+    assert any("NOT RUN" in note and "apt-get install qemu-user" in note for note in saved.notes)
+    assert relative_error(model(x), run_library(saved.path, [x])) < 3e-3
+
+
+def test_a_missing_runtime_names_the_command_that_fetches_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    saved = build(Mlp(), torch.randn(4, 16), tmp_path / "m.so")
+    assert any("NOT RUN" in note and "-m castplan.exporters.tvm.fetch_runtime" in note for note in saved.notes)
+
+
+def test_a_missing_cross_compiler_names_the_install_command(tmp_path, monkeypatch):
+    keep_only(monkeypatch, tmp_path / "bin")
+    with pytest.raises(castplan.CastplanError, match=r"apt-get install g\+\+-aarch64-linux-gnu"):
+        build(Mlp(), torch.randn(4, 16), tmp_path / "m.so")
+    assert not (tmp_path / "m.so").exists()

@@ -1,0 +1,148 @@
+import gc
+import random
+
+import pytest
+import torch
+from models import Cancelling, Mlp, Wrapped, noise
+from oracle import error_of, watch
+from torch import nn
+
+import castplan
+from castplan.planning.halving import fewest_pins
+
+
+def additive_trial(harm):
+    return lambda pins: sum(amount for op, amount in enumerate(harm) if op not in pins)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pins_are_enough_and_none_can_be_dropped(seed):
+    rng = random.Random(seed)
+    harm = [rng.choice([0, 0, 0, -0.1, 0.1, 0.3, 5]) for _ in range(40)]
+    trial = additive_trial(harm)
+    pins = fewest_pins(trial, [range(25), range(25, 40)], aim=1, budget=10_000)
+    assert trial(pins) <= 1
+    assert all(trial(pins.keys() - {op}) == error > 1 for op, error in pins.items())
+
+
+def test_pins_are_still_enough_when_the_trials_run_out():
+    trial = additive_trial([0.1] * 200)
+    pins = fewest_pins(trial, [range(200), []], aim=1, budget=20)
+    assert trial(pins) <= 1
+    assert None in pins.values()
+
+
+def test_the_responsible_layer_is_pinned_and_no_other():
+    model = Cancelling()
+    samples = noise(4, 16)
+    assert error_of(castplan.convert(model, samples, tolerance=None).module, model, samples[0]) > 1e-2
+
+    result = castplan.convert(model, samples)
+    kernels = watch(result.module, samples[0])
+    dtypes = [kernels.dtypes_with(layer.weight) for layer in (model.first, model.fragile, model.last)]
+    assert dtypes == [{torch.float16}, {torch.float32}, {torch.float16}]
+    assert error_of(result.module, model, torch.randn(9, 16)) < 1e-2
+    (row,) = (line for line in str(result.report).splitlines() if line.startswith("  fragile"))
+    assert "when low, the error reaches" in row
+    assert "models.py:" in row
+
+
+@pytest.mark.parametrize("tolerance", [4e-4, 2e-4, 1e-5, 0])
+def test_tight_tolerances_are_met(tolerance):
+    model, samples = Mlp(), noise(8, 16)
+    module = castplan.convert(model, samples, tolerance=tolerance).module
+    assert max(error_of(module, model, x) for x in samples) <= tolerance
+
+
+def test_a_batch_kept_out_of_the_search_joins_it_if_it_fails():
+    # The quiet batch sets no record, so it is the one kept out, and only it drowns in the bias's rounding.
+    model = Wrapped(lambda m, x: m.layer(x) - m.layer.bias, layer=nn.Linear(8, 8))
+    samples = [*noise(4, 8, count=2), torch.randn(4, 8) / 1000]
+    assert castplan.convert(model, samples[:2]).report.lowered_share == 1
+    result = castplan.convert(model, samples)
+    assert error_of(result.module, model, samples[2]) <= 1e-2
+    assert result.report.held_out_error is None
+
+
+def test_held_out_error_needs_three_batches():
+    assert castplan.convert(Mlp(), noise(4, 16, count=2)).report.held_out_error is None
+    report = castplan.convert(Mlp(), noise(4, 16, count=20)).report
+    assert 0 < report.held_out_error <= report.error
+    assert report.held_out_batches == 16
+
+
+def test_discrete_outputs_force_pins_and_the_report_names_a_metric():
+    model = Wrapped(lambda m, x: m.head(m.body(x)).argmax(-1), body=nn.Linear(16, 16), head=nn.Linear(16, 64))
+    x = torch.randn(4000, 16)
+    result = castplan.convert(model, x)
+    assert torch.equal(result.module(x), model(x))
+    assert "Discrete outputs forced pins: output" in str(result.report)
+    assert 'metric="logits"' in str(result.report)
+
+
+def test_logits_metric_sees_through_a_shared_offset():
+    model = Wrapped(lambda m, x: {"logits": m.layer(x) + 900}, layer=nn.Linear(16, 10))
+    x = torch.randn(32, 16)
+    for metric, is_close in (("l2", False), ("logits", True), ("auto", True)):
+        module = castplan.convert(model, x, metric=metric, force_low="layer", io="low").module
+        moved = (module(x)["logits"].float().softmax(-1) - model(x)["logits"].softmax(-1)).abs().sum(-1).mean() / 2
+        assert (moved < 1e-2) == is_close
+
+
+def test_if_nothing_is_lowered_the_report_says_that_first():
+    result = castplan.convert(Wrapped(lambda m, x: x.softmax(-1)), noise(4, 8))
+    assert str(result.report).startswith("Nothing could be lowered")
+    assert result.report.error == 0
+
+
+def test_trials_reuse_their_common_prefix_and_find_the_same_plan(monkeypatch):
+    blocks = (layer for _ in range(12) for layer in (torch.nn.Linear(16, 16), torch.nn.LeakyReLU(0.9, inplace=True)))
+    samples = noise(4, 16)
+    program = torch.export.export(torch.nn.Sequential(*blocks, Cancelling()), (samples[0],))
+
+    def search():
+        kernels = watch(lambda: castplan.convert(program, samples).plan)
+        return kernels.outputs.to_json(), kernels.count("addmm")
+
+    plan, work = search()
+    monkeypatch.setattr("castplan.fx.prefixes.Snapshots.get", lambda *_: None)
+    plan_from_scratch, work_from_scratch = search()
+    assert plan == plan_from_scratch
+    assert "measured" in plan
+    assert work < 0.8 * work_from_scratch
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("prepare", [lambda model: model, lambda model: torch.jit.trace(model, torch.randn(4, 16))])
+def test_samples_that_wait_on_disk_give_the_same_plan(prepare, monkeypatch):
+    model, alive = prepare(Cancelling()), []
+
+    def loader():
+        torch.manual_seed(0)
+        yield from (torch.randn(37, 16) for _ in range(40))
+
+    def counting_l2(expected, outputs):
+        if len(alive) % 20 == 0:
+            gc.collect()
+            alive.append(sum(type(each) is torch.Tensor and each.shape == (37, 16) for each in gc.get_objects()))
+        else:
+            alive.append(0)
+        return float((outputs - expected).norm() / expected.norm())
+
+    def search():
+        alive.clear()
+        return castplan.convert(model, loader(), metric=counting_l2).plan.to_json(), max(alive)
+
+    plan, in_memory = search()
+    monkeypatch.setattr("castplan.torchlib.spool.BYTES_IN_MEMORY", 0)
+    spooled_plan, fewer_in_memory = search()
+    assert "measured" in plan
+    assert spooled_plan == plan
+    assert fewer_in_memory <= in_memory - 30
+
+
+def test_no_room_for_the_samples_names_the_way_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("castplan.torchlib.spool.BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    with pytest.raises(castplan.CastplanError, match="Set TMPDIR"):
+        castplan.convert(Mlp(), noise(4, 16))
