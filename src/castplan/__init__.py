@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from castplan.eager.serving import apply
     from castplan.eager.training import autocast
     from castplan.planning.plan import Plan
-    from castplan.report.data import Report
+    from castplan.report.report import Report
 
 __all__ = [
     "CastplanError",
@@ -40,7 +40,7 @@ _HOMES = {
     "Conversion": "castplan.api.conversion",
     "convert": "castplan.api.conversion",
     "Plan": "castplan.planning.plan",
-    "Report": "castplan.report.data",
+    "Report": "castplan.report.report",
     "apply": "castplan.eager.serving",
     "audit": "castplan.eager.auditing",
     "autocast": "castplan.eager.training",

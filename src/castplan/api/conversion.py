@@ -23,9 +23,9 @@ from castplan.planning.plan import Plan
 from castplan.planning.planner import Planner, adopt
 from castplan.planning.policy import CUSTOM_METRIC, Policy
 from castplan.planning.selectors import select
-from castplan.report.data import Report
 from castplan.report.details import Details
 from castplan.report.explaining import measure_later, title_of
+from castplan.report.report import Report
 from castplan.report.summary import op_ranges, report_of
 from castplan.torchlib.program import Captured, Converted, OpFailure
 from castplan.torchlib.selectors import Selectors

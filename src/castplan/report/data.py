@@ -1,17 +1,12 @@
-"""The report, as frozen data."""
+"""What the report says, as frozen data. The text and the HTML page are both made from it."""
 
-import html
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-from castplan.base.files import PathLike, replacing
 from castplan.planning.plan import Decision
-from castplan.report.details import Details, NotMeasured
-
-_NOT_ASKED = NotMeasured("The page was made with measure=False.")
+from castplan.report.details import Details
 
 
 @dataclass(frozen=True)
@@ -22,7 +17,7 @@ class OutputReport:
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class ReportData:
     error: float  # the worst on any batch
     tolerance: float | None
     metric: str
@@ -68,31 +63,6 @@ class Report:
         data["fp32_ops"] = [_described(op) for op in self.fp32_ops]
         data["rescaled_ops"] = [_described(op) | {"scales": op.scales} for op in self.rescaled_ops]
         return as_json_data(data)
-
-    def to_html(self, path: PathLike | None = None, *, title: str | None = None, measure: bool = True) -> str:
-        """One self-contained page, which is also written to `path` if that is given.
-
-        The first call runs the FP32 model again, to measure the error along its depth, the error that each pin
-        prevents, and `.half()` and autocast. With `measure=False`, or if that model is gone or has changed, the page
-        leaves those out and says so.
-        """
-        from castplan.report.html import render
-
-        page = render(self, title or self.details.title, self.details.measured() if measure else _NOT_ASKED)
-        if path is not None:
-            with replacing(Path(path)) as draft:
-                draft.write_bytes(page.encode())
-        return page
-
-    def _repr_html_(self) -> str:
-        """For notebooks. A frame keeps the page's styles and script apart from the notebook's."""
-        style = "width:100%;height:46rem;border:0"
-        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
-
-    def __repr__(self) -> str:
-        from castplan.report.text import render
-
-        return render(self)
 
 
 def _described(op: Decision) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from castplan.planning.formats import FLOAT16
 from castplan.planning.plan import Decision
 from castplan.planning.rules import plain_name
 from castplan.report import plots, text
-from castplan.report.data import Report
+from castplan.report.data import ReportData
 from castplan.report.details import Measured, NotMeasured, Prevented
 
 KINDS = ("low", "rescaled", "fp32")
@@ -43,7 +43,7 @@ class Branch:
     children: dict[str, "Branch"] = field(default_factory=dict)
 
 
-def render(report: Report, title: str, outcome: Measured | NotMeasured) -> str:
+def render(report: ReportData, title: str, outcome: Measured | NotMeasured) -> str:
     measured = outcome if isinstance(outcome, Measured) else None
     prevented = {op: each for each in measured.prevented for op in each.ops} if measured else {}
     rows = [

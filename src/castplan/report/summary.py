@@ -6,8 +6,9 @@ from castplan.metrics.outputs import Comparison, OutputError
 from castplan.planning.graph import Graph, Profile
 from castplan.planning.plan import PACKED, Plan
 from castplan.planning.policy import CUSTOM_METRIC
-from castplan.report.data import OutputReport, Report
+from castplan.report.data import OutputReport
 from castplan.report.details import Details, OpRange
+from castplan.report.report import Report
 from castplan.torchlib.program import Program
 from castplan.tuning.tune import Tuned
 

@@ -8,14 +8,14 @@ from castplan.base.errors import figure
 from castplan.planning.formats import FP32
 from castplan.planning.plan import Decision
 from castplan.planning.rules import Kind, plain_name, rule_named_by
-from castplan.report.data import OutputReport, Report
+from castplan.report.data import OutputReport, ReportData
 
 _MOST_ROWS = 24
 _MOST_LINES = 6
 _ALWAYS_LISTED = ("keep_fp32", "measured")
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     sections = [[_headline(report)], table(facts(report)), _listing("Rescaled to stay low", report.rescaled_ops)]
     sections += _fp32_sections(report.fp32_ops)
     notes = [f"Note: {note}" for note in report.notes]
@@ -36,14 +36,14 @@ def size(count: float) -> str:
     return f"{count:.2f} GB"
 
 
-def _headline(report: Report) -> str:
+def _headline(report: ReportData) -> str:
     if not report.lowered_ops:
         return "Nothing could be lowered: the result computes in FP32 throughout."
     limit = "no tolerance set" if report.tolerance is None else f"tolerance {figure(report.tolerance)}"
     return f"Converted to {report.dtype} ({report.target}): error {figure(report.error)}, {limit}."
 
 
-def facts(report: Report) -> list[tuple[str, str]]:
+def facts(report: ReportData) -> list[tuple[str, str]]:
     share = f"{report.lowered_share:.1%} lowered" if report.heavy_flops else "none"
     if report.packed_flops:
         share += f" ({report.packed_flops / report.heavy_flops:.1%} as packed float16 weights)"
@@ -73,7 +73,7 @@ def output_lines(outputs: Sequence[OutputReport]) -> list[str]:
     ]
 
 
-def _where(report: Report) -> str:
+def _where(report: ReportData) -> str:
     if report.emulated_batches == report.batches:
         return "emulated"
     emulated = f" ({report.emulated_batches} of them emulated)" if report.emulated_batches else ""
