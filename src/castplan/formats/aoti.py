@@ -11,11 +11,11 @@ from castplan.formats.aoti_checks import fits, input_checks, narrower_than_model
 from castplan.formats.job import Job, Written
 from castplan.formats.reloading import verify_torch_file
 from castplan.fx._compat import quiet
-from castplan.fx.portable import Source, custom_operators
+from castplan.fx.portable import Exportable, custom_operators
 from castplan.torchlib.devices import is_present
 
 
-def write(job: Job[Source]) -> Written:
+def write(job: Job[Exportable]) -> Written:
     if not is_present(job.device):
         raise CastplanError(
             f"AOTInductor compiles for a device that is present, and this machine has no {job.device}. Save a .pt2 "

@@ -16,11 +16,11 @@ from castplan.base.files import ArchiveFile
 from castplan.formats.job import Job, Written
 from castplan.formats.reloading import verify_torch_file
 from castplan.fx.nodes import name_of
-from castplan.fx.portable import Source, custom_operators, nodes_of
+from castplan.fx.portable import Exportable, custom_operators, nodes_of
 from castplan.torchlib.devices import is_present
 
 
-def write(job: Job[Source]) -> Written:
+def write(job: Job[Exportable]) -> Written:
     program = job.source.exported()
     if job.device != job.source.device and is_present(job.device):
         program = move_to_device_pass(program, job.device)

@@ -29,7 +29,7 @@ _TORCH_LIBRARIES = ("aten", "prims", "higher_order")
 
 
 @dataclass(frozen=True)
-class Source:
+class Exportable:
     """What the exporters start from. Implements `Converted` and `FileSource` of `frontends.program`."""
 
     module: ConvertedModule
@@ -50,7 +50,7 @@ class Source:
     def interface(self) -> Interface:
         return self.module._interface
 
-    def source_for(self, format: str) -> "Source":
+    def source_for(self, format: str) -> "Exportable":
         return self
 
     def call(self, inputs: Inputs) -> tuple[str, Batch] | None:

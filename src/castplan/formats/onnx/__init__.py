@@ -13,7 +13,7 @@ from castplan.formats.job import Job, Written
 from castplan.formats.onnx.build import build
 from castplan.formats.onnx.runtime import run_in_fresh_process
 from castplan.formats.onnx.strict import StrictEvaluator, as_array, as_tensor
-from castplan.fx.portable import Source
+from castplan.fx.portable import Exportable
 from castplan.torchlib._compat import pytree
 from castplan.torchlib.samples import Batch
 
@@ -32,7 +32,7 @@ _DTYPE_NOTES = {
 }
 
 
-def write(job: Job[Source]) -> Written:
+def write(job: Job[Exportable]) -> Written:
     model = build(job.source)
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
     companions = [job.path.with_name(f"{job.path.name}.data")] if size > _LARGEST_SINGLE_FILE else []
@@ -71,7 +71,7 @@ def _names(values: Sequence[ir.Value]) -> str:
     return ", ".join(str(value.name) for value in values)
 
 
-def _arrays(source: Source, batch: Batch) -> Iterator[numpy.ndarray]:
+def _arrays(source: Exportable, batch: Batch) -> Iterator[numpy.ndarray]:
     for slot, value in zip(source.interface.slots, source.plain_interface().gather(*batch), strict=True):
         if not slot.is_fixed:
             yield as_array(torch.as_tensor(value))

@@ -16,14 +16,14 @@ from castplan.formats.onnx.widen import widen_split_ops
 from castplan.formats.unsupported import unsupported
 from castplan.fx import nodes
 from castplan.fx._compat import free_lengths, quiet
-from castplan.fx.portable import Source, nodes_of
+from castplan.fx.portable import Exportable, nodes_of
 from castplan.metrics.outputs import named_outputs
 from castplan.planning.rules import plain_name
 
 OPSET = 20  # the first with GELU as one op
 
 
-def build(source: Source) -> ir.Model:
+def build(source: Exportable) -> ir.Model:
     program = source.exported()
     widen_split_ops(program)
     inputs = _identifiers(slot.name for slot in source.interface.slots if not slot.is_fixed)

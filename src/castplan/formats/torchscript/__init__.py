@@ -9,12 +9,12 @@ from castplan.base.errors import CastplanError, summary
 from castplan.formats.job import Job, Written
 from castplan.formats.reloading import verify_torch_file
 from castplan.formats.torchscript.module import script
-from castplan.fx.portable import Source, custom_operators
+from castplan.fx.portable import Exportable, custom_operators
 from castplan.torchlib.devices import is_present
 
 
 def write(job: Job[Any]) -> Written:
-    if isinstance(job.source, Source):
+    if isinstance(job.source, Exportable):
         program = job.source.exported()
         module, operators = script(job.source, program), custom_operators(program)
     else:  # it came from TorchScript

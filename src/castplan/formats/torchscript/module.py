@@ -13,7 +13,7 @@ from castplan.formats.torchscript.statements import Writer, literal
 from castplan.formats.unsupported import unsupported
 from castplan.fx import nodes
 from castplan.fx.clean import clean
-from castplan.fx.portable import Source
+from castplan.fx.portable import Exportable
 from castplan.torchlib.interface import Interface, Slot
 from castplan.torchlib.weights import weight_tree, weights_of
 
@@ -27,7 +27,7 @@ GUARD_TEMPLATES = {
 }
 
 
-def script(source: Source, program: ExportedProgram) -> torch.jit.ScriptModule:
+def script(source: Exportable, program: ExportedProgram) -> torch.jit.ScriptModule:
     cleaned, interface = clean(program, weights_of(program)), source.plain_interface()
     writer = Writer(source.device, taken=set(interface.arguments))
     examples = [nodes.example_of(node) for node in cleaned.inputs]

@@ -10,7 +10,7 @@ from castplan.formats.formats import FORMATS
 from castplan.formats.job import Job, Written
 from castplan.formats.tvm.running import run_library
 from castplan.formats.tvm.tools import Tool, arm_tools
-from castplan.fx.portable import Source
+from castplan.fx.portable import Exportable
 from castplan.torchlib.samples import Batch
 
 if TYPE_CHECKING:
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 __all__ = ["Tool", "arm_tools", "relax_module", "run_library", "write"]
 
 
-def write(job: Job[Source], cpu: str | None = None) -> Written:
+def write(job: Job[Exportable], cpu: str | None = None) -> Written:
     from castplan.formats.tvm.export import export
 
     return export(job, cpu)
 
 
-def relax_module(source: Source, batch: Batch) -> "tvm.IRModule":
+def relax_module(source: Exportable, batch: Batch) -> "tvm.IRModule":
     """Plain Relax ops with the weights bound, for any target. Sizes are those of `batch`, and sums are FP32."""
     FORMATS["tvm"].writer()  # says how to install TVM if it is missing
     from castplan.formats.tvm.flat import flatten

@@ -16,7 +16,7 @@ from castplan.formats.tvm.importer import import_program
 from castplan.formats.tvm.running import run_library
 from castplan.formats.tvm.tiling import BLOCK_TERMS
 from castplan.fx import nodes
-from castplan.fx.portable import Source
+from castplan.fx.portable import Exportable
 
 _HINT = (
     'TVM computes some op differently from torch, or there is too little room. If a "pt2" file passes with room to '
@@ -24,7 +24,7 @@ _HINT = (
 )
 
 
-def export(job: Job[Source], cpu_name: str | None) -> Written:
+def export(job: Job[Exportable], cpu_name: str | None) -> Written:
     cpu = cpu_named(cpu_name)
     if job.device.type != "cpu" and job.device != job.source.device:
         raise CastplanError(f"A TVM library is for a CPU, not for {job.device}. Choose the CPU with the cpu option.")
@@ -53,7 +53,7 @@ def export(job: Job[Source], cpu_name: str | None) -> Written:
     return Written({how: error}, notes, hints={how: _HINT})
 
 
-def _cases_that_fit(job: Job[Source]) -> list[Case]:
+def _cases_that_fit(job: Job[Exportable]) -> list[Case]:
     """Those with the first sample's sizes, the worst first."""
 
     def sizes(case: Case) -> list[Any]:

@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind
 from castplan.base.errors import CastplanError, summary
 from castplan.formats.tvm.decompositions import decompositions
 from castplan.fx import nodes
-from castplan.fx.portable import Source
+from castplan.fx.portable import Exportable
 from castplan.torchlib.samples import Batch
 
 aten = torch.ops.aten
@@ -38,7 +38,7 @@ class FlatProgram:
         return [next(remaining) if isinstance(output, fx.Node) else output for output in self.outputs]
 
 
-def flatten(source: Source, batch: Batch) -> FlatProgram:
+def flatten(source: Exportable, batch: Batch) -> FlatProgram:
     """With the sizes of `batch`."""
     program = source.exported(batch)
     _check_ops(program.graph)

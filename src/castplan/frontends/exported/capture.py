@@ -18,7 +18,7 @@ from castplan.frontends.exported.program import CapturedProgram
 from castplan.frontends.exported.tracing import trace
 from castplan.fx._compat import load_program
 from castplan.fx.calling import interface_of
-from castplan.fx.portable import Source
+from castplan.fx.portable import Exportable
 from castplan.metrics.outputs import difference
 from castplan.planning.formats import FP32
 from castplan.planning.plan import Decision
@@ -46,7 +46,7 @@ def capture(model: nn.Module | ExportedProgram, samples: object, dynamic_shapes:
         return _from_module(model, samples, dynamic_shapes, had_cache)
 
 
-def capture_as_it_is(model: nn.Module, example: Batch, device: torch.device) -> Source:
+def capture_as_it_is(model: nn.Module, example: Batch, device: torch.device) -> Exportable:
     """For a model that is already converted."""
     program, inputs = _capture_widely(model, example, device, None)
     unchanged = [Decision(op.key, FP32) for op in program.graph.ops]

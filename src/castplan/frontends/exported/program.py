@@ -19,7 +19,7 @@ from castplan.fx.execute import Executor
 from castplan.fx.gelu import fuse_gelu
 from castplan.fx.lowering import Lowering, named, unique_bytes
 from castplan.fx.module import ConvertedModule, compile_graph, new_module
-from castplan.fx.portable import Source
+from castplan.fx.portable import Exportable
 from castplan.fx.prefixes import Resuming, Snapshots
 from castplan.kernels import packed, prepacked
 from castplan.planning.plan import Fingerprints, Plan
@@ -109,11 +109,11 @@ class CapturedProgram:
         code = compile_graph(call_directly(lowered.graph) if plan.policy.target == "native" else lowered.graph)
         return new_module(code, interface, self._lowering.own_weights(lowered), named(lowered.packs), self.device)
 
-    def converted(self, plan: Plan, example: Inputs, outputs: Any) -> Source:
+    def converted(self, plan: Plan, example: Inputs, outputs: Any) -> Exportable:
         copies = {weight: weight.tensor.detach().clone() for weight in self.written_weights}
         state = {name: tensor for weight, tensor in copies.items() for name in weight.names}
         example = without_ones(self.interface.sizes, list(example))
-        return Source(self.rewrite(plan), state, example, outputs, huggingface.CACHE_NOTE in self.notes)
+        return Exportable(self.rewrite(plan), state, example, outputs, huggingface.CACHE_NOTE in self.notes)
 
     def call(self, module: nn.Module, inputs: Inputs) -> Callable[[], Any]:
         args, kwargs = self.interface.batch_of(inputs).map(torch.clone)

@@ -13,7 +13,7 @@ from castplan.frontends.torchscript.describe import describe
 from castplan.frontends.torchscript.frozen import Frozen
 from castplan.frontends.torchscript.rewrite import Rewriter
 from castplan.frontends.torchscript.running import Runnable, Seen, watch_values
-from castplan.frontends.torchscript.source import ScriptSource
+from castplan.frontends.torchscript.source import ExportableScript
 from castplan.frontends.torchscript.storing import Storing
 from castplan.planning.plan import Fingerprints, Plan
 from castplan.planning.rules import Kind, rule_named_by
@@ -97,8 +97,8 @@ class ScriptProgram:
         rewriter = partial(self._rewriter, plan, storing)
         return building.build(Frozen(self._module), self._frozen, self._methods, storing, rewriter, self.device)
 
-    def converted(self, plan: Plan, example: Inputs, outputs: Any) -> ScriptSource:
-        return ScriptSource(self.rewrite(plan), self._frozen.state, example, self.device)
+    def converted(self, plan: Plan, example: Inputs, outputs: Any) -> ExportableScript:
+        return ExportableScript(self.rewrite(plan), self._frozen.state, example, self.device)
 
     def call(self, module: nn.Module, inputs: Inputs) -> Callable[[], Any]:
         return partial(getattr(module, inputs[0]), *pytree.tree_map_only(torch.Tensor, torch.clone, inputs[1:]))

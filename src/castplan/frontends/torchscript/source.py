@@ -13,7 +13,7 @@ from castplan.frontends.exported.capture import capture_as_it_is
 from castplan.frontends.torchscript import _compat, ir
 from castplan.frontends.torchscript.frozen import Path, restore
 from castplan.frontends.torchscript.interpret import interpreted
-from castplan.fx.portable import Source
+from castplan.fx.portable import Exportable
 from castplan.torchlib.program import FileSource, Inputs
 from castplan.torchlib.samples import Batch
 
@@ -21,7 +21,7 @@ _TORCH_LIBRARIES = ("aten", "prim", "quantized")
 
 
 @dataclass(frozen=True)
-class ScriptSource:
+class ExportableScript:
     """Implements `Converted` and `FileSource` of `frontends.program`."""
 
     module: torch.jit.ScriptModule
@@ -70,7 +70,7 @@ class ScriptSource:
         return sorted(kind for kind in kinds if kind.partition("::")[0] not in _TORCH_LIBRARIES)
 
     @cached_property
-    def _exported(self) -> Source:
+    def _exported(self) -> Exportable:
         if self.example[0] != "forward":
             raise CastplanError("It holds forward alone, and forward had no samples.")
         source = capture_as_it_is(interpreted(self.scripted()), Batch(tuple(self.example[1:]), {}), self.device)
@@ -79,7 +79,7 @@ class ScriptSource:
 
 
 @dataclass(frozen=True)
-class _FromScript(Source):
+class _FromScript(Exportable):
     others: list[str] = field(default_factory=list)
 
     def call(self, inputs: Inputs) -> tuple[str, Batch] | None:
