@@ -8,7 +8,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from castplan.formats.tvm.running import emulated_runner, run_with
+from castplan.runtimes.table import runtimes_for
+from castplan.runtimes.worker import Worker
 
 # A qemu plugin. Debian ships no header for it, so it declares what it uses.
 PLUGIN = r"""
@@ -76,6 +77,15 @@ class Block:
         return self.runs * len(self.code)
 
 
+def run_library(path, inputs, qemu_model=None, qemu_arguments=()):
+    """The tensors that a library's `main` returns, on this machine or under qemu."""
+    options = {"qemu_model": qemu_model, "qemu_arguments": qemu_arguments}
+    (runtime,) = runtimes_for("tvm", Path(path), options)
+    with Worker() as worker:
+        session = runtime.open(Path(path), options, worker)
+        return session.run(session.arrange(inputs))
+
+
 def profile(library, inputs, qemu_model):
     """The outputs of one call, and its blocks with the busiest first."""
     os.environ["TVM_NUM_THREADS"] = "1"  # idle threads spin, and that would be counted
@@ -84,7 +94,7 @@ def profile(library, inputs, qemu_model):
         qemu_major = int(re.search(r"version (\d+)", _output(["qemu-aarch64", "--version"]))[1])
         version = f"-DPLUGIN_VERSION={1 if qemu_major < 9 else 2}"
         _output(["gcc", "-O2", "-shared", "-fPIC", version, "-xc", "-", "-o", plugin], PLUGIN)
-        outputs = run_with(emulated_runner(qemu_model, "-plugin", f"{plugin},to={counts}"), library, inputs)
+        outputs = run_library(library, inputs, qemu_model, ["-plugin", f"{plugin},to={counts}"])
 
         rows = [(int(runs), bytes.fromhex(code)) for runs, code in map(str.split, counts.read_text().splitlines())]
         rows = [row for row in rows if row[0]]

@@ -1,4 +1,5 @@
 import json
+import math
 from functools import partial
 from pathlib import Path
 
@@ -65,9 +66,9 @@ def run(capfd):
 
 @pytest.fixture
 def check(run):
-    def checked(file, model="Pair", samples="xy.npz"):
+    def checked(file, model="Pair", samples="xy.npz", options=""):
         against = model if "." in model else f"{__name__}:{model}"
-        status, out, err = run(f"check {file} --against {against} --samples {samples} --json")
+        status, out, err = run(f"check {file} --against {against} --samples {samples} --json {options}")
         assert status != 2, err
         assert json.loads(out)["passed"] == (status == 0)
         return json.loads(out)
@@ -106,7 +107,43 @@ def test_our_own_files_under_any_name(check, name, options):
     x, y = pair()
     castplan.convert(Pair(), {"y": y, "x": x}).save(name, **options)
     Path(name).rename("model.bin")
-    assert 0 < check("model.bin")["error"] < 2e-3
+    checked = check("model.bin", options="--time")
+    assert 0 < checked["error"] < 2e-3
+    assert_timed(checked)
+
+
+def assert_timed(checked):
+    speed = checked["speed"]
+    (how,) = speed["seconds"]
+    assert [how, *speed["not_timed"]] == list(checked["errors"])
+    assert all(0 < seconds < math.inf for seconds in (speed["fp32_seconds"], speed["seconds"][how]))
+    assert speed["speedups"] == {how: speed["fp32_seconds"] / speed["seconds"][how]}
+
+
+def test_speed_and_steps_are_shown_only_when_asked_for(run):
+    to_onnx(Pair(), pair(), "m.onnx")
+    line = f"check m.onnx --against {__name__}:Pair --samples xy.npz"
+    _, out, err = run(f"{line} --time -v")
+    assert "times FP32's in ONNX Runtime" in out
+    assert "not timed with strict rounding" in out
+    assert "Opening m.onnx in the runtime onnx_runtime" in err
+    assert "Traceback" in run(f"{line} --verbose --metric l3")[2]
+    _, out, err = run(line)
+    assert ("Speed" in out, "Opening" in err) == (False, False)
+
+
+def test_a_file_with_an_operator_that_only_this_process_knows(check):
+    @torch.library.custom_op("checking::same", mutates_args=())
+    def same(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    same.register_fake(torch.empty_like)
+    model = Overflowing()
+    model.register_forward_hook(lambda module, args, output: same(output))
+    torch.export.save(torch.export.export(model, (torch.randn(8, 16),)), "m.pt2")
+    checked = check("m.pt2", "Overflowing", "x.npz")
+    assert checked["error"] == 0
+    assert "run in this process" in checked["notes"][0]
 
 
 def test_a_bfloat16_onnx_file_says_how_it_was_checked(check):
@@ -130,7 +167,8 @@ def test_stock_half_files_get_half_inputs(check):
 def test_a_stock_aotinductor_package(run, check):
     program = torch.export.export(Pair().half(), pair(torch.float16))
     torch._inductor.aoti_compile_and_package(program, package_path="package.pt2")
-    checked = check("package.pt2")
+    checked = check("package.pt2", options="--time")
+    assert_timed(checked)
     assert checked["format"] == "aoti"
     assert 0 < checked["error"] < 2e-3
     numpy.savez("short.npz", x=numpy.ones((2, 16)), y=numpy.ones((2, 16)))

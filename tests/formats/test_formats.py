@@ -3,9 +3,9 @@
 import json
 import os
 import resource
-import subprocess
 import sys
 import zipfile
+from functools import partial
 
 import pytest
 import torch
@@ -18,7 +18,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import castplan
-from castplan.formats import guards, reloading, torch_loader
+from castplan.formats import guards
+from castplan.runtimes.table import Session
+from castplan.runtimes.worker import Worker
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -28,12 +30,7 @@ SUFFIXES = [".pt2", ".pt", ".onnx"]
 @pytest.fixture
 def reload_here(monkeypatch):
     """Saves the start of a fresh Python for each of many files."""
-    run_script = reloading.run_script
-
-    def unless_torch(script, *arguments, **options):
-        return torch_loader.MISSING_OPERATOR if script is torch_loader else run_script(script, *arguments, **options)
-
-    monkeypatch.setattr(reloading, "run_script", unless_torch)
+    monkeypatch.setattr("castplan.api.saving.Worker", partial(Worker, in_process=True))
 
 
 def stock_torch_can_export(model, batch, path):
@@ -233,7 +230,7 @@ def test_a_full_disk_or_ctrl_c_leaves_the_old_file_whole(suffix, tmp_path, monke
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(subprocess, "run", interrupt)  # while the draft is being verified
+    monkeypatch.setattr(Session, "run", interrupt)  # while the draft is being verified
     with pytest.raises(KeyboardInterrupt):
         result.save(path)
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [(path.name, "old")]

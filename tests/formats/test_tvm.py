@@ -14,9 +14,9 @@ from oracle import relative_error, weight_bytes
 from torch import nn
 from torch.nn import functional as F
 from tvm import relax
+from tvm_profile import run_library
 
 import castplan
-from castplan.formats.tvm import run_library
 
 LOAD_WITH_STOCK_TVM = """
 import sys

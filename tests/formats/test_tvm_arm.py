@@ -12,10 +12,11 @@ from models import Mlp, Wrapped
 from oracle import relative_error
 from torch import nn
 from tvm import relax
-from tvm_profile import MULTIPLY_ADD, executed, profile
+from tvm_profile import MULTIPLY_ADD, executed, profile, run_library
 
 import castplan
-from castplan.formats.tvm import arm_tools, run_library
+from castplan.formats.tvm import arm_tools
+from castplan.runtimes.worker import RunError
 
 MISSING = [tool.name for tool in arm_tools() if tool.path is None]
 pytestmark = [
@@ -76,7 +77,7 @@ def test_fmlal_does_the_work_where_the_cpu_has_it(network, tmp_path):
     assert relative_error(model(x), y) < 1e-3
     assert executed(blocks, FMLAL) == executed(blocks, MULTIPLY_ADD) > 0
     with pytest.raises(castplan.CastplanError, match="Illegal instruction"):
-        run_library(path, [x], emulate="neoverse-n1")
+        run_library(path, [x], qemu_model="neoverse-n1")
 
 
 @pytest.mark.parametrize("cpu", ["neoverse-n1", "neoverse-v1"])
@@ -120,7 +121,7 @@ def test_the_runner_takes_any_library_and_any_dtypes(tmp_path):
     outputs = run_library(tmp_path / "m.bin", inputs)
     assert [y.tolist() for y in outputs] == [[[3.0, -4.0]], 49, [False, True]]
     assert [y.dtype for y in outputs] == [x.dtype for x in inputs]
-    with pytest.raises(castplan.CastplanError, match=r"does not run on these inputs.*3 arguments"):
+    with pytest.raises(RunError, match=r"qemu-aarch64: .*3 arguments"):
         run_library(tmp_path / "m.bin", inputs[:1])
 
 

@@ -5,12 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from castplan.base.errors import CastplanError, ToleranceError, figure
 from castplan.base.files import replacing
+from castplan.base.log import caught, log
 from castplan.formats.formats import format_for
-from castplan.formats.job import Case, Job
+from castplan.formats.job import Case, Job, Written
 from castplan.metrics.outputs import Metric
 from castplan.planning.plan import Plan
+from castplan.runtimes.session import UnsupportedFileError
+from castplan.runtimes.table import runtimes_for
+from castplan.runtimes.worker import RunError, Worker
+from castplan.torchlib._compat import defining_module
 from castplan.torchlib.devices import parse_device
 from castplan.torchlib.program import Converted, Inputs
 
@@ -61,19 +68,60 @@ def save(
     with replacing(path) as draft:
         first = cases([expected.first, *expected.cases])[0]
         resized = [] if format.fixes_sizes else [Case(*pair, expected.metric) for pair in source.other_sizes()]
-        written = write(
-            Job(source, draft, device, cases(expected.cases) + resized, first, plan.policy.limit), **options
-        )
-        for how, error in written.errors.items():
-            if error > plan.policy.limit:
-                hint = written.hints.get(how) or (
-                    "If result.module was changed or moved, convert again; otherwise convert with a tighter "
-                    "tolerance to leave more room."
-                )
-                raise ToleranceError(
-                    f"{path} was not written: {how}, its error is {figure(error)}, above the tolerance "
-                    f"{figure(plan.policy.limit)}. {hint}"
-                )
+        log.info("Writing %s as %s", path, format.name)
+        job = Job(source, draft, device, cases(expected.cases) + resized, first, plan.policy.limit)
+        written = write(job, **options)
+        notes = [*source.notes(), *written.notes]
+        with Worker() as worker:
+            errors = _verify(path, format.name, job, written, _with_operators(worker, written.operators, notes), notes)
         for companion in written.companions:
             companion.replace(path.with_name(companion.name))
-    return Saved(path, format.name, written.errors, (*source.notes(), *written.notes))
+    return Saved(path, format.name, errors, tuple(notes))
+
+
+def _with_operators(worker: Worker, operators: Sequence[str], notes: list[str]) -> Worker:
+    """A worker that knows these custom operators: the given one if it can import them, or else this process."""
+    if not operators:
+        return worker
+    modules = sorted({module for name in operators if (module := defining_module(name)) and module != "__main__"})
+    origins = [*modules, *sorted(torch.ops.loaded_libraries)]
+    where = f" (from {', '.join(origins)})" if origins else ""
+    notes.append(f"Register these operators before loading the file: {', '.join(operators)}{where}.")
+    if worker.register(operators, modules):
+        return worker
+    notes.append("The file was verified in this process, because a fresh one cannot import those operators.")
+    return Worker(in_process=True)
+
+
+def _verify(
+    path: Path, format: str, job: Job[Any], written: Written, worker: Worker, notes: list[str]
+) -> dict[str, float]:
+    """The draft's error in each runtime of its format. Raises if any is above the tolerance."""
+    if not written.cases:
+        return {}
+    draft, options, errors = written.stand_in or job.path, dict(written.options), {}
+    for runtime in runtimes_for(format, draft, options):
+        try:
+            session = runtime.open(draft, options, worker)
+            outputs = [session.run(case.batch, case.method) for case in written.cases]
+        except UnsupportedFileError as error:
+            caught("The file is not verified %s", runtime.how)
+            notes.append(str(error))
+            continue
+        except RunError as error:
+            raise CastplanError(
+                f"The file was not written, because it does not load and run {runtime.how}: {error}.\n"
+                "Check the free space, and that stock torch can write the FP32 model in this format, or try another."
+            ) from error
+        how = (runtime.how_saved or runtime.how).format(**options)
+        results = zip(written.cases, outputs, strict=True)
+        errors[how] = max(case.error(written.complete(case.reference, each)) for case, each in results)
+        log.info("The draft's error is %s %s", figure(errors[how]), how)
+        if errors[how] > job.limit:
+            overflow = f"The first node to overflow is {node}. " if (node := session.first_overflow) else ""
+            raise ToleranceError(
+                f"{path} was not written: {how}, its error is {figure(errors[how])}, above the tolerance "
+                f"{figure(job.limit)}. {overflow}{written.advice}"
+            )
+        session.close()
+    return errors

@@ -28,6 +28,12 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0].rstrip('. ')}" if lines else type(error).__name__
 
 
+def cause_of(error: Exception) -> str:
+    """Like `summary`, but also for TorchScript, which puts its own traceback first and the cause last."""
+    lines = str(error).strip().splitlines()
+    return lines[-1].rstrip(". ") if "TorchScript interpreter" in str(error) else summary(error)
+
+
 def figure(number: float) -> str:
     """Two digits with a short exponent: 1.6e5, 3.0e-4."""
     mantissa, _, exponent = f"{number:.1e}".partition("e")

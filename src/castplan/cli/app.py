@@ -1,5 +1,6 @@
 """The commands and their options. torch is imported only once a command runs, so --help is quick."""
 
+import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ import typer
 
 from castplan.base.characters import printable
 from castplan.base.errors import CastplanError, ToleranceError
+from castplan.base.log import caught, log
 
 app = typer.Typer(
     help="Mixed precision that leaves Python with the model.",
@@ -49,6 +51,26 @@ Progress = Annotated[bool | None, typer.Option(help="Show progress bars.  [defau
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
+class _ToStandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _show(f"[{record.relativeCreated / 1000:7.2f} s] {self.format(record)}", sys.stderr)
+
+
+_LOG_HANDLER = _ToStandardError()
+
+
+def _show_log(is_wanted: bool) -> None:
+    if is_wanted:
+        log.addHandler(_LOG_HANDLER)
+        log.setLevel(logging.DEBUG)
+
+
+Verbose = Annotated[
+    bool,
+    typer.Option("--verbose", "-v", callback=_show_log, help="Show each step and each caught exception."),
+]
+
+
 @app.command()
 def convert(
     model: Model,
@@ -87,6 +109,7 @@ def convert(
     imports: Imports = None,
     progress: Progress = None,
     as_json: AsJson = False,
+    verbose: Verbose = False,
 ) -> None:
     """Convert an FP32 model, check it on the samples, and save it.
 
@@ -107,9 +130,11 @@ def check(
     samples: Samples,
     tolerance: Annotated[float, typer.Option(help="The largest error allowed.")] = 1e-2,
     metric: Metric = "auto",
+    timed: Annotated[bool, typer.Option("--time", help="Also measure its speed against the FP32 model.")] = False,
     weights: Weights = None,
     imports: Imports = None,
     as_json: AsJson = False,
+    verbose: Verbose = False,
 ) -> None:
     """Run a saved file on samples, and compare it with the FP32 model.
 
@@ -118,7 +143,8 @@ def check(
     from castplan.cli import check as command
     from castplan.cli.subject import Subject
 
-    text, passed = command.run(file, Subject(against, samples, imports or (), weights), tolerance, metric, as_json)
+    subject = Subject(against, samples, imports or (), weights)
+    text, passed = command.run(file, subject, tolerance, metric, timed, as_json)
     _show(text)
     raise typer.Exit(0 if passed else 1)
 
@@ -141,6 +167,7 @@ def explain(
     imports: Imports = None,
     progress: Progress = None,
     as_json: AsJson = False,
+    verbose: Verbose = False,
 ) -> None:
     """Write an HTML page that shows what stays FP32, and why.
 
@@ -155,7 +182,7 @@ def explain(
 
 
 @app.command()
-def doctor(as_json: AsJson = False) -> None:
+def doctor(as_json: AsJson = False, verbose: Verbose = False) -> None:
     """Measure what this machine can do, and say what to install."""
     from castplan.cli import doctor as command
 
@@ -163,7 +190,7 @@ def doctor(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def demo() -> None:
+def demo(verbose: Verbose = False) -> None:
     """Train a small model that breaks in half precision, convert it, and compare."""
     from castplan.cli import demo as command
 
@@ -225,11 +252,17 @@ def _one_flag_per_sample(arguments: Sequence[str]) -> list[str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    level = log.level
     try:
         app(_one_flag_per_sample(sys.argv[1:] if arguments is None else arguments), prog_name="castplan")
     except CastplanError as error:
+        caught("The command failed")
         _show(f"Error: {error}", sys.stderr)
         sys.exit(1 if isinstance(error, ToleranceError) else 2)
-    except OSError as error:  # a name that is too long, a folder that may not be read
+    except OSError as error:  # For example, a name is too long or a folder may not be read.
+        caught("The command failed")
         _show(f"Error: {error}. Check the path and its permissions.", sys.stderr)
         sys.exit(2)
+    finally:
+        log.removeHandler(_LOG_HANDLER)
+        log.setLevel(level)

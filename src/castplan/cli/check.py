@@ -5,24 +5,25 @@ import math
 from dataclasses import asdict
 from pathlib import Path
 
-from castplan.api.checking.files import format_of
 from castplan.api.checking.gate import Checked, check
+from castplan.api.checking.speed import Speed
 from castplan.base.errors import CastplanError, figure
 from castplan.cli.subject import Subject, stdout_reserved
+from castplan.formats.formats import format_of
 from castplan.planning.policy import METRICS
 from castplan.report.data import as_json_data
 from castplan.report.text import labelled, output_lines, table
 
 
-def run(path: Path, subject: Subject, tolerance: float, metric: str, as_json: bool) -> tuple[str, bool]:
+def run(path: Path, subject: Subject, tolerance: float, metric: str, timed: bool, as_json: bool) -> tuple[str, bool]:
     """Returns what goes to standard output, and whether the file passed."""
     if not 0 <= tolerance < math.inf:
         raise CastplanError(f"--tolerance must be a finite number, 0 or more, not {tolerance}.")
     if metric not in METRICS:
         raise CastplanError(f"--metric must be one of {', '.join(METRICS)}, not {metric!r}.")
-    format_of(path)  # a wrong path should fail before the model is loaded
+    format_of(path)  # A wrong path should fail before the model is loaded.
     with stdout_reserved():
-        checked = check(path, *subject.load(), tolerance, metric)
+        checked = check(path, *subject.load(), tolerance, metric, subject.imports, timed)
     return json.dumps(as_json_data(asdict(checked)), indent=2) if as_json else _render(checked), checked.passed
 
 
@@ -34,6 +35,7 @@ def _render(checked: Checked) -> str:
         *labelled("Overflow", overflow),
         *labelled("Outputs", output_lines(checked.outputs)),
         ("Batches", f"{checked.batches}, metric {checked.metric}; the worst is batch {checked.worst_batch}"),
+        *labelled("Speed", _speed_lines(checked.speed) if checked.speed else []),
     ]
     headline = (
         f"{verdict}: {checked.path} ({checked.format}) has error {figure(checked.error)}, {relation} the tolerance "
@@ -41,3 +43,16 @@ def _render(checked: Checked) -> str:
     )
     sections = [[headline], table(rows), [f"Note: {note}" for note in checked.notes]]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _speed_lines(speed: Speed) -> list[str]:
+    lines = [
+        f"{speed.speedups[how]:.2f} times FP32's {how}: {_milliseconds(seconds)}"
+        for how, seconds in speed.seconds.items()
+    ]
+    lines += [f"not timed {how}, which says nothing about the file's speed" for how in speed.not_timed]
+    return [*lines, f"the FP32 model in torch takes {_milliseconds(speed.fp32_seconds)} on batch 1"]
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:.3g} ms" if seconds < 1 else f"{seconds * 1000:.0f} ms"

@@ -14,6 +14,7 @@ from castplan.api.saving import Saved
 from castplan.base.characters import printable
 from castplan.base.errors import CastplanError, ToleranceError, figure
 from castplan.base.files import replacing
+from castplan.base.log import caught
 from castplan.cli.subject import Subject, stdout_reserved
 from castplan.formats.formats import FORMATS, format_for
 from castplan.report.data import as_json_data
@@ -71,7 +72,7 @@ def run(job: Job, options: Mapping[str, Any], as_json: bool) -> str:
 
 
 def _targets(job: Job) -> list[_Target]:
-    """Checked before the slow steps."""
+    """The files to write. Their formats and options are checked now, before the slow steps."""
     names: list[str | None] = list(job.formats)
     if len(names) != len(job.outputs):
         if len(names) > 1 or (names and not job.outputs):
@@ -106,13 +107,16 @@ def _convert_and_save(
     """Each runtime rounds in its own way, so a plan that passes in torch with little room can miss in a file."""
     result = conversion()
     tolerance = result.plan.policy.limit
-    for share in _TIGHTER if may_search else ():
+    if not may_search:
+        return result, _save_all(result, targets)
+    for share in _TIGHTER:
         try:
             return result, _save_all(result, targets)
         except ToleranceError as miss:
+            caught("A file missed the tolerance, so the search is repeated")
             aim = figure(share * tolerance)
             print(f"{printable(str(miss))}\nSearching again, for a tolerance of {aim}.", file=sys.stderr)
-            del result  # its weights would double the memory of the search
+            del result  # Its weights would double the memory of the search.
             try:
                 result = conversion(tolerance=share * tolerance)
             except ToleranceError:

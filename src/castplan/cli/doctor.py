@@ -12,9 +12,9 @@ from importlib.util import find_spec
 import torch
 from torch.nn import functional
 
+from castplan.base.tools import Tool, arm_tools, host_compiler
 from castplan.cli.subject import stdout_reserved
 from castplan.formats.formats import FORMATS
-from castplan.formats.tvm.tools import Tool, arm_tools, host_compiler
 from castplan.kernels import packed
 from castplan.report.text import size, table
 from castplan.torchlib.timing import interleaved, medians

@@ -37,7 +37,7 @@ class Subject:
         return model, Mapped(in_declared_dtypes(model), batches) if isinstance(model, ExportedProgram) else batches
 
     def check_destinations(self, paths: Iterable[Path | None]) -> None:
-        """Before the slow steps."""
+        """Refuses a path that cannot be written or is in use. Call it before the slow steps."""
         inputs = (Path(self.model), *sample_paths(self.samples), *filter(None, [self.weights]))
         taken = {path.resolve() for path in inputs}
         for path in filter(None, paths):

@@ -1,9 +1,8 @@
-"""The private torch API that the exporters need."""
+"""The private torch API that the formats need."""
 
 import typing
 import warnings
 from collections.abc import Callable
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -45,8 +44,11 @@ def compile_package(program: ExportedProgram, file: typing.Any, checks: Callable
     # Inductor would skip the rounding between fused ops. Its caches do not know about our checks, which hold the
     # real lower bounds: its own would refuse every size of 1.
     options = {"emulate_precision_casts": True, "fx_graph_cache": False, "aot_inductor.check_lowerbound": False}
-    with patch.object(CppWrapperCpu, "generate_input_output_runtime_checks", with_ours):
+    CppWrapperCpu.generate_input_output_runtime_checks = with_ours  # type: ignore[method-assign, assignment]
+    try:
         torch._inductor.aoti_compile_and_package(program, package_path=file, inductor_configs=options)
+    finally:
+        CppWrapperCpu.generate_input_output_runtime_checks = stock  # type: ignore[method-assign]
     if not inserted:
         raise CastplanError("This version of torch gives a package no way to check its inputs. Save a .pt2 instead.")
     return inserted[-1]

@@ -9,7 +9,7 @@ from castplan.base.files import ArchiveFile
 from castplan.formats._compat import compile_package
 from castplan.formats.aoti_checks import fits, input_checks, narrower_than_model
 from castplan.formats.job import Job, Written
-from castplan.formats.reloading import verify_torch_file
+from castplan.formats.torch_files import written_for_torch
 from castplan.fx._compat import quiet
 from castplan.fx.portable import Exportable, custom_operators
 from castplan.torchlib.devices import is_present
@@ -26,23 +26,22 @@ def write(job: Job[Exportable]) -> Written:
         raise CastplanError(f"An AOTInductor package takes only tensors, unlike {numbers[0]}. Save a .pt2 or a .pt.")
     program = job.source.exported(fix_ones=True)  # Inductor would not broadcast a free size of 1
     program = program if job.device == job.source.device else move_to_device_pass(program, job.device)
-    archive = job.path.with_name("package.pt2")  # the stock loader insists on this suffix
+    archive = job.path.with_name("package.pt2")  # Torch insists on this suffix.
     try:
         with quiet(), ArchiveFile(archive) as file:
             shapes = compile_package(program, file, lambda shapes: input_checks(interface, shapes))
     except (OSError, CastplanError):
         raise
-    except Exception as error:
+    except Exception as error:  # The compiler runs the user's fake kernels, and its errors share no base class.
         raise CastplanError(
             f"AOTInductor cannot compile this model ({summary(error)}). It needs a C++ compiler, such as g++, and a "
             "fake kernel for each custom operator. Formats that need neither: pt2, torchscript."
         ) from error
     narrower = narrower_than_model(interface, shapes)
     fitting = [case for case in job.cases if fits(narrower, job.source.plain_interface().gather(*case.batch))]
-    written = verify_torch_file(replace(job, cases=fitting), "aoti", archive, custom_operators(program))
     archive.replace(job.path)
     notes = ["The package is machine code. Load it with this version of torch, on this kind of processor."]
     notes += [f"{guard.message}: the compiler fixed that size, although the model does not." for guard in narrower]
     if fixed := [f"{slot.name}={slot.fixed!r}" for slot in interface.slots if slot.is_fixed]:
         notes.append(f"It is compiled for {', '.join(fixed)}, and its loader ignores any other value.")
-    return Written(written.errors, [*notes, *written.notes])
+    return written_for_torch(replace(job, cases=fitting), custom_operators(program), notes)

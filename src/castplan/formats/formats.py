@@ -1,7 +1,9 @@
-"""The file formats, and which one a path asks for."""
+"""The file formats, which one a path asks for, and which one a file is in."""
 
 import importlib
 import inspect
+import re
+import zipfile
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -20,6 +22,8 @@ class Format:
     suffix: str | None = None  # None if the format must be named
     needs: tuple[str, ...] = ()
     fixes_sizes: bool = False
+    starts_with: tuple[bytes, ...] = ()  # A file in this format starts with one of these,
+    member: str | None = None  # or it is a zip archive with a member whose name matches this pattern.
 
     @property
     def missing(self) -> list[str]:
@@ -29,13 +33,16 @@ class Format:
     def install_command(self) -> str:
         return f'pip install ".[{self.name}]"'
 
-    def writer(self, options: Collection[str] = ()) -> Callable[..., "Written"]:
-        """The format's `write(job, **options)`, once its packages and these options are known to exist."""
+    def require(self) -> None:
         if self.missing:
             raise CastplanError(
                 f"The {self.name} format needs {', '.join(self.missing)}. Install the extra, in castplan's folder: "
                 f"{self.install_command}"
             )
+
+    def writer(self, options: Collection[str] = ()) -> Callable[..., "Written"]:
+        """The format's `write(job, **options)`, once its packages and these options are known to exist."""
+        self.require()
         write = importlib.import_module(f"castplan.formats.{self.name}").write
         known = ["device", *list(inspect.signature(write).parameters)[1:]]
         if unknown := sorted(set(options) - set(known)):
@@ -45,16 +52,43 @@ class Format:
         return write
 
 
+_LIBRARY_MARKS = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ")  # Linux, macOS and Windows
+_ONNX_MARK = b"\x08"  # protobuf's first field, the IR version
+
 FORMATS = {
     format.name: format
     for format in (
         Format("pt2", ".pt2"),
-        Format("torchscript", ".pt"),
-        Format("onnx", ".onnx", needs=("onnx", "onnxruntime", "onnxscript")),
-        Format("aoti"),
-        Format("tvm", needs=("tvm",), fixes_sizes=True),
+        Format("torchscript", ".pt", member=r"[^/]*/constants\.pkl"),
+        Format("onnx", ".onnx", needs=("onnx", "onnxruntime", "onnxscript"), starts_with=(_ONNX_MARK,)),
+        Format("aoti", member=".*data/aotinductor/.*"),
+        Format("tvm", needs=("tvm",), fixes_sizes=True, starts_with=_LIBRARY_MARKS),
     )
 }
+
+
+def format_of(path: Path) -> Format:
+    """Tells a file's format from its content. An archive that no other format claims is taken for a .pt2."""
+    if not path.is_file():
+        raise CastplanError(f"There is no file {path} to check. Check the path.")
+    try:
+        with path.open("rb") as file:
+            start = file.read(16)
+        for format in FORMATS.values():
+            if start.startswith(format.starts_with):
+                return format
+        with zipfile.ZipFile(path) as archive:
+            members = archive.namelist()
+    except OSError as error:
+        raise CastplanError(f"Cannot read {path}: {error.strerror}.") from error
+    except zipfile.BadZipFile as error:
+        raise CastplanError(
+            f"{path} is truncated or damaged, or is in none of the formats {', '.join(FORMATS)}. Write it again."
+        ) from error
+    for format in FORMATS.values():
+        if format.member and any(re.fullmatch(format.member, name) for name in members):
+            return format
+    return FORMATS["pt2"]
 
 
 def format_for(path: Path, name: str | None) -> Format:

@@ -1,6 +1,6 @@
-"""What an exporter is given, and what it gives back."""
+"""What a format's `write` is given, and what it gives back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -30,21 +30,26 @@ class Case:
 @dataclass(frozen=True)
 class Job(Generic[S]):
     source: S
-    path: Path  # a draft in a scratch folder, which the exporter may fill as it likes
+    path: Path  # a draft in a scratch folder, which the format may fill as it likes
     device: torch.device  # what the file is for
     cases: Sequence[Case]  # a few that are affordable on slow kernels, the worst first
     first: Case  # the first sample, for a format that fixes sizes
     limit: float  # the tolerance, or inf
 
-    def worst(self, outputs: Sequence[Any]) -> float:
-        """The error of one result for each of `cases`."""
-        return max(case.error(each) for case, each in zip(self.cases, outputs, strict=True))
-
 
 @dataclass(frozen=True)
 class Written:
-    # The file's error, by how it was run ("in ONNX Runtime"). Empty if it could not be, and then a note says so.
-    errors: Mapping[str, float]
+    """A draft that is written but not yet verified, and what the runtimes need to verify it."""
+
+    cases: Sequence[Case]  # those that the file can take; empty if nothing here can run it, and then a note says so
     notes: Sequence[str] = ()
     companions: Sequence[Path] = ()  # other files in the scratch folder that belong beside it
-    hints: Mapping[str, str] = field(default_factory=dict)  # for a key of `errors`, what to add if it is too large
+    operators: Sequence[str] = ()  # the custom operators that must be registered before it is loaded
+    options: Mapping[str, Any] = field(default_factory=dict)  # for opening it in a runtime
+    stand_in: Path | None = None  # the file to verify instead, if the draft is for a device that is not here
+    # Given FP32's outputs and the file's, this puts back the outputs that the format cannot hold.
+    complete: Callable[[Any, Any], Any] = lambda reference, outputs: outputs
+    advice: str = (  # what to do if its error is too large
+        "If result.module was changed or moved, convert again; otherwise convert with a tighter tolerance to leave "
+        "more room."
+    )

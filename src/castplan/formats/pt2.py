@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.export.passes import move_to_device_pass
 from castplan.base.errors import CastplanError, summary
 from castplan.base.files import ArchiveFile
 from castplan.formats.job import Job, Written
-from castplan.formats.reloading import verify_torch_file
+from castplan.formats.torch_files import written_for_torch
 from castplan.fx.nodes import name_of
 from castplan.fx.portable import Exportable, custom_operators, nodes_of
 from castplan.torchlib.devices import is_present
@@ -25,22 +26,23 @@ def write(job: Job[Exportable]) -> Written:
     if job.device != job.source.device and is_present(job.device):
         program = move_to_device_pass(program, job.device)
     _loosen_data_dependent_sizes(program)
-    archive = job.path.with_name("program.pt2")  # the stock loader insists on this suffix
+    archive = job.path.with_name("program.pt2")  # Torch insists on this suffix.
     try:
         with ArchiveFile(archive) as file:
             torch.export.save(program, file)
     except OSError:
         raise
-    except Exception as error:
+    except Exception as error:  # Torch pickles the user's own objects, which may raise anything.
         raise CastplanError(
             f"torch.export.save failed ({summary(error)}). Check the free space, and that every argument that "
             "is not a tensor is a number, a string or None."
         ) from error
-    written = verify_torch_file(job, "pt2", archive, custom_operators(program))
-    if not is_present(job.device):
-        archive = _relabelled(archive, job.source.device, job.device)
-    archive.replace(job.path)
-    return written
+    written = written_for_torch(job, custom_operators(program))
+    if is_present(job.device):
+        archive.replace(job.path)
+        return written
+    _relabelled(archive, job.source.device, job.device).replace(job.path)
+    return replace(written, stand_in=archive)
 
 
 def _loosen_data_dependent_sizes(program: ExportedProgram) -> None:

@@ -1,6 +1,6 @@
 """`check`, from top to bottom."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,19 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from castplan.api.checking.files import format_of, run_file
-from castplan.api.checking.matching import flat_inputs, match_outputs
+from castplan.api.checking.files import Ran, run_file
+from castplan.api.checking.matching import Named, flat_inputs, match_outputs
 from castplan.api.checking.reference import reference_for
+from castplan.api.checking.speed import Speed, measure_speed
 from castplan.base.errors import CastplanError
+from castplan.base.log import caught
+from castplan.formats.formats import format_of
 from castplan.metrics.outputs import compare, named_outputs
 from castplan.report.data import OutputReport
 from castplan.report.summary import metric_used, output_reports
+from castplan.runtimes.session import UnsupportedFileError
+from castplan.runtimes.table import runtimes_for
+from castplan.runtimes.worker import Worker
 from castplan.torchlib.samples import read_batches
 from castplan.torchlib.state import isolated
 
@@ -34,37 +40,51 @@ class Checked:
     outputs: tuple[OutputReport, ...]
     first_overflow: str | None  # for ONNX
     notes: tuple[str, ...]
+    speed: Speed | None  # None unless it was asked for
 
 
 def check(
-    path: Path, model: nn.Module | ExportedProgram, samples: Iterable[Any], tolerance: float, metric: str
+    path: Path,
+    model: nn.Module | ExportedProgram,
+    samples: Iterable[Any],
+    tolerance: float,
+    metric: str,
+    imports: Sequence[str] = (),
+    timed: bool = False,
 ) -> Checked:
+    """`imports` are the modules that the worker must import before it can load the file."""
     format = format_of(path)
+    format.require()
     device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
     notes: set[str] = set()
-    with isolated():
+    with isolated(), Worker() as worker:
         run_reference = reference_for(model, device, notes)
-        inputs, references = [], []
+        references = []
         for number, batch in enumerate(read_batches(samples, device), 1):
             try:
-                arguments, outputs = run_reference(batch)
-                _check_comparable(outputs)
+                references.append(run_reference(batch))
+                _check_comparable(references[-1].outputs)
             except CastplanError as error:
                 raise CastplanError(f"Batch {number} does not fit. {error}") from error
-            inputs.append(flat_inputs(arguments))
-            references.append(outputs)
-        runs = run_file(path, format, inputs, notes)
+        runs = _run_everywhere(
+            path, format.name, worker, imports, [flat_inputs(each.arguments) for each in references], notes
+        )
         comparisons = {
-            how: [compare(*match_outputs(*pair, notes), metric) for pair in zip(references, each, strict=True)]
-            for how, each in runs.outputs.items()
+            how: [
+                compare(*match_outputs(reference.outputs, named_outputs(outputs), notes), metric)
+                for reference, outputs in zip(references, ran.outputs, strict=True)
+            ]
+            for how, ran in runs.items()
         }
+        first_overflow = next(filter(None, (ran.session.first_overflow for ran in runs.values())), None)
+        speed = measure_speed(model, references[0].call, device, runs) if timed else None
 
     errors = {how: max(comparison.error for comparison in each) for how, each in comparisons.items()}
     worst = comparisons[max(errors, key=errors.__getitem__)]
     reports = output_reports(worst)
     return Checked(
         path=str(path),
-        format=format,
+        format=format.name,
         passed=max(errors.values()) <= tolerance,
         error=max(errors.values()),
         tolerance=tolerance,
@@ -73,9 +93,28 @@ def check(
         batches=len(worst),
         worst_batch=1 + max(range(len(worst)), key=lambda number: worst[number].error),
         outputs=reports,
-        first_overflow=runs.first_overflow,
+        first_overflow=first_overflow,
         notes=tuple(sorted(notes)),
+        speed=speed,
     )
+
+
+def _run_everywhere(
+    path: Path, format: str, worker: Worker, imports: Sequence[str], batches: Sequence[Named], notes: set[str]
+) -> dict[str, Ran]:
+    """The file's runs in each runtime of its format, by how it was run."""
+    runtimes, runs = runtimes_for(format, path, {}), {}
+    if (imports or torch.ops.loaded_libraries) and any(runtime.is_torch for runtime in runtimes):
+        worker.register((), imports)  # If this fails and the file needs them, it is loaded here, with a note.
+    for runtime in runtimes:
+        try:
+            runs[runtime.how] = run_file(path, runtime, worker, batches, notes)
+        except UnsupportedFileError as error:
+            caught("The file is not checked %s", runtime.how)
+            notes.add(str(error))
+    if not runs:
+        raise CastplanError(f"No runtime here can run {path}. {' '.join(sorted(notes))}")
+    return runs
 
 
 def _check_comparable(outputs: Any) -> None:

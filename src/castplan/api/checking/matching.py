@@ -2,23 +2,16 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from castplan.base.errors import CastplanError
 from castplan.metrics.outputs import named_outputs
+from castplan.runtimes.table import Declared
 from castplan.torchlib._compat import leaves_with_paths, pytree
 
 Named = Sequence[tuple[str, Any]]
-
-
-class Declared(NamedTuple):
-    """One input of a file."""
-
-    name: str  # empty if it has none
-    dtype: torch.dtype | None = None
-    is_optional: bool = False
 
 
 def flat_inputs(arguments: Mapping[str, Any]) -> list[tuple[str, torch.Tensor]]:

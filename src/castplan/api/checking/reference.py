@@ -2,25 +2,35 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from castplan.api.checking.matching import Declared, cast_input
-from castplan.base.errors import CastplanError, summary
+from castplan.api.checking.matching import cast_input
+from castplan.base.errors import CastplanError, cause_of
 from castplan.frontends import huggingface
 from castplan.frontends.eager_runs import run_eagerly
 from castplan.fx.calling import interface_of
+from castplan.runtimes.table import Declared
 from castplan.torchlib.interface import by_name, positional_names
 from castplan.torchlib.python_model import check_arguments, signature_of
 from castplan.torchlib.samples import Batch
 from castplan.torchlib.state import seeded
 from castplan.torchlib.weights import check_precision
 
-# Gives the arguments by name, in the model's order, and the outputs.
-Reference = Callable[[Batch], tuple[dict[str, Any], Any]]
+
+class Referred(NamedTuple):
+    """One batch's run through the FP32 model."""
+
+    arguments: dict[str, Any]  # by name, in the model's order
+    outputs: Any
+    call: Callable[[], Any]  # makes the same call with nothing around it, for timing
+
+
+Reference = Callable[[Batch], Referred]
 
 
 def reference_for(model: nn.Module | ExportedProgram, device: torch.device, notes: set[str]) -> Reference:
@@ -30,7 +40,7 @@ def reference_for(model: nn.Module | ExportedProgram, device: torch.device, note
     if isinstance(model, torch.jit.ScriptModule):
         return _scripted(model, device)
 
-    def run(batch: Batch) -> tuple[dict[str, Any], Any]:
+    def run(batch: Batch) -> Referred:
         check_arguments(model, batch)
         with huggingface.cache_off(model):
             if huggingface.needs_decoder_inputs(model, batch, device):
@@ -39,7 +49,8 @@ def reference_for(model: nn.Module | ExportedProgram, device: torch.device, note
             outputs = run_eagerly(model, batch, device, ())
         signature = signature_of(model)
         positional = positional_names(signature, len(batch.args))
-        return _in_order([*positional, *signature.parameters], by_name(positional, *batch)), outputs
+        arguments = _in_order([*positional, *signature.parameters], by_name(positional, *batch))
+        return Referred(arguments, outputs, partial(model, *batch.args, **batch.kwargs))
 
     return run
 
@@ -64,9 +75,10 @@ def in_declared_dtypes(program: ExportedProgram) -> Callable[[Batch], Batch]:
 def _exported(program: ExportedProgram, device: torch.device) -> Reference:
     interface, module = interface_of(program, None), program.module()
 
-    def run(batch: Batch) -> tuple[dict[str, Any], Any]:
+    def run(batch: Batch) -> Referred:
         batch = interface.batch_of(interface.flatten(*batch))
-        return by_name(list(interface.arguments), *batch), run_eagerly(module, batch, device, ())
+        arguments, outputs = by_name(list(interface.arguments), *batch), run_eagerly(module, batch, device, ())
+        return Referred(arguments, outputs, partial(module, *batch.args, **batch.kwargs))
 
     return run
 
@@ -76,23 +88,18 @@ def _scripted(module: Any, device: torch.device) -> Reference:
         raise CastplanError("The TorchScript module has no forward method, which is the one that is checked.")
     names = [argument.name for argument in module.forward.schema.arguments[1:]]
 
-    def run(batch: Batch) -> tuple[dict[str, Any], Any]:
+    def run(batch: Batch) -> Referred:
         given = _in_order(names, by_name(names, *batch))
         try:
-            with seeded(device):  # a copy, because a call may change its state
-                return given, copy.deepcopy(module)(**Batch((), given).map(torch.clone).kwargs)
+            with seeded(device):  # The module is copied, because a call may change its state.
+                outputs = copy.deepcopy(module)(**Batch((), given).map(torch.clone).kwargs)
         except (RuntimeError, torch.jit.Error) as error:
             raise CastplanError(
                 f"The FP32 model itself fails on the samples ({cause_of(error)}). It takes {', '.join(names)}."
             ) from error
+        return Referred(given, outputs, partial(module, **given))
 
     return run
-
-
-def cause_of(error: Exception) -> str:
-    """TorchScript puts its own traceback first and the cause last."""
-    lines = str(error).strip().splitlines()
-    return lines[-1].rstrip(". ") if "TorchScript interpreter" in str(error) else summary(error)
 
 
 def _in_order(names: list[str], given: dict[str, Any]) -> dict[str, Any]:

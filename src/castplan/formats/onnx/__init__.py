@@ -1,9 +1,9 @@
-"""The .onnx format. A file is verified twice, because ONNX Runtime on x86 computes float16 graphs in FP32."""
+"""The .onnx format."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy
 import onnx
 import onnx_ir as ir
 import torch
@@ -11,13 +11,10 @@ import torch
 from castplan.base.errors import CastplanError, summary
 from castplan.formats.job import Job, Written
 from castplan.formats.onnx.build import build
-from castplan.formats.onnx.runtime import run_in_fresh_process
-from castplan.formats.onnx.strict import StrictEvaluator, as_array, as_tensor
 from castplan.fx.portable import Exportable
 from castplan.torchlib._compat import pytree
 from castplan.torchlib.samples import Batch
 
-IN_RUNTIME, STRICTLY = "in ONNX Runtime", "with strict rounding"
 _LARGEST_SINGLE_FILE = (2 << 30) - (64 << 20)  # protobuf's limit, less room for the graph
 
 _DTYPE_NOTES = {
@@ -26,8 +23,8 @@ _DTYPE_NOTES = {
         "there. On x86 it computes in FP32, and on GPUs it sums in FP32."
     ),
     ir.DataType.BFLOAT16: (
-        "ONNX Runtime's CPU provider cannot load bfloat16 matmuls, so the file was verified with strict rounding only. "
-        "It needs a GPU runtime, such as TensorRT or ONNX Runtime's CUDA provider. For CPUs, convert to float16."
+        "ONNX Runtime's CPU provider cannot load bfloat16 matmuls. The file needs a GPU runtime, such as "
+        "TensorRT or ONNX Runtime's CUDA provider. For CPUs, convert to float16."
     ),
 }
 
@@ -51,38 +48,28 @@ def write(job: Job[Exportable]) -> Written:
             f"ONNX holds no state, but the model changes {', '.join(job.source.initial_state)}. Every call of the "
             "file starts from their values at conversion."
         )
-    names = [str(value.name) for value in model.graph.inputs]
-    feeds = [dict(zip(names, _arrays(job.source, case.batch), strict=True)) for case in job.cases]
-
-    def error_of(runs: Sequence[Sequence[Any]]) -> float:
-        return job.worst([list(leaves_like(case.reference, run)) for case, run in zip(job.cases, runs, strict=True)])
-
-    errors = {} if ir.DataType.BFLOAT16 in dtypes else {IN_RUNTIME: error_of(run_in_fresh_process(job.path, feeds))}
-    evaluator = StrictEvaluator(job.path)
-    errors[STRICTLY] = error_of([evaluator.run(feed) for feed in feeds])
-    overflow = f"The first node to overflow is {evaluator.first_overflow}. " if evaluator.first_overflow else ""
+    cases = [replace(case, batch=_flat(job.source, case.batch)) for case in job.cases]
     advice = (
         "ONNX rounds in a few more places than torch. Convert with a tighter tolerance, or name layers in keep_fp32."
     )
-    return Written(errors, notes, companions, hints={IN_RUNTIME: advice, STRICTLY: overflow + advice})
+    return Written(cases, notes, companions, complete=_leaves_like, advice=advice)
 
 
 def _names(values: Sequence[ir.Value]) -> str:
     return ", ".join(str(value.name) for value in values)
 
 
-def _arrays(source: Exportable, batch: Batch) -> Iterator[numpy.ndarray]:
-    for slot, value in zip(source.interface.slots, source.plain_interface().gather(*batch), strict=True):
-        if not slot.is_fixed:
-            yield as_array(torch.as_tensor(value))
+def _flat(source: Exportable, batch: Batch) -> Batch:
+    inputs = zip(source.interface.slots, source.plain_interface().gather(*batch), strict=True)
+    return Batch(tuple(torch.as_tensor(value) for slot, value in inputs if not slot.is_fixed), {})
 
 
-def leaves_like(reference: Any, outputs: Sequence[Any]) -> Iterator[Any]:
+def _leaves_like(reference: Any, outputs: Any) -> list[Any]:
     """ONNX leaves out a None, and gives numbers as tensors."""
-    remaining = iter(outputs)
+    remaining, leaves = iter(pytree.tree_leaves(outputs)), list[Any]()
     for leaf in pytree.tree_leaves(reference):
         if leaf is None:
-            yield None
+            leaves.append(None)
         elif (output := next(remaining, None)) is not None:
-            yield as_tensor(output) if isinstance(leaf, torch.Tensor) else type(leaf)(output.item())
-    yield from remaining
+            leaves.append(output if isinstance(leaf, torch.Tensor) else type(leaf)(output.item()))
+    return [*leaves, *remaining]

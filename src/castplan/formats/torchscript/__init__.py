@@ -7,7 +7,7 @@ import torch
 
 from castplan.base.errors import CastplanError, summary
 from castplan.formats.job import Job, Written
-from castplan.formats.reloading import verify_torch_file
+from castplan.formats.torch_files import written_for_torch
 from castplan.formats.torchscript.module import script
 from castplan.fx.portable import Exportable, custom_operators
 from castplan.torchlib.devices import is_present
@@ -17,7 +17,7 @@ def write(job: Job[Any]) -> Written:
     if isinstance(job.source, Exportable):
         program = job.source.exported()
         module, operators = script(job.source, program), custom_operators(program)
-    else:  # it came from TorchScript
+    else:  # The model came from TorchScript.
         module, operators = job.source.scripted(), job.source.custom_operators()
 
     notes = []
@@ -33,8 +33,7 @@ def write(job: Job[Any]) -> Written:
                 f"torch.jit.save failed ({summary(error)}). A method that calls into Python, such as one marked "
                 "@torch.jit.ignore, cannot be saved: mark it @torch.jit.unused, or make it scriptable."
             ) from error
-    written = verify_torch_file(job, "torchscript", job.path, operators)
-    return Written(written.errors, [*notes, *written.notes])
+    return written_for_torch(job, operators, notes)
 
 
 def _copy(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:

@@ -1,22 +1,21 @@
 """The tvm format: a shared library with its weights, for TVM's Relax virtual machine.
 
-A program goes through `flat`, `blocks`, `importer`, `lowering`, `schedules` and `compiling`, and `running` checks the
-file. Those import TVM, so they are imported late: `arm_tools` has to work without it.
+A program goes through `flat`, `blocks`, `importer`, `lowering`, `schedules` and `compiling`. Those import TVM,
+so they are imported late: `arm_tools` has to work without it.
 """
 
 from typing import TYPE_CHECKING
 
+from castplan.base.tools import Tool, arm_tools
 from castplan.formats.formats import FORMATS
 from castplan.formats.job import Job, Written
-from castplan.formats.tvm.running import run_library
-from castplan.formats.tvm.tools import Tool, arm_tools
 from castplan.fx.portable import Exportable
 from castplan.torchlib.samples import Batch
 
 if TYPE_CHECKING:
     import tvm
 
-__all__ = ["Tool", "arm_tools", "relax_module", "run_library", "write"]
+__all__ = ["Tool", "arm_tools", "relax_module", "write"]
 
 
 def write(job: Job[Exportable], cpu: str | None = None) -> Written:
@@ -27,7 +26,7 @@ def write(job: Job[Exportable], cpu: str | None = None) -> Written:
 
 def relax_module(source: Exportable, batch: Batch) -> "tvm.IRModule":
     """Plain Relax ops with the weights bound, for any target. Sizes are those of `batch`, and sums are FP32."""
-    FORMATS["tvm"].writer()  # says how to install TVM if it is missing
+    FORMATS["tvm"].require()
     from castplan.formats.tvm.flat import flatten
     from castplan.formats.tvm.importer import import_program
 

@@ -23,7 +23,7 @@ def compile_library(module: tvm.IRModule, cpu: Cpu, linker: str, path: Path) -> 
         executable.export_library(str(path), cc=linker, workspace_dir=str(path.parent))
     except OSError:
         raise
-    except Exception as error:
+    except Exception as error:  # TVM's errors share no base class.
         raise CastplanError(
             f"TVM cannot compile the model for {cpu.name} ({summary(error)}). Check the free space, or save in "
             'another format, such as "pt2".'

@@ -1,24 +1,26 @@
-"""Builds a library for one CPU, runs that very file, and says what its user needs to know."""
+"""Builds a library for one CPU, and says what its user needs to know."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
 
+from castplan.base import tools
 from castplan.base.errors import CastplanError
 from castplan.formats.job import Case, Job, Written
-from castplan.formats.tvm import tools
 from castplan.formats.tvm.blocks import Choice, choose_blocks
 from castplan.formats.tvm.compiling import compile_library
 from castplan.formats.tvm.cpus import HOST, Arithmetic, Cpu, cpu_named
 from castplan.formats.tvm.flat import FlatProgram, flatten
 from castplan.formats.tvm.importer import import_program
-from castplan.formats.tvm.running import run_library
 from castplan.formats.tvm.tiling import BLOCK_TERMS
 from castplan.fx import nodes
 from castplan.fx.portable import Exportable
+from castplan.torchlib.samples import Batch
 
-_HINT = (
+_ADVICE = (
     'TVM computes some op differently from torch, or there is too little room. If a "pt2" file passes with room to '
     "spare, use that format; otherwise convert with a tighter tolerance."
 )
@@ -42,19 +44,21 @@ def export(job: Job[Exportable], cpu_name: str | None) -> Written:
     if model and (missing := [tool for tool in tools.arm_tools() if tool.path is None]):
         installs = "; ".join(f"{tool.name} ({tool.install_command})" for tool in missing)
         return Written(
-            {}, [f"The library was NOT RUN, so its error is unknown. To check it, install {installs}.", *notes]
+            [], [f"The library was NOT RUN, so its error is unknown. To check it, install {installs}.", *notes]
         )
 
-    # qemu takes about a minute for what a server does in a tenth of a second.
-    how, cases = (f"under qemu as {cpu.name}", cases[:1]) if model else ("on this host", cases)
-    error = max(
-        case.error(program.with_fixed_outputs(run_library(job.path, case.batch.tensors(), model))) for case in cases
+    cases = cases[:1] if model else cases  # qemu takes about a minute for what a server does in a tenth of a second.
+    return Written(
+        [replace(case, batch=Batch(tuple(case.batch.tensors()), {})) for case in cases],
+        notes,
+        options={"cpu": cpu.name, "qemu_model": model},
+        complete=lambda reference, tensors: program.with_fixed_outputs(tensors),
+        advice=_ADVICE,
     )
-    return Written({how: error}, notes, hints={how: _HINT})
 
 
 def _cases_that_fit(job: Job[Exportable]) -> list[Case]:
-    """Those with the first sample's sizes, the worst first."""
+    """The cases that have the first sample's sizes, the worst first."""
 
     def sizes(case: Case) -> list[Any]:
         return [tensor.shape for tensor in case.batch.tensors()]
@@ -74,7 +78,7 @@ def _signature(program: FlatProgram) -> str:
     inputs = ", ".join(f"{node.name}: {described(node)}" for node in program.inputs)
     outputs = [described(node) for node in program.outputs if isinstance(node, fx.Node)]
     result = outputs[0] if len(outputs) == 1 else f"({', '.join(outputs)})"
-    dropped = " Outputs that are not tensors are left out." * (len(outputs) < len(program.outputs))
+    dropped = " Outputs that are not tensors are left out." if len(outputs) < len(program.outputs) else ""
     return f"Sizes are fixed to the first sample's, and containers are flattened: main({inputs}) -> {result}.{dropped}"
 
 
@@ -98,5 +102,5 @@ def _arithmetic(cpu: Cpu, choice: Choice) -> list[str]:
 
 
 def _listed(ops: Sequence[fx.Node]) -> str:
-    names = [f"{nodes.name_of(op)} at {nodes.source_of(op) or op.name}" for op in ops]
-    return ", ".join(name + f" ({names.count(name)} times)" * (names.count(name) > 1) for name in dict.fromkeys(names))
+    counts = Counter(f"{nodes.name_of(op)} at {nodes.source_of(op) or op.name}" for op in ops)
+    return ", ".join(name if count == 1 else f"{name} ({count} times)" for name, count in counts.items())

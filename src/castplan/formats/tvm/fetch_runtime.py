@@ -11,8 +11,8 @@ from pathlib import Path
 
 from castplan.base.errors import CastplanError
 from castplan.base.files import replacing
+from castplan.base.tools import RUNTIME_FILES, arm_runtime, installed_version, runtime_folder
 from castplan.formats.formats import FORMATS
-from castplan.formats.tvm.tools import RUNTIME_FILES, arm_runtime, installed_version, runtime_folder
 
 
 def fetch(package: str, folder: Path) -> None:
@@ -29,7 +29,7 @@ def fetch(package: str, folder: Path) -> None:
 
 
 def main() -> None:
-    FORMATS["tvm"].writer()  # says how to install TVM if it is missing
+    FORMATS["tvm"].require()
     folder = runtime_folder()
     if arm_runtime().path is None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -16,8 +16,6 @@ from castplan.fx import nodes
 from castplan.fx.portable import Exportable
 from castplan.torchlib.samples import Batch
 
-aten = torch.ops.aten
-
 _OTHER_FORMAT = 'save in another format, such as "pt2".'
 
 
@@ -39,7 +37,7 @@ class FlatProgram:
 
 
 def flatten(source: Exportable, batch: Batch) -> FlatProgram:
-    """With the sizes of `batch`."""
+    """The program gets the sizes of `batch`."""
     program = source.exported(batch)
     _check_ops(program.graph)
     program = _decomposed(program)
@@ -101,12 +99,12 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of its own class
             program = program.run_decompositions(decompositions())
-    except Exception as error:
+    except Exception as error:  # Torch traces the user's graph again, and may raise anything.
         raise CastplanError(
             f"torch cannot decompose the converted graph for TVM ({summary(error)}). Please {_OTHER_FORMAT}"
         ) from error
     for node in list(program.graph.nodes):
-        if node.target is aten._assert_tensor_metadata.default:
+        if nodes.name_of(node) == "aten::_assert_tensor_metadata":
             program.graph.erase_node(node)
         elif torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             raise cannot_import(node, "it draws random numbers")

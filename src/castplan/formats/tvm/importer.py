@@ -87,7 +87,7 @@ class _Importer:
             shape = [int(size) for size in result.ty.shape]
         except CastplanError:
             raise
-        except Exception as error:
+        except Exception as error:  # TVM's converters may raise anything.
             raise cannot_import(node, f"its converter fails ({summary(error)})") from error
         if shape != _shape(node):
             raise cannot_import(node, f"its converter gives the shape {shape} where torch gives {_shape(node)}")

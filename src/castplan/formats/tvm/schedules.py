@@ -5,6 +5,7 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
+from castplan.base.log import caught
 from castplan.formats.tvm.cpus import Cpu
 from castplan.formats.tvm.kernels import BLOCK_SUMS, TILE_SUMS
 
@@ -85,6 +86,7 @@ def _inlined(schedule: s_tir.Schedule, stage: Any) -> bool:
     try:
         schedule.compute_inline(stage)
     except s_tir.ScheduleError:
+        caught("A stage cannot be inlined, so it keeps its own loop")
         return False
     return True
 

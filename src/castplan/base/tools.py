@@ -1,4 +1,7 @@
-"""The programs and libraries that building and running for ARM need. Nothing here imports TVM."""
+"""The programs and libraries that building and running for ARM need. Nothing here imports TVM.
+
+The worker reads this file too, where only relative imports work.
+"""
 
 import os
 import shutil
@@ -7,7 +10,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from castplan.base.errors import CastplanError
+from .errors import CastplanError
+from .log import caught
 
 # The files to take from each of TVM's AArch64 wheels.
 RUNTIME_FILES = {
@@ -62,6 +66,7 @@ def installed_version(package: str) -> str:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
+        caught("%s is not installed", package)
         return "none"
 
 

@@ -4,7 +4,7 @@ Each node runs alone in ONNX Runtime, in FP32, so there is nothing for the runti
 """
 
 from collections import ChainMap, Counter
-from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ import numpy
 import onnx
 import onnx_ir as ir
 import onnxruntime
-import torch
 from onnx import helper
 from onnx_ir.passes.common import InlinePass
 
-from castplan.base.errors import CastplanError, summary
+from ..base.errors import CastplanError, summary
+from .onnx_file import declared_inputs, read_model
+from .session import BaseSession, Input, Options
 
 _LOW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _BFLOAT16 = ir.DataType.BFLOAT16.numpy()
@@ -25,27 +26,21 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype")
 Scope = MutableMapping[ir.Value, Any]
 
 
-def as_array(tensor: torch.Tensor) -> numpy.ndarray:
-    tensor = tensor.detach().cpu()
-    return tensor.float().numpy().astype(_BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-
-
-def as_tensor(array: numpy.ndarray) -> torch.Tensor:
-    return torch.from_numpy(numpy.array(_widened(array)))
-
-
-class StrictEvaluator:
-    def __init__(self, path: Path) -> None:
-        self.first_overflow: str | None = None
-        self.model = ir.load(path, format="protobuf")
+class Session(BaseSession):
+    def __init__(self, path: Path, options: Options) -> None:
+        self.model = read_model(path)
         InlinePass()(self.model)
-        self.model.graph.sort()  # other converters write nodes out of order
+        self.model.graph.sort()  # Other converters write nodes out of order.
         self._kernels: dict[Hashable, _Kernel] = {}
 
-    def run(self, feeds: Mapping[str, numpy.ndarray]) -> list[Any]:
-        return self._graph(
-            self.model.graph, {}, {v: feeds[str(v.name)] for v in self.model.graph.inputs if v.name in feeds}
-        )
+    def inputs(self) -> list[Input]:
+        return declared_inputs(self.model.graph)
+
+    def bind(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        graph = self.model.graph
+        feeds = dict(zip((value for value in graph.inputs if not value.is_initializer()), args, strict=True))
+        names = [value.name for value in graph.outputs]
+        return lambda: dict(zip(names, self._graph(graph, {}, dict(feeds)), strict=True))
 
     def _graph(self, graph: ir.Graph, outer: Scope, inputs: Scope) -> list[Any]:
         scope = ChainMap(inputs, outer)
@@ -88,7 +83,7 @@ class StrictEvaluator:
             if key not in self._kernels:
                 self._kernels[key] = _Kernel(proto, inputs, self.model.opset_imports)
             wide = self._kernels[key].run(inputs)
-        except Exception as error:  # ONNX Runtime's errors share no base class
+        except Exception as error:  # ONNX Runtime's errors share no base class.
             raise CastplanError(f"The ONNX node {name} fails on these samples ({summary(error)}).") from error
         return [self._rounded(*pair, name) for pair in zip(wide, self._kernels[key].dtypes, strict=True)]
 
@@ -137,7 +132,7 @@ class _Kernel:
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.enable_cpu_mem_arena = 4, False
         if node.op_type not in ("MatMul", "Gemm", "Conv", "ConvTranspose"):
-            options.intra_op_num_threads = 1  # each session would keep a pool of threads
+            options.intra_op_num_threads = 1  # Otherwise each session would keep a pool of threads.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         model = helper.make_model(graph, opset_imports=imports, ir_version=10).SerializeToString()
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
@@ -147,7 +142,7 @@ class _Kernel:
 
 
 def _standalone(node: ir.Node) -> onnx.NodeProto:
-    """Without its names, so that nodes of one kind share a kernel."""
+    """A copy of the node without its names, so that nodes of one kind share a kernel."""
     proto = ir.serde.serialize_node(node)
     inputs = [f"in{number}" if name else "" for number, name in enumerate(proto.input)]
     bare = helper.make_node(proto.op_type, inputs, [f"out{n}" for n in range(len(proto.output))], domain=proto.domain)
@@ -159,7 +154,7 @@ def _result_types(node: onnx.NodeProto, inputs: dict[str, onnx.TypeProto], opset
     def element(type: onnx.TypeProto) -> int:
         return type.tensor_type.elem_type or type.sequence_type.elem_type.tensor_type.elem_type
 
-    if not onnx.defs.has(node.op_type, node.domain):  # a runtime's own op: its first result follows its data
+    if not onnx.defs.has(node.op_type, node.domain):  # A runtime's own op is taken to keep its input's dtype.
         low = next((element(type) for type in inputs.values() if element(type) in _LOW), 0)
         return [low] + [0] * (len(node.output) - 1)
     schema = onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain)

@@ -1,0 +1,38 @@
+"""`check --time`: a file's speed against the FP32 model's, on the first batch."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+from torch import nn
+
+from castplan.api.checking.files import Ran
+from castplan.frontends import huggingface
+from castplan.runtimes.session import seconds_per_call
+from castplan.runtimes.timing import interleaved_rounds
+from castplan.torchlib.timing import seconds_for
+
+_FP32 = "FP32"
+
+
+@dataclass(frozen=True)
+class Speed:
+    fp32_seconds: float  # for one call of the model, in torch
+    seconds: dict[str, float]  # for one call of the file, by how it was run
+    speedups: dict[str, float]  # above 1 where the file is faster
+    not_timed: tuple[str, ...]  # the ways of running it that only simulate a device
+
+
+def measure_speed(model: Any, call_model: Callable[[], Any], device: torch.device, runs: Mapping[str, Ran]) -> Speed:
+    real = {how: ran for how, ran in runs.items() if not ran.session.runtime.is_simulation}
+    timers = {how: partial(ran.session.time, ran.calls[0]) for how, ran in real.items()}
+    timers[_FP32] = partial(seconds_per_call, partial(seconds_for, call_model, device))  # This waits for a GPU.
+    with huggingface.cache_off(model) if isinstance(model, nn.Module) else nullcontext():
+        seconds = {name: median(each) for name, each in interleaved_rounds(timers).items()}
+    fp32 = seconds.pop(_FP32)
+    speedups = {how: fp32 / each for how, each in seconds.items()}
+    return Speed(fp32, seconds, speedups, not_timed=tuple(how for how in runs if how not in real))

@@ -1,0 +1,16 @@
+"""What torch's three formats tell their users and their runtimes alike."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from castplan.formats.job import Job, Written
+from castplan.torchlib.devices import is_present
+
+
+def written_for_torch(job: Job[Any], operators: Sequence[str], notes: Sequence[str] = ()) -> Written:
+    notes = [*notes, *job.source.flattening()]
+    device = job.device if is_present(job.device) else job.source.device
+    if device != job.device:
+        notes.append(f"This machine has no {job.device}, so the file was verified on {device}, not where it will run.")
+    options = {"device": str(device), "stateful": job.source.is_stateful}
+    return Written(job.cases, notes, operators=operators, options=options)

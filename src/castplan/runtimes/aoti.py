@@ -1,0 +1,45 @@
+"""Runs an AOTInductor package. With the option `check_inputs`, a stock one refuses inputs that do not fit."""
+
+import os
+import re
+import zipfile
+from typing import Any
+
+from ..base.errors import CastplanError
+from ._compat import load_package, pytree
+from .session import Input
+from .torch_session import TorchSession
+
+_CHECK_INPUTS = "AOTI_RUNTIME_CHECK_INPUTS"
+
+
+class Session(TorchSession):
+    def load(self) -> tuple[Any, str | None]:
+        with self.path.open("rb") as file:  # Given a path, the loader would insist on its suffix.
+            package, self._structure = load_package(file)
+        return package, package.get_metadata().get("AOTI_DEVICE_KEY")
+
+    def inputs(self) -> list[Input]:
+        with zipfile.ZipFile(self.path) as archive:  # Only the source of its input checks names the dtypes.
+            source = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("wrapper.cpp"))
+        dtypes = re.findall(r"_expected_dtype = aoti_torch_dtype_(\w+)\(\)", source.decode(errors="replace"))
+        args, kwargs = self._structure.unflatten(range(self._structure.num_leaves))
+        names = [""] * len(pytree.tree_leaves(args))
+        names += [name for name, tree in kwargs.items() for _ in pytree.tree_leaves(tree)]
+        if len(dtypes) != len(names):
+            raise CastplanError(
+                f"Cannot tell the dtypes of the inputs of {self.path.name}: it takes arguments that are not tensors, "
+                "or lacks its C++ source. Check the .pt2 file that it was compiled from."
+            )
+        return [(name, dtype, False) for name, dtype in zip(names, dtypes, strict=True)]
+
+    def arrange(self, inputs: list[Any]) -> Any:
+        return self._structure.unflatten([tensor.contiguous() for tensor in inputs])
+
+    def run(self, *call: Any) -> Any:
+        before = os.environ.get(_CHECK_INPUTS, "0")
+        os.environ[_CHECK_INPUTS] = "1" if self.options.get("check_inputs") else before
+        try:
+            return super().run(*call)
+        finally:
+            os.environ[_CHECK_INPUTS] = before

@@ -1,0 +1,52 @@
+"""What each runtime implements: one loaded file, which can be run and timed."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..base.errors import CastplanError
+
+Options = dict[str, Any]
+Input = tuple[str, str | None, bool]  # its name or "", its dtype's name if that is declared, and whether it is optional
+
+
+class UnsupportedFileError(CastplanError):
+    """The file is sound, but this runtime cannot run its kind. Other runtimes may still verify it."""
+
+
+class BaseSession:
+    """A subclass loads the file in `__init__(path, options)`, and defines `inputs` and `bind`."""
+
+    first_overflow: str | None = None  # set by a runtime that can tell which node overflowed first
+
+    def inputs(self) -> list[Input] | None:
+        """What the file declares that it takes, as a flat list, or None if it does not say."""
+        raise NotImplementedError
+
+    def bind(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        """A function that makes this call. Work that is not to be timed is done before it is returned."""
+        raise NotImplementedError
+
+    def arrange(self, inputs: list[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The positional and keyword arguments of a call, given one value for each of `inputs()`."""
+        return inputs, {}
+
+    def run(self, *call: Any) -> Any:
+        """The outputs, in nothing but tuples, lists and dicts."""
+        return self.bind(*call)()
+
+    def time(self, *call: Any) -> float:
+        return seconds_per_call(self.bind(*call))
+
+
+def seconds_per_call(function: Callable[[], object], calls: int = 3) -> float:
+    """One round of timing: the median of a few calls."""
+    time.sleep(0.05)  # The threads of the runtime that was timed last keep spinning for a while.
+    function()  # This call wakes our own threads and refills the caches.
+    times = []
+    for _ in range(calls):
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

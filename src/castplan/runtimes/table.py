@@ -1,0 +1,115 @@
+"""The runtimes, and a session in one of them as castplan's own process sees it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from castplan.base.log import log
+from castplan.runtimes.session import Options
+from castplan.runtimes.tvm_file import is_for_this_cpu
+from castplan.runtimes.worker import Worker
+from castplan.torchlib._compat import pytree
+from castplan.torchlib.samples import Batch
+from castplan.torchlib.state import SEED
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str  # also the name of its file in this package
+    formats: tuple[str, ...]
+    how: str  # completes "the error ...", and is the key of that error in what `check` reports
+    how_saved: str | None = None  # the key in `Saved.errors` if that differs; it may name options in braces
+    is_torch: bool = False  # True if it takes tensors and its files may have state; the others take NumPy arrays
+    is_simulation: bool = False  # True if its time says nothing about the file's speed
+    suits: Callable[[Path, Options], bool] = lambda path, options: True
+
+    def open(self, path: Path, options: Options, worker: Worker) -> "Session":
+        return Session(self, path, options, worker)
+
+
+def _needs_qemu(path: Path, options: Options) -> bool:
+    return not is_for_this_cpu(path, options)
+
+
+RUNTIMES = (
+    Runtime("torch_export", ("pt2",), "on this machine", "reloaded", is_torch=True),
+    Runtime("torchscript", ("torchscript",), "on this machine", "reloaded", is_torch=True),
+    Runtime("aoti", ("aoti",), "on this machine", "reloaded", is_torch=True),
+    Runtime("onnx_runtime", ("onnx",), "in ONNX Runtime"),
+    Runtime("strict_rounding", ("onnx",), "with strict rounding", is_simulation=True),
+    Runtime("tvm_host", ("tvm",), "on this machine", "on this host", suits=is_for_this_cpu),
+    Runtime("qemu", ("tvm",), "under qemu", "under qemu as {cpu}", is_simulation=True, suits=_needs_qemu),
+)
+
+
+def runtimes_for(format: str, path: Path, options: Options) -> list[Runtime]:
+    return [runtime for runtime in RUNTIMES if format in runtime.formats and runtime.suits(path, options)]
+
+
+class Declared(NamedTuple):
+    """One input of a file."""
+
+    name: str  # empty if it has none
+    dtype: torch.dtype | None = None
+    is_optional: bool = False
+
+
+class Session:
+    """A file that is open in a worker. It takes and gives tensors, whatever the runtime uses."""
+
+    def __init__(self, runtime: Runtime, path: Path, options: Options, worker: Worker) -> None:
+        log.info("Opening %s in the runtime %s, with the options %s", path, runtime.name, options)
+        self.runtime, self._worker, self._number = runtime, worker, next(worker.session_numbers)
+        worker.ask("open", self._number, runtime.name, path.absolute(), {"seed": SEED, **options})
+
+    @property
+    def inputs(self) -> list[Declared] | None:
+        """What the file declares that it takes, as a flat list, or None if it does not say."""
+        found = self._use("inputs")
+        if found is None:
+            return None
+        return [Declared(name, getattr(torch, dtype or "", None), is_optional) for name, dtype, is_optional in found]
+
+    @property
+    def first_overflow(self) -> str | None:
+        return self._use("first_overflow")
+
+    def arrange(self, inputs: Sequence[torch.Tensor | None]) -> Batch:
+        """The call that gives the file one value for each of `inputs`. None leaves an optional one out."""
+        args, kwargs = self._use("arrange", list(inputs))
+        return Batch(tuple(args), kwargs)
+
+    def run(self, batch: Batch, method: str = "forward") -> Any:
+        return self._use("run", method, *batch)
+
+    def time(self, batch: Batch, method: str = "forward") -> float:
+        """The seconds that one call takes. A few calls are timed inside the worker, so the pipes do not count."""
+        return self._use("time", method, *batch)
+
+    def close(self) -> None:
+        self._worker.ask("close", self._number)
+
+    def _use(self, member: str, *arguments: Any) -> Any:
+        if not self.runtime.is_torch:
+            arguments = pytree.tree_map_only(torch.Tensor, _as_array, arguments)
+        result = self._worker.ask("use", self._number, member, *arguments)
+        return result if self.runtime.is_torch else pytree.tree_map_only(numpy.ndarray, _as_tensor, result)
+
+
+def _as_array(tensor: torch.Tensor) -> numpy.ndarray:
+    tensor = tensor.detach().cpu().contiguous()
+    if tensor.dtype != torch.bfloat16:
+        return tensor.numpy()
+    import ml_dtypes  # NumPy has no bfloat16 of its own. This package comes with each runtime that takes one.
+
+    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+
+
+def _as_tensor(array: numpy.ndarray) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":
+        return torch.tensor(array.view(numpy.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array.copy())

@@ -1,0 +1,35 @@
+"""Runs a TorchScript file, with `torch.jit.load`."""
+
+from typing import Any
+
+import torch
+
+from ..base.errors import CastplanError
+from .session import Input
+from .torch_session import TorchSession
+
+_WARM_UP_RUNS = 2  # TorchScript profiles its first runs, and only then moves casts and fuses ops.
+
+
+class Session(TorchSession):
+    def load(self) -> tuple[Any, torch.device | None]:
+        module = torch.jit.load(self.path)
+        self._warm_methods: set[str] = set()
+        return module, next((weight.device for weight in module.state_dict().values()), None)
+
+    def inputs(self) -> list[Input]:
+        if not hasattr(self.module, "forward"):
+            raise CastplanError(f"{self.path.name} has no forward method, which is the one that is checked.")
+        arguments = self.module.forward.schema.arguments[1:]
+        return [(each.name, None, each.has_default_value()) for each in arguments if "Tensor" in str(each.type)]
+
+    def arrange(self, inputs: list[Any]) -> Any:
+        return (), {name: value for (name, *_), value in zip(self.inputs(), inputs, strict=True) if value is not None}
+
+    def run(self, *call: Any) -> Any:
+        method = call[0]
+        if method not in self._warm_methods and not self.options.get("stateful"):
+            for _ in range(_WARM_UP_RUNS):
+                super().run(*call)
+            self._warm_methods.add(method)
+        return super().run(*call)
