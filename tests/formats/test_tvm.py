@@ -17,6 +17,7 @@ from tvm import relax
 from tvm_profile import run_library
 
 import castplan
+from castplan.runtimes.worker import RunError
 
 LOAD_WITH_STOCK_TVM = """
 import sys
@@ -98,7 +99,7 @@ def test_stock_tvm_runs_the_file_at_half_the_size(wide):
 def test_fixed_sizes_are_stated_and_enforced(wide):
     _, saved = wide
     assert any("fixed" in note and "main(x: float32[4, 768]) -> float32[4, 4]" in note for note in saved.notes)
-    with pytest.raises(castplan.CastplanError, match=r"does not run on these inputs.*shape"):
+    with pytest.raises(RunError, match=r"param=x.*shape"):
         run_library(saved.path, [torch.randn(9, 768)])
 
 

@@ -1,4 +1,4 @@
-"""From the converted program to an ONNX model."""
+"""Turns the converted program into an ONNX model."""
 
 import re
 from collections.abc import Iterable
@@ -44,7 +44,7 @@ def build(source: Exportable) -> ir.Model:
 
 
 def _tidy(model: ir.Model) -> None:
-    """Not the stock optimiser: it stores a tied weight twice, and folds casts into weights."""
+    """The stock optimiser is not used, because it stores a tied weight twice, and folds casts into weights."""
 
     def may_fold(node: ir.Node) -> bool | None:
         return False if any(value is not None and value.is_initializer() for value in node.inputs) else None
@@ -55,7 +55,7 @@ def _tidy(model: ir.Model) -> None:
         passes.RemoveUnusedNodesPass(),
         passes.CommonSubexpressionEliminationPass(),
         passes.RemoveUnusedOpsetsPass(),
-        passes.ClearMetadataAndDocStringPass(),  # stack traces, with the paths of whoever converted it
+        passes.ClearMetadataAndDocStringPass(),  # The metadata holds stack traces, with the user's paths.
     ):
         step(model)
     for value in (*model.graph.inputs, *model.graph.outputs, *model.graph.initializers.values()):
@@ -86,7 +86,7 @@ def _part_transposes_from_matmuls(graph: ir.Graph) -> None:
 
 def _name(model: ir.Model, inputs: list[str], outputs: list[str]) -> None:
     graph = model.graph
-    for position, value in enumerate(graph.outputs):  # each needs a value of its own to bear its name
+    for position, value in enumerate(graph.outputs):  # Each needs a value of its own to bear its name.
         if value.producer() is None or value in graph.outputs[:position]:
             graph.append(identity := ir.node("Identity", [value]))
             identity.outputs[0].type, identity.outputs[0].shape = value.type, value.shape

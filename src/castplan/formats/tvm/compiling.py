@@ -1,4 +1,4 @@
-"""From a Relax module to a shared library that holds its weights."""
+"""Compiles a Relax module into a shared library that holds its weights."""
 
 import math
 from pathlib import Path
@@ -31,7 +31,7 @@ def compile_library(module: tvm.IRModule, cpu: Cpu, linker: str, path: Path) -> 
 
 
 def _optimised(module: tvm.IRModule, cpu: Cpu) -> tvm.IRModule:
-    # No constant folding: it would store a float16 weight in FP32 wherever an FP32 op reads it.
+    # Constants are not folded, as that would store a float16 weight in FP32 wherever an FP32 op reads it.
     fuse = tvm.transform.Sequential(
         [
             relax.backend.DispatchSortScan(),
@@ -51,7 +51,7 @@ def _optimised(module: tvm.IRModule, cpu: Cpu) -> tvm.IRModule:
 
 
 def _gelu(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    """With erf as a ratio of polynomials, which is right to about 1e-7 and vectorises, unlike the C library's."""
+    """Computes erf as a ratio of polynomials, which is right to about 1e-7 and, unlike C's erf, vectorises."""
 
     def gelu(x: te.Tensor) -> te.Tensor:
         erf = topi.fast_erf if str(x.dtype) == "float32" else topi.erf

@@ -10,7 +10,8 @@ from castplan.base.errors import CastplanError, did_you_mean
 
 HOST = "host"
 AARCH64 = "aarch64-linux-gnu"
-# Each with the qemu model that runs its code. Only an exact model proves that no newer instruction is used.
+# Each server is mapped to the qemu model that runs its code.
+# Only an exact model proves that no newer instruction is used.
 SERVERS = {"neoverse-n1": "neoverse-n1", "neoverse-n2": "max", "neoverse-v1": "max", "neoverse-v2": "max"}
 
 

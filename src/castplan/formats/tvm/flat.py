@@ -97,7 +97,7 @@ def _check_ops(graph: fx.Graph) -> None:
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of its own class
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch warns about its own code.
             program = program.run_decompositions(decompositions())
     except Exception as error:  # Torch traces the user's graph again, and may raise anything.
         raise CastplanError(

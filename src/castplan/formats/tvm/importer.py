@@ -65,7 +65,7 @@ class _Importer:
             with self.builder.dataflow():
                 try:
                     outputs = self._body()
-                except CastplanError as error:  # a function that is left open prints a warning of its own
+                except CastplanError as error:  # It is raised below, because a function left open prints a warning.
                     failure, outputs = error, []
                 result = self.builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
             self.builder.emit_func_output(result)
@@ -164,7 +164,7 @@ class _Importer:
         return self.emit(op.reshape(self._read(vector, dtype), shape))
 
     def _add(self, node: fx.Node, combine: Callable[..., relax.Expr]) -> relax.Expr:
-        """TVM's converter drops `alpha`."""
+        """This replaces TVM's converter, which drops `alpha`."""
         alpha, dtype = node.kwargs.get("alpha", 1), _dtype(node)
         is_plain = alpha == 1 and all(isinstance(each, fx.Node) and _dtype(each) == dtype for each in node.args)
         dtype = "float32" if dtype == "float16" and not is_plain else dtype

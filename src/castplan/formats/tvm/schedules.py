@@ -15,11 +15,11 @@ _WORTH_THREADS = 1 << 14  # elements; below this, waking the threads takes longe
 
 def scheduled(function: tirx.PrimFunc, cpu: Cpu) -> tirx.PrimFunc:
     if not isinstance(function.body, s_tir.SBlockRealize) or function.body.block.name_hint != "root":
-        return function  # a single statement, such as a call into the runtime
+        return function  # It is a single statement, such as a call into the runtime.
     schedule = s_tir.Schedule(function)
     stages = schedule.get_child_blocks(schedule.get_sblock("root"))
     if not all(_is_loop_nest(schedule, stage) for stage in stages):
-        return function  # such as a scatter, which brings its own loops
+        return function  # An op such as a scatter brings its own loops.
 
     names = [schedule.get(stage).name_hint for stage in stages]
     if TILE_SUMS in names:
@@ -92,7 +92,7 @@ def _inlined(schedule: s_tir.Schedule, stage: Any) -> bool:
 
 
 def _spread(schedule: s_tir.Schedule, stage: Any, cpu: Cpu) -> None:
-    """Any other stage: threads over its outer axes, and vectors along its last."""
+    """Schedules a stage that is not a product, with threads over its outer axes and vectors along its last."""
     block, loops = schedule.get(stage), schedule.get_loops(stage)
     count = sum(not _is_reduction(axis) for axis in block.iter_vars)
     places, terms = loops[:count], loops[count:]
@@ -114,7 +114,7 @@ def _spread(schedule: s_tir.Schedule, stage: Any, cpu: Cpu) -> None:
 
 
 def _is_loop_nest(schedule: s_tir.Schedule, stage: Any) -> bool:
-    """True for what a tensor expression gives: one loop for each axis, reductions innermost."""
+    """Whether it has the loops that a tensor expression gives: one for each axis, with reductions innermost."""
     axes = schedule.get(stage).iter_vars
     kinds = [int(axis.iter_type) for axis in axes]
     is_plain = set(kinds) <= {tirx.IterVar.DataPar, tirx.IterVar.CommReduce} and kinds == sorted(kinds)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 # A longer block is faster, because it is moved to FP32 less often, and its error grows as the root of its length.
 BLOCK_TERMS = 64
-_SUMS_IN_FLIGHT = 8  # two multiply-add units, four cycles deep
+_SUMS_IN_FLIGHT = 8  # There are two multiply-add units, and each is four cycles deep.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def best_tile(rows: int, columns: int, lanes: int, registers: int, shares_rows: 
         height, vectors = shape
         tiles = math.ceil(rows / height) * math.ceil(columns / (vectors * lanes))
         loads = vectors + height * (1 if shares_rows else vectors)
-        is_ragged = columns % (vectors * lanes) != 0  # then results are stored one by one
+        is_ragged = columns % (vectors * lanes) != 0  # If so, results are stored one by one.
         return tiles * (max(height * vectors, _SUMS_IN_FLIGHT) + loads) * (1.25 if is_ragged else 1)
 
     shapes = [(h, v) for h in range(1, 9) for v in range(1, 9) if h * v + h + v < registers]
