@@ -18,7 +18,6 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import castplan
-from castplan.formats import guards
 from castplan.runtimes.table import Session
 from castplan.runtimes.worker import Worker
 
@@ -143,27 +142,6 @@ def test_aoti_broadcasts_a_size_of_one_and_says_what_the_compiler_fixed(tmp_path
     assert error_of(module, model, torch.randn(3, 5, 8), torch.tensor([7])) < 1e-2
     with pytest.raises(RuntimeError):
         module(torch.randn(4, 5, 8), torch.tensor([7]))
-
-
-@pytest.mark.parametrize(
-    "condition",
-    [
-        "(s[0][0] - 7) // 2 == -1 or s[0][0] % 3 != 1",
-        "2 <= s[0][0] <= 4 and not s[0][0] > 3",
-        "math.trunc(-0.4 * torch.sym_float(s[0][0])) >= -1",
-        "max(1, math.ceil(s[0][0] / 4), 0) ** 2 < abs(3 - s[0][0])",
-        "(s[0][0] if s[0][0] < 5 else round(s[0][0] / 2)) == min(4, inf)",
-    ],
-)
-def test_guards_mean_what_they_mean_in_python(condition):
-    from castplan.formats.torchscript.module import GUARD_TEMPLATES
-    from castplan.torchlib.sizes import holds
-
-    code = guards.translate(condition, guards.in_text(GUARD_TEMPLATES, lambda *_: "float(n)"))
-    check = torch.jit.CompilationUnit(f"def check(n: int) -> bool:\n    return {code}\n").check
-    answers = [holds(condition, [(size,)]) for size in range(12)]
-    assert [check(size) for size in range(12)] == answers
-    assert len(set(answers)) == 2
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".onnx"])

@@ -6,12 +6,14 @@ from importlib.resources import files
 from string import Template
 
 from castplan.formats import guards
+from castplan.torchlib.conditions import SIZE, holds, operation
 from castplan.torchlib.interface import Interface
-from castplan.torchlib.sizes import holds, shapes_of
+from castplan.torchlib.sizes import shapes_of
 
 _GUARD_TEMPLATES = {
-    **guards.infix(add="+", sub="-", mul="*", div="/", eq="==", lt="<", **{"and": "&&", "or": "||"}),
     **{name: f"std::{function}({{}}, {{}})" for name, function in {"pow": "pow", "min": "fmin", "max": "fmax"}.items()},
+    "and": "({} && {})",
+    "or": "({} || {})",
     "floor": "std::floor({})",
     "round": "std::nearbyint({})",
     "not": "(!{})",
@@ -23,7 +25,7 @@ def fixed_sizes(interface: Interface, shapes: Sequence[Sequence[int | None]]) ->
     """The compiler may fix more sizes than the model does: it unrolls an RNN."""
     slots = [(index, slot) for index, slot in enumerate(interface.slots) if slot.dtype]
     return [
-        guards.Guard(f"s[{index}][{axis}] == {size}", f"This file needs {slot.name}.shape[{axis}] == {size}")
+        guards.Guard(operation("Eq", SIZE[index, axis], size), f"This file needs {slot.name}.shape[{axis}] == {size}")
         for (index, slot), shape in zip(slots, shapes, strict=True)
         for axis, size in enumerate(shape)
         if size is not None

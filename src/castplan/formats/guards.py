@@ -4,24 +4,24 @@ Everything is computed in float64, which is exact for any real size, so a format
 add, sub, mul, div, pow, min, max, floor, round, eq, lt, and, or, not and where.
 """
 
-import ast
-import math
 from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any, NamedTuple
 
+import sympy
+
 from castplan.base.errors import CastplanError
+from castplan.torchlib.conditions import Condition, position_of, spell
 from castplan.torchlib.interface import Interface
-from castplan.torchlib.sizes import spell
 
 
 class Guard(NamedTuple):
-    condition: str
+    condition: Condition
     message: str
 
 
 class Language(NamedTuple):
-    size: Callable[[int, int | None], Any]  # of (input, axis); with no axis, the input is itself a number
+    size: Callable[..., Any]  # of (input, axis), or of the input alone if that is itself a number
     number: Callable[[float], Any]
     apply: Callable[..., Any]  # of (primitive, *operands)
 
@@ -34,18 +34,18 @@ def guards_of(interface: Interface) -> list[Guard]:
     return guards
 
 
-def infix(**signs: str) -> dict[str, str]:
-    return {name: f"({{}} {sign} {{}})" for name, sign in signs.items()}
+def in_text(templates: Mapping[str, str], size: Callable[..., str]) -> Language:
+    """For a language that is written as text. `templates` spell the primitives that are not plain signs."""
+    signs = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "lt": "<"}
+    templates = {**{name: f"({{}} {sign} {{}})" for name, sign in signs.items()}, **templates}
 
-
-def in_text(templates: Mapping[str, str], size: Callable[[int, int | None], str]) -> Language:
     def number(value: float) -> str:
         return repr(max(min(value, 1e308), -1e308))
 
     return Language(size, number, lambda name, *operands: templates[name].format(*operands))
 
 
-def translate(condition: str, language: Language) -> Any:
+def translate(condition: Condition, language: Language) -> Any:
     apply, number = language.apply, language.number
 
     def negated(x: Any) -> Any:
@@ -69,6 +69,7 @@ def translate(condition: str, language: Language) -> Any:
         **dict.fromkeys(("Not", "sym_not"), lambda x: apply("not", x)),
         **dict.fromkeys(("float", "sym_float", "UAdd"), lambda x: x),
         **dict.fromkeys(("int", "sym_int", "trunc"), trunc),
+        "IfExp": lambda *operands: apply("where", *operands),
         "sym_min": folding("min"),
         "sym_max": folding("max"),
         "USub": negated,
@@ -85,39 +86,18 @@ def translate(condition: str, language: Language) -> Any:
         "sqrt": lambda x: apply("pow", x, number(0.5)),
     }
 
-    def step(name: str, *operands: ast.expr) -> Any:
-        if name not in steps:
+    def visit(part: Condition) -> Any:
+        if isinstance(part, sympy.Indexed):
+            return language.size(*position_of(part))
+        if part.is_Boolean:
+            return apply("eq", number(1.0), number(float(bool(part))))
+        if part.is_Number:
+            return number(float(part))
+        if (name := part.name.rpartition(".")[2]) not in steps:
             raise CastplanError(
-                f"This format cannot enforce the model's condition on input sizes ({condition}). Save a .pt2, or "
-                "convert with dynamic_shapes that fix those sizes."
+                f"This format cannot enforce the model's condition on input sizes ({spell(condition)}). Save a .pt2, "
+                "or convert with dynamic_shapes that fix those sizes."
             )
-        return steps[name](*map(visit, operands))
+        return steps[name](*map(visit, part.args))
 
-    def visit(node: ast.expr) -> Any:
-        match node:
-            case ast.Constant(value=bool(value)):
-                return apply("eq", number(1.0), number(float(value)))
-            case ast.Constant(value=int(value) | float(value)):
-                return number(float(value))
-            case ast.Name(id="inf"):
-                return number(math.inf)
-            case ast.Subscript(ast.Subscript(slice=ast.Constant(int(index))), ast.Constant(int(axis))):
-                return language.size(index, axis)
-            case ast.Subscript(slice=ast.Constant(int(index))):
-                return language.size(index, None)
-            case ast.BinOp(left, op, right):
-                return step(type(op).__name__, left, right)
-            case ast.UnaryOp(op, operand):
-                return step(type(op).__name__, operand)
-            case ast.BoolOp(op, values):
-                return step(type(op).__name__, *values)
-            case ast.Compare(left, ops, rights):
-                links = zip(ops, [left, *rights], rights, strict=False)
-                return folding("and")(*(step(type(op).__name__, a, b) for op, a, b in links))
-            case ast.IfExp(test, body, orelse):
-                return apply("where", visit(test), visit(body), visit(orelse))
-            case ast.Call(ast.Name(id=name) | ast.Attribute(attr=name), arguments):
-                return step(name, *arguments)
-        return step(type(node).__name__)
-
-    return visit(ast.parse(condition, mode="eval").body)
+    return visit(condition)

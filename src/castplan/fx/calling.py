@@ -7,20 +7,17 @@ from typing import Any
 
 import torch
 import torch.fx.config
+from sympy import Basic, Indexed, Integer
 from torch import fx, nn
 from torch.export import Dim, ExportedProgram
 
-from castplan.base.errors import CastplanError
 from castplan.fx._compat import recorded_guards, shape_guards
 from castplan.fx.nodes import example_of
 from castplan.torchlib._compat import pytree
+from castplan.torchlib.conditions import SIZE, Condition, operation, parse, parts_of, spell
 from castplan.torchlib.interface import Interface, Slot, positional_names
 from castplan.torchlib.samples import Batch
-from castplan.torchlib.sizes import Sizes
-
-# An input as guards spell it: L['batch']['image'][0], then .size()[1] if it is a tensor.
-_GUARD_SOURCE = re.compile(r"\bL((?:\[[^\[\]]+\]|\.(?!size\(\))\w+)+)(?:\.size\(\)\[(\d+)\])?")
-_SYMPY_NAMES = {"Max(": "max(", "Min(": "min("}
+from castplan.torchlib.sizes import Region, Sizes
 
 
 def interface_of(program: ExportedProgram, signature: inspect.Signature | None) -> Interface:
@@ -67,44 +64,33 @@ def _slot(name: str, example: Any) -> Slot:
     return Slot(name) if isinstance(example, torch.SymInt) else Slot(name, fixed=example)
 
 
-def _conditions(
-    program: ExportedProgram, placeholders: Sequence[fx.Node], arguments: dict[str, Any]
-) -> tuple[str, ...]:
+def _conditions(program: ExportedProgram, placeholders: Sequence[fx.Node], arguments: dict[str, Any]) -> Region:
     sized = [i for i, node in enumerate(placeholders) if isinstance(example_of(node), torch.Tensor | torch.SymInt)]
-    conditions = [_translate(guard, sized) for guard in shape_guards(program, [placeholders[i] for i in sized])]
+    conditions = [parse(guard, sized) for guard in shape_guards(program, [placeholders[i] for i in sized])]
     # Strides do not matter, since every view in the cleaned graph may copy.
     recorded = [guard for guard in recorded_guards(program) if not re.search(r"\.(stride|storage_offset)\(", guard)]
-    conditions += [_translate(guard, _ByName(arguments)) for guard in recorded]
-    return tuple(dict.fromkeys(conditions))
+    conditions += [parse(guard, _ByName(arguments)) for guard in recorded]
+    return tuple(dict.fromkeys(map(_canonical, conditions)))
 
 
-def lower_bounds(program: ExportedProgram) -> tuple[str, ...]:
+def lower_bounds(program: ExportedProgram) -> Region:
     """Unless told otherwise, export assumes that free sizes are at least 2, and does not check that."""
     return tuple(
-        f"s[{position}][{axis}] >= 2"
+        operation("GtE", SIZE[position, axis], 2)
         for position, node in enumerate(_user_placeholders(program))
         for axis, size in enumerate(getattr(example_of(node), "shape", ()))
         if isinstance(size, torch.SymInt)
     )
 
 
-def _translate(guard: str, sources: Any) -> str:
-    def size(found: re.Match[str]) -> str:
-        try:
-            position = eval(f"L{found[1]}", {"L": sources})
-        except (LookupError, AttributeError, TypeError) as error:
-            raise CastplanError(
-                f"The program relies on a condition that names none of its inputs: {guard}. Convert the "
-                "nn.Module instead, or export it with fixed sizes."
-            ) from error
-        return f"s[{position}]" + (f"[{found[2]}]" if found[2] else "")
-
-    for name, builtin in _SYMPY_NAMES.items():
-        guard = guard.replace(name, builtin)
-    condition = _GUARD_SOURCE.sub(size, guard)
-    condition = re.sub(r"^(s[\[\]\d]+) == min\((\d+), \1\)$", r"\1 <= \2", condition)  # left by a slice
-    sides = re.fullmatch(r"(s[\[\]\d]+) == (s[\[\]\d]+)", condition)
-    return " == ".join(sorted(sides.groups())) if sides else condition
+def _canonical(condition: Condition) -> Condition:
+    match parts_of(condition):
+        case "Eq", Indexed(), Indexed():
+            return operation("Eq", *sorted(condition.args, key=spell))
+        # A slice such as `positions[:length]` leaves the guard `length == min(512, length)`.
+        case "Eq", Indexed() as size, Basic(name="min", args=[Integer() as most, same]) if same == size:
+            return operation("LtE", size, most)
+    return condition
 
 
 class _ByName:

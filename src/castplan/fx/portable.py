@@ -18,11 +18,12 @@ from castplan.fx._compat import set_guards, tracing
 from castplan.fx.calling import free_sizes
 from castplan.fx.module import ConvertedModule
 from castplan.torchlib._compat import leaves_with_paths, pytree
+from castplan.torchlib.conditions import spell
 from castplan.torchlib.interface import Interface
 from castplan.torchlib.program import Inputs
 from castplan.torchlib.resizing import with_ones
 from castplan.torchlib.samples import Batch
-from castplan.torchlib.sizes import Sizes, spell
+from castplan.torchlib.sizes import Sizes
 from castplan.torchlib.state import seeded
 
 _TORCH_LIBRARIES = ("aten", "prims", "higher_order")
@@ -79,8 +80,7 @@ class Exportable:
 
     def batch(self, inputs: Inputs) -> Batch:
         """The arguments with which a saved file is called."""
-        interface = self.module._interface
-        admitted = interface.gather(*interface.batch_of(inputs))
+        admitted = self.interface.gather(*self.interface.batch_of(inputs))
         return self.plain_interface().batch_of(admitted).map(lambda tensor: tensor.to(self.device, copy=True))
 
     def exported(self, fixed_to: Batch | None = None, fix_ones: bool = False) -> ExportedProgram:
@@ -97,7 +97,7 @@ class Exportable:
                 failure = error
                 continue
             # The graph is valid where the original's Python was found to be, whatever this trace assumed.
-            set_guards(program, self._guards(batch) if fixed_to is None else [])
+            set_guards(program, self._guards() if fixed_to is None else [])
             _restore_sources(program.graph_module, self.module._code)
             return program
         raise CastplanError(
@@ -106,9 +106,7 @@ class Exportable:
         ) from failure
 
     def flattening(self) -> list[str]:
-        interface = self.module._interface
-        args, kwargs = interface.batch_of(self.example)
-        trees = dict(zip(interface.arguments, (*args, *kwargs.values()), strict=True)) | {"The output": self.outputs}
+        trees = self.interface.by_argument(self.example) | {"The output": self.outputs}
         notes = []
         for name, tree in trees.items():
             plain = _plain(tree)
@@ -122,9 +120,9 @@ class Exportable:
         return notes
 
     def plain_interface(self) -> Interface:
-        interface = self.module._interface
-        args, kwargs = interface.batch_of(self.example)
-        trees = zip(interface.arguments.items(), (*args, *kwargs.values()), strict=True)
+        """The interface of a saved file, whose arguments and results are nested in tuples, lists and dicts alone."""
+        interface = self.interface
+        trees = zip(interface.arguments.items(), interface.by_argument(self.example).values(), strict=True)
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         return replace(
             interface,
@@ -136,11 +134,9 @@ class Exportable:
             output_structure=pytree.tree_structure(_plain(self.outputs)),
         )
 
-    def _guards(self, batch: Batch) -> list[str]:
-        interface = self.module._interface
-        arguments = dict(zip(interface.arguments, (*batch.args, *batch.kwargs.values()), strict=True))
+    def _guards(self) -> list[str]:
+        sizes, arguments = self.interface.sizes, self.plain_interface().by_argument(self.example)
         names = [f"L{pytree.keystr(path)}" for path, _ in leaves_with_paths(arguments)]
-        sizes = interface.sizes
         conditions = [*sizes.limits(), *([sizes.expression] if sizes.corners else [])]
         return [spell(condition, names, ".size()[{}]") for condition in conditions]
 

@@ -27,6 +27,7 @@ __all__ = [
 autocast_is_on = torch._C._is_any_autocast_enabled
 autocast_disabled = torch._C._DisableAutocast
 plain_tensors = torch._C.DisableTorchFunctionSubclass
+not_compiled = torch._disable_dynamo  # unlike torch.compiler.disable, it imports the compiler only when called
 next_sequence_number = torch._C._autograd._get_sequence_nr
 running_autograd_node = torch._C._current_autograd_node
 

@@ -3,14 +3,16 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 
 from castplan.base.errors import CaptureError, CastplanError, did_you_mean
-from castplan.torchlib._compat import pytree
+from castplan.torchlib._compat import not_compiled, pytree
+from castplan.torchlib.conditions import axes_in, holds, spell
 from castplan.torchlib.samples import Batch
-from castplan.torchlib.sizes import Sizes, axes_in, only_excludes_empty, shapes_of, spell
+from castplan.torchlib.sizes import Sizes, shapes_of
 
 _ABSENT = inspect.Parameter.empty
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -89,22 +91,21 @@ class Interface:
             for slot, value in zip(self.slots, inputs, strict=True)
         ]
 
-    def batch_of(self, inputs: Sequence[Any]) -> Batch:
-        """The inverse of `flatten`, in the calling convention of the example."""
+    def by_argument(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        """The inverse of `flatten`: each argument by its name, nested as it was in the example."""
         remaining = iter(inputs)
-        values = [
-            next(remaining)
-            if structure is None
-            else structure.unflatten([next(remaining) for _ in range(structure.num_leaves)])
-            for structure in self.arguments.values()
-        ]
-        named = list(zip(self.arguments, values, strict=True))
-        return Batch(tuple(values[: self.by_position]), dict(named[self.by_position :]))
+        return {
+            name: next(remaining) if structure is None else structure.unflatten(islice(remaining, structure.num_leaves))
+            for name, structure in self.arguments.items()
+        }
+
+    def batch_of(self, inputs: Sequence[Any]) -> Batch:
+        """The arguments in the calling convention of the example."""
+        named = list(self.by_argument(inputs).items())
+        return Batch(tuple(value for _, value in named[: self.by_position]), dict(named[self.by_position :]))
 
     def size_limits(self) -> list[str]:
-        names = [slot.name for slot in self.slots]
-        limits = (*self.sizes.limits(), *self.sizes.corner_limits())
-        return [spell(condition, names) for condition in limits if not only_excludes_empty(condition)]
+        return self.sizes.described([slot.name for slot in self.slots])
 
     def _default(self, name: str, given: Mapping[str, Any]) -> Any:
         if name not in self.defaults:
@@ -116,9 +117,10 @@ class Interface:
             )
         return self.defaults[name]
 
+    @not_compiled  # torch.compile cannot trace sympy
     def _misfit(self, inputs: Sequence[Any]) -> CastplanError:
-        names = [slot.name for slot in self.slots]
-        broken = self.sizes.broken_by(shapes_of(inputs))[0]
+        names, shapes = [slot.name for slot in self.slots], shapes_of(inputs)
+        broken = next(part for part in self.sizes.region_of(shapes) if not holds(part, shapes))
         involved = sorted({index for index, _ in axes_in(broken)})
         actual = " and ".join(f"{names[index]} has shape {tuple(inputs[index].shape)}" for index in involved)
         return CastplanError(

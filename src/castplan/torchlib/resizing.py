@@ -1,16 +1,16 @@
 """Makes inputs of other batch sizes and lengths from a sample, by repeating or cutting it."""
 
 import itertools
-import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from networkx.utils import UnionFind
 
-from castplan.torchlib.sizes import Axis, Sizes, axes_in, shapes_of
+from castplan.torchlib.conditions import Axis, axes_in
+from castplan.torchlib.sizes import Sizes, equates_sizes, shapes_of
 
-_AXES = 2  # batch and length; the height of an image is not worth a trace
+_AXES = 2  # only the batch and the length are varied, because each further axis would cost a trace
 
 Inputs = list[Any]
 Group = list[Axis]  # axes that change together
@@ -51,9 +51,8 @@ def axis_groups(sizes: Sizes, inputs: Inputs) -> list[Group]:
 
     linked, alike = UnionFind(size_of), UnionFind(size_of)
     for condition in sizes.conditions:
-        is_equality = re.fullmatch(r"s[\[\]\d]+ == s[\[\]\d]+", condition)
         for pair in itertools.combinations([axis for axis in axes_in(condition) if axis in size_of], 2):
-            if is_equality or look_alike(*pair):
+            if equates_sizes(condition) or look_alike(*pair):
                 linked.union(*pair)
                 alike.union(*pair)
     for pair in itertools.combinations(size_of, 2):

@@ -1,102 +1,92 @@
 """The input sizes for which a captured graph is valid."""
 
-import math
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from sympy import Function, Indexed, Integer
 
-# One entry for each flat input: a tensor's shape, or the input itself.
-Shapes = Sequence[Any]
-Axis = tuple[int, int]  # (input, dimension)
+from castplan.base.log import caught
+from castplan.torchlib.conditions import Condition, Shapes, compiled, holds, joined, parse, parts_of, position_of, spell
 
-# Conditions are Python expressions in which s[1][0] is the first dimension of the second input.
-_SIZE = re.compile(r"\bs\[(\d+)\](?:\[(\d+)\])?")
+Region = tuple[Condition, ...]  # conditions that must all hold
 
 
-@dataclass(frozen=True)
 class Sizes:
-    conditions: tuple[str, ...] = ()
-    # Further sets of conditions under which the graph was found to hold, each for sizes of 1.
-    corners: tuple[tuple[str, ...], ...] = ()
+    """The graph holds under its `conditions`, and also in each of the `corners`, where some sizes are 1."""
 
-    def __post_init__(self) -> None:
-        vars(self)["_accept"] = _compiled(self.expression)  # it runs on every call
+    def __init__(self, conditions: Iterable[Condition | str] = (), corners: Iterable[Iterable[Any]] = ()) -> None:
+        # Pickles hold the conditions as text, which does not depend on the version of sympy.
+        self.regions: list[Region] = [
+            tuple(parse(part) if isinstance(part, str) else part for part in each) for each in (conditions, *corners)
+        ]
+        self.conditions, *self.corners = self.regions
+        self.expression = joined("Or", [joined("And", region) for region in self.regions])
+        self._accept = compiled(self.expression)
 
     def __reduce__(self) -> Any:
-        return Sizes, (self.conditions, self.corners)
-
-    @property
-    def regions(self) -> tuple[tuple[str, ...], ...]:
-        return (self.conditions, *self.corners)
-
-    @property
-    def expression(self) -> str:
-        return " or ".join(" and ".join(f"({part})" for part in region) or "True" for region in self.regions)
+        conditions, *corners = (tuple(map(spell, region)) for region in self.regions)
+        return Sizes, (conditions, tuple(corners))
 
     def accept(self, shapes: Shapes) -> bool:
-        return _passes(self._accept, shapes)  # type: ignore[attr-defined]
+        """This runs on every call of a converted module, so it touches no sympy object."""
+        try:
+            return bool(self._accept(shapes))
+        except ZeroDivisionError:
+            caught("A condition divides by a size of 0, so these sizes are refused.")
+            return False
 
-    def region_of(self, shapes: Shapes) -> tuple[str, ...]:
+    def region_of(self, shapes: Shapes) -> Region:
         """The set of conditions that comes closest to holding."""
         return min(self.regions, key=lambda region: sum(not holds(part, shapes) for part in region))
 
-    def broken_by(self, shapes: Shapes) -> list[str]:
-        return [part for part in self.region_of(shapes) if not holds(part, shapes)]
-
-    def limits(self) -> list[str]:
+    def limits(self) -> list[Condition]:
         """The conditions that no corner lifts."""
         return [part for part in self.conditions if all(part in corner for corner in self.corners)]
 
-    def simple_limits(self) -> tuple[str, ...]:
-        """Those that make two sizes equal, or bound one from above."""
-        size = r"s\[\d+\]\[\d+\]"
-        return tuple(part for part in self.limits() if re.fullmatch(rf"{size} (== {size}|<= \d+)", part))
+    def simple_limits(self) -> list[Condition]:
+        return [part for part in self.limits() if equates_sizes(part) or _is_upper_bound(part)]
 
-    def corner_limits(self) -> list[str]:
-        """The bounds that a corner adds, beyond telling sizes of 1 from the rest."""
-
-        def is_bound(part: str) -> bool:
-            at_one, *larger = (holds(_SIZE.sub(str(size), part), ()) for size in (1, 3, 1 << 20))
-            return not all(larger) and (any(larger) or not at_one)
-
+    def described(self, names: Sequence[str]) -> list[str]:
+        """The limits that are worth telling the user, written with the inputs' names."""
         added = dict.fromkeys(part for corner in self.corners for part in corner if part not in self.conditions)
-        return [f"{part} (where another size is 1)" for part in added if is_bound(part)]
+        return [spell(part, names) for part in self.limits() if not is_vacuous(part)] + [
+            f"{spell(part, names)} (where another size is 1)" for part in added if not is_vacuous(part, in_corner=True)
+        ]
 
 
 def shapes_of(inputs: Sequence[Any]) -> Shapes:
     return [value.shape if isinstance(value, torch.Tensor) else value for value in inputs]
 
 
-def holds(condition: str, shapes: Shapes) -> bool:
-    return _passes(_compiled(condition), shapes)
+def equates_sizes(condition: Condition) -> bool:
+    match parts_of(condition):
+        case "Eq", Indexed(rank=2), Indexed(rank=2):
+            return True
+    return False
 
 
-def _passes(check: Callable[[Shapes], Any], shapes: Shapes) -> bool:
-    try:
-        return bool(check(shapes))
-    except ZeroDivisionError:
-        return False
+def _is_upper_bound(condition: Condition) -> bool:
+    match parts_of(condition):
+        case "LtE", Indexed(rank=2), Integer():
+            return True
+    return False
 
 
-@lru_cache(maxsize=1024)
-def _compiled(condition: str) -> Callable[[Shapes], Any]:
-    return eval(f"lambda s: {condition}", {"math": math, "torch": torch, "inf": math.inf})
+def is_vacuous(condition: Condition, in_corner: bool = False) -> bool:
+    """Whether it only excludes empty inputs or, in a corner, only tells sizes of 1 from the larger ones."""
 
+    def holds_if_all_are(size: int) -> bool:
+        positions = map(position_of, condition.atoms(Indexed))
+        shapes: Any = {index: defaultdict(lambda: size) if axes else size for index, *axes in positions}
+        return holds(condition, shapes)
 
-def only_excludes_empty(condition: str) -> bool:
-    """True of a lower bound on sums and products of sizes that sizes of 1 already meet."""
-    at_one = _SIZE.sub("1", condition)
-    return bool(axes_in(condition) and re.fullmatch(r"\d+ < [\d*+ ]+", at_one)) and holds(at_one, ())
-
-
-def axes_in(condition: str) -> list[Axis]:
-    return [(int(index), int(axis)) for index, axis in _SIZE.findall(condition) if axis]
-
-
-def spell(condition: str, names: Sequence[str], size: str = ".shape[{}]") -> str:
-    """Write a condition with the inputs' names."""
-    return _SIZE.sub(lambda found: names[int(found[1])] + (size.format(found[2]) if found[2] else ""), condition)
+    at_one, *larger = map(holds_if_all_are, (1, 3, 1 << 20))
+    if in_corner:
+        return all(larger) or (at_one and not any(larger))
+    match parts_of(condition):
+        case "Lt", Integer(), total:
+            # Sums and products only grow with the sizes, so a lower bound that holds at 1 holds for all.
+            return at_one and all(part.name in ("Add", "Mult", "Pow") for part in total.atoms(Function))
+    return False

@@ -5,6 +5,7 @@ from typing import Any
 import onnx_ir as ir
 
 from castplan.formats import guards
+from castplan.torchlib.conditions import SIZE, operation
 from castplan.torchlib.interface import Interface
 
 _OPS = {"eq": "Equal", "lt": "Less"}  # the other primitives have their own names, capitalised
@@ -22,7 +23,7 @@ def enforce_sizes(graph: ir.Graph, interface: Interface) -> None:
             made[key] = tape.op(kind, operands, attributes, name=name)
         return made[key]
 
-    def size(index: int, axis: int | None) -> ir.Value:
+    def size(index: int, axis: int | None = None) -> ir.Value:
         value = inputs[index] if axis is None else op("Shape", inputs[index], start=axis, end=axis + 1)
         return op("Cast", value, to=ir.DataType.DOUBLE)
 
@@ -31,16 +32,16 @@ def enforce_sizes(graph: ir.Graph, interface: Interface) -> None:
             made[value] = tape.op("Constant", [], {"value": ir.tensor([value], ir.DataType.DOUBLE)})
         return made[value]
 
-    def is_declared(condition: str) -> bool:
-        fixed = (
-            f"s[{i}][{axis}] == {size}" for i, value in inputs.items() for axis, size in enumerate(value.shape or ())
-        )
-        return condition in fixed
-
+    declared = {
+        operation("Eq", SIZE[index, axis], length)
+        for index, value in inputs.items()
+        for axis, length in enumerate(value.shape or ())
+        if isinstance(length, int)
+    }
     language = guards.Language(size, number, lambda name, *operands: op(_OPS.get(name, name.capitalize()), *operands))
     ones = []
     for guard in guards.guards_of(interface):
-        if not is_declared(guard.condition):
+        if guard.condition not in declared:
             one = op("Constant", value_ints=[1])
             length = op("Where", guards.translate(guard.condition, language), one, op("Constant", value_ints=[2]))
             ones.append(op("Reshape", one, length, name=guard.message))  # runtimes print the failing node's name

@@ -14,11 +14,11 @@ from castplan.formats.unsupported import unsupported
 from castplan.fx import nodes
 from castplan.fx.clean import clean
 from castplan.fx.portable import Exportable
-from castplan.torchlib.interface import Interface, Slot
+from castplan.torchlib.interface import Interface
 from castplan.torchlib.weights import weight_tree, weights_of
 
 GUARD_TEMPLATES = {
-    **guards.infix(add="+", sub="-", mul="*", div="/", pow="**", eq="==", lt="<", **{"and": "and", "or": "or"}),
+    **{name: f"({{}} {sign} {{}})" for name, sign in {"pow": "**", "and": "and", "or": "or"}.items()},
     **{name: f"{name}({{}}, {{}})" for name in ("min", "max")},
     "floor": "({} // 1.0)",
     "round": "float(round({}))",
@@ -45,7 +45,7 @@ def script(source: Exportable, program: ExportedProgram) -> torch.jit.ScriptModu
     header = f"def forward(self, {', '.join(parameters)}) -> {_type_of(structure)}:"
     try:
         return define(weight_tree(cleaned.weights.values()), "\n".join([header, *writer.lines, ""]))
-    except Exception as error:
+    except Exception as error:  # TorchScript's compiler raises errors of many kinds
         cause = summary(error)
         if node := writer.blamed_for(str(error)):
             raise unsupported("torchscript", node, cause) from error
@@ -61,8 +61,7 @@ class _Leaf:
 
 def _take_arguments(writer: Writer, interface: Interface, examples: list[Any]) -> tuple[list[str], list[str]]:
     """The parameters of `forward`, and a variable for each flat input."""
-    args, kwargs = interface.batch_of([_Leaf("", _type_of(example)) for example in examples])
-    trees = dict(zip(interface.arguments, (*args, *kwargs.values()), strict=True))
+    trees = interface.by_argument([_Leaf("", _type_of(example)) for example in examples])
     inputs = [leaf for name, tree in trees.items() for leaf in _unpack(writer, name, tree)]
 
     parameters = [f"{name}: {_type_of(tree)}" for name, tree in trees.items()]
@@ -88,20 +87,15 @@ def _unpack(writer: Writer, name: str, tree: Any) -> Iterator[str]:
 
 
 def _check_inputs(writer: Writer, interface: Interface, inputs: list[str]) -> None:
-    def requirement(name: str, slot: Slot) -> tuple[str, str]:
-        if slot.dtype:
-            return (
-                f"{name}.dim() == {slot.rank} and {name}.dtype == {slot.dtype}",
-                f"a {slot.rank}-D {slot.dtype} tensor",
-            )
-        return f"{name} {'is' if slot.fixed is None else '=='} {literal(slot.fixed)}", repr(slot.fixed)
-
     for name, slot in zip(inputs, interface.slots, strict=True):
-        if slot.dtype or slot.is_fixed:
-            condition, wanted = requirement(name, slot)
-            writer.check(condition, f"This file needs {slot.name} to be {wanted}")
+        if slot.dtype:
+            condition = f"{name}.dim() == {slot.rank} and {name}.dtype == {slot.dtype}"
+            writer.check(condition, f"This file needs {slot.name} to be a {slot.rank}-D {slot.dtype} tensor")
+        elif slot.is_fixed:
+            condition = f"{name} {'is' if slot.fixed is None else '=='} {literal(slot.fixed)}"
+            writer.check(condition, f"This file needs {slot.name} to be {slot.fixed!r}")
 
-    def size(index: int, axis: int | None) -> str:
+    def size(index: int, axis: int | None = None) -> str:
         return f"float({inputs[index]}{'' if axis is None else f'.size({axis})'})"
 
     for guard in guards.guards_of(interface):

@@ -7,25 +7,26 @@ under which the model's Python takes the same path as it did for that sample. Se
 need the first check again, and inherit the conditions of each.
 """
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from castplan.base.errors import CastplanError
+from castplan.base.log import log, tolerating
 from castplan.frontends.exported.program import CapturedProgram
+from castplan.torchlib.conditions import SIZE, Condition, holds, operation
 from castplan.torchlib.resizing import Group, Inputs, axis_groups, resized, without_ones
-from castplan.torchlib.sizes import Sizes, holds, shapes_of
+from castplan.torchlib.sizes import Region, Sizes, shapes_of
 
 _MOST_GROUPS = 4
 
 
 @dataclass(frozen=True)
 class Model:
-    """The Python model, on flat inputs."""
+    """What this file asks of the Python model. Each function takes flat inputs."""
 
     capture: Callable[[Inputs], CapturedProgram]
-    conditions: Callable[[Inputs], tuple[str, ...]]
+    conditions: Callable[[Inputs], Region]
     runs: Callable[[Inputs], bool]
     agrees: Callable[[CapturedProgram, Inputs], bool]
 
@@ -34,7 +35,8 @@ def widen(program: CapturedProgram, example: Inputs, model: Model) -> tuple[Capt
     """If tracing tied a size to the example's 1, capture again with a larger one."""
     wide = without_ones(program.interface.sizes, example, model.runs)
     if not _accepts(program, wide):
-        with contextlib.suppress(CastplanError):  # then the size stays fixed, and the report lists it
+        log.info("Tracing fixed a size of 1, so capturing again with the sizes %s.", shapes_of(wide))
+        with tolerating("The size stays fixed at 1, and the report lists it.", CastplanError):
             general = model.capture(wide)
             if model.agrees(general, example):
                 _add_corner(general, example, program.interface.sizes.conditions)
@@ -51,18 +53,20 @@ def admit_size_one(program: CapturedProgram, example: Inputs, model: Model) -> N
             continue
         trial = resized(base, axes, 1)
         if not _accepts(program, trial) and model.agrees(program, trial):
-            with contextlib.suppress(CastplanError):  # then the guard stays, and the report lists it
+            log.info("Tracing again for the conditions that hold with the sizes %s.", shapes_of(trial))
+            with tolerating("This size of 1 stays refused, and the report lists that.", CastplanError):
                 _add_corner(program, trial, model.conditions(trial))
         if _accepts(program, trial):
             admitted.append(axes)
 
+    # Each mix of several sizes of 1 is checked against the model, and takes over the conditions of its members.
     regions = [program.interface.sizes.region_of(shapes_of(resized(base, axes, 1))) for axes in admitted]
     for count in range(2, len(admitted) + 1):
         for chosen in itertools.combinations(range(len(admitted)), count):
             axes = [axis for number in chosen for axis in admitted[number]]
             trial = resized(base, axes, 1)
             if not _accepts(program, trial) and model.agrees(program, trial):
-                ones = (f"s[{index}][{axis}] == 1" for index, axis in axes)
+                ones = (operation("Eq", SIZE[index, axis], 1) for index, axis in axes)
                 _add_corner(program, trial, itertools.chain(ones, *(regions[number] for number in chosen)))
 
 
@@ -70,8 +74,9 @@ def _accepts(program: CapturedProgram, inputs: Inputs) -> bool:
     return program.interface.sizes.accept(shapes_of(inputs))
 
 
-def _add_corner(program: CapturedProgram, inputs: Inputs, conditions: Iterable[str]) -> None:
+def _add_corner(program: CapturedProgram, inputs: Inputs, conditions: Iterable[Condition]) -> None:
     sizes, shapes = program.interface.sizes, shapes_of(inputs)
     if not sizes.accept(shapes):
+        log.info("The graph also holds for the sizes %s.", shapes)
         corner = tuple(part for part in dict.fromkeys((*sizes.conditions, *conditions)) if holds(part, shapes))
         program.interface = replace(program.interface, sizes=Sizes(sizes.conditions, (*sizes.corners, corner)))

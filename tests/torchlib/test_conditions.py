@@ -1,0 +1,114 @@
+"""Conditions on sizes mean what their text means in Python: in a module, in a pickle and in a file."""
+
+import copy
+import math
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+from models import Wrapped
+from torch import nn
+
+import castplan
+from castplan.formats import guards
+from castplan.formats.torchscript.module import GUARD_TEMPLATES
+from castplan.torchlib.conditions import axes_in, holds, parse, spell
+from castplan.torchlib.sizes import Sizes, is_vacuous
+
+on_each_condition = pytest.mark.parametrize(
+    "text",
+    [
+        "(s[0][0] - 7) // 2 == -1 or s[0][0] % 3 != 1",
+        "2 <= s[0][0] <= 4 and not s[0][0] > 3",
+        "math.trunc(-0.4 * torch.sym_float(s[0][0])) >= -1",
+        "max(1, math.ceil(s[0][0] / 4), 0) ** 2 < abs(3 - s[0][0])",
+        "(s[0][0] if s[0][0] < 5 else round(s[0][0] / 2)) == min(4, inf)",
+        "s[0][0] * 0.1 * 3 == s[0][0] * 0.3",  # algebra would make this always true or never
+        "s[0][0] - (4 - s[0][0]) > 2 ** (1 + 2) and True",
+    ],
+)
+
+
+def in_python(text):
+    return [eval(text, {"s": [(size,)], "math": math, "torch": torch, "inf": math.inf}) for size in range(12)]
+
+
+@on_each_condition
+def test_a_condition_and_its_copies_mean_what_python_means(text):
+    assert set(in_python(text)) == {True, False}
+    sizes = Sizes([parse(text)])
+    for each in (sizes, copy.deepcopy(sizes), pickle.loads(pickle.dumps(sizes))):
+        assert each.conditions == sizes.conditions
+        assert [each.accept([(size,)]) for size in range(12)] == in_python(text)
+
+
+@on_each_condition
+def test_a_files_guard_means_what_python_means(text):
+    code = guards.translate(parse(text), guards.in_text(GUARD_TEMPLATES, lambda *_: "float(n)"))
+    check = torch.jit.CompilationUnit(f"def check(n: int) -> bool:\n    return {code}\n").check
+    assert [check(size) for size in range(12)] == in_python(text)
+
+
+def test_a_format_refuses_a_condition_that_it_cannot_enforce():
+    with pytest.raises(castplan.CastplanError, match=r"cannot enforce.*math\.log2"):
+        guards.translate(parse("math.log2(s[0][0]) < 4"), guards.in_text(GUARD_TEMPLATES, lambda *_: "n"))
+
+
+def test_a_division_by_zero_is_neither_cancelled_nor_raised():
+    condition = parse("s[0][0] // s[0][0] == 1")
+    assert [holds(condition, [(size,)]) for size in (0, 5)] == [False, True]
+    assert [Sizes([condition]).accept([(size,)]) for size in (0, 5)] == [False, True]
+
+
+def test_torchs_guards_reach_nested_inputs_and_numbers():
+    inputs = {"batch": {"images": [0, SimpleNamespace(size=1)]}, "times": 2}
+    condition = parse("Max(2, L['batch']['images'][1].size.size()[3]) % L['times'] == 0", inputs)
+    assert axes_in(condition) == [(1, 3)]
+    assert spell(condition, ["first", "second", "times"]) == "max(2, second.shape[3]) % times == 0"
+
+
+@pytest.mark.parametrize("text", ["print(1) == 1", "L['y'].size()[0] == 1", "L['x'].size()[0] == 'a'", "L ==", "L > 1"])
+def test_other_text_is_refused_and_not_run(text, capsys):
+    with pytest.raises(castplan.CastplanError, match="not one on the sizes"):
+        parse(text, {"x": 0})
+    assert not capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "as_a_limit", "in_a_corner"),
+    [
+        ("0 < s[0][0]", True, True),
+        ("7 < 8 * s[0][0] * s[0][1] + s[1]", True, True),
+        ("8 < 8 * s[0][0]", False, True),
+        ("s[0][0] != 1", False, True),
+        ("s[0][0] == 1", False, True),
+        ("0 < 513 - s[0][0]", False, False),
+        ("s[0][0] <= 512", False, False),
+        ("10 < s[0][0]", False, False),
+        ("s[0][0] % 8 == 0", False, False),
+    ],
+)
+def test_vacuous_bounds(text, as_a_limit, in_a_corner):
+    assert is_vacuous(parse(text)) == as_a_limit
+    assert is_vacuous(parse(text), in_corner=True) == in_a_corner
+
+
+def test_the_report_lists_the_limits_that_are_not_vacuous():
+    always = ["0 < s[0][0]", "s[0][2] == 8"]
+    sizes = Sizes([*always, "s[0][0] != 1"], [[*always, "s[0][0] == 1", "s[0][1] <= 10"]])
+    assert sizes.described(["x"]) == ["x.shape[2] == 8", "x.shape[1] <= 10 (where another size is 1)"]
+
+
+def test_the_check_is_traced_by_compile_and_export():
+    model = Wrapped(
+        lambda m, x: m.layer(x) + m.table.weight[: x.shape[0]], layer=nn.Linear(8, 8), table=nn.Linear(8, 9)
+    )
+    result, x = castplan.convert(model, torch.randn(4, 8)), torch.randn(5, 8)
+    assert "inputs_0.shape[0] <= 9" in result.report.size_limits
+    compiled = torch.compile(result.module, backend="eager", fullgraph=True, dynamic=True)
+    exported = torch.export.export(result.module, (x,), strict=False).module()
+    assert torch.equal(compiled(x), result.module(x))
+    assert torch.equal(exported(x), result.module(x))
+    with pytest.raises(castplan.CastplanError, match=r"shape\[0\] <= 9"):
+        torch.compile(result.module, backend="eager")(torch.randn(10, 8))
