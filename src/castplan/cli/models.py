@@ -51,7 +51,7 @@ def import_module(name: str) -> ModuleType:
         sys.path.insert(0, os.getcwd())
     try:
         return importlib.import_module(name)
-    except (Exception, SystemExit) as error:  # a script that exits with 0 must not pass for a passed check
+    except (Exception, SystemExit) as error:  # the user's script may exit with 0, which would look like a pass
         raise CastplanError(
             f'Cannot import "{name}": {summary(error)}.{user_line(error)}\n'
             "Give a module name without .py, and run from its folder or install it."
@@ -67,7 +67,7 @@ def _from_factory(module_name: str, name: str) -> nn.Module | ExportedProgram:
         raise CastplanError(f'The module "{module_name}" has no "{name}".{hint}') from None
     try:
         model = found if isinstance(found, nn.Module | ExportedProgram) else found()
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit) as error:  # the factory is the user's code
         raise CastplanError(
             f"{module_name}:{name} failed: {summary(error)}.{user_line(error)}\n"
             "It is called with no arguments and must return the model."

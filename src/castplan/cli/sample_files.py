@@ -70,7 +70,7 @@ def _preprocessed(path: Path, preprocessor: Preprocessor) -> list[Any]:
         return preprocessor.text(_reading(path, read_lines))
     except CastplanError:
         raise
-    except Exception as error:
+    except Exception as error:  # the preprocessor is the model's own code
         raise CastplanError(
             f"The model's preprocessor refuses {path} ({summary(error)}). Leave that file out, or preprocess the "
             "samples yourself and give them as .npz files."

@@ -41,7 +41,7 @@ def _read(path: Path) -> Mapping[str, torch.Tensor]:
     try:
         is_safetensors = path.suffix.lower() == ".safetensors"
         state: Any = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-    except Exception as error:
+    except Exception as error:  # each library has errors of its own for a damaged file
         raise CastplanError(
             f"Cannot read the weights {path} ({summary(error)}). It must hold tensors alone: write it with "
             "torch.save(model.state_dict(), path) or as .safetensors."

@@ -10,6 +10,7 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 
 from castplan.base.errors import CastplanError
+from castplan.base.log import caught
 from castplan.contracts import regions
 from castplan.contracts.references import Reference
 from castplan.contracts.terms import ANY, MATCH, Casts, Kind, Terms, map_floats, target_of, terms_from, wanted_dtypes
@@ -120,6 +121,7 @@ def _parameters_of(function: Callable[..., Any], terms: Terms) -> list[inspect.P
                 f"{_name_of(function)} does not tell Python the names of its arguments, so a contract cannot name "
                 "them. Put the contract on a Python function that calls it."
             ) from None
+        caught("%s has no signature, so the contract covers all its arguments alike.", _name_of(function))
         return [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
 
 

@@ -1,6 +1,5 @@
 """`keep_fp32`: pins layers of a Python model, under any autocast and through any cast."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +14,7 @@ from castplan.contracts.terms import LOW, Casts, map_floats
 from castplan.contracts.widening import weights_in, with_cast_weights
 from castplan.planning.graph import Graph
 from castplan.planning.selectors import module_paths, names_op
-from castplan.torchlib._compat import autocast_is_on, body_of, operator_names
+from castplan.torchlib._compat import MODULE_CAST, autocast_is_on, body_of, operator_names
 from castplan.torchlib.calls import ATTENTION_LAYER, op_name
 from castplan.torchlib.overrides import Override
 from castplan.torchlib.python_model import class_names
@@ -112,14 +111,14 @@ def _runners(model: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     if isinstance(model.get_submodule(parent), nn.MultiheadAttention):  # it never calls its projection
         yield parent, model.get_submodule(parent)
     elif type(module).forward is nn.Module.forward and "forward" not in vars(module):
-        names = (f"{path}.{name}".lstrip(".") for name, _ in module.named_children())
-        yield from itertools.chain.from_iterable(_runners(model, name) for name in names)
+        for name, _ in module.named_children():
+            yield from _runners(model, f"{path}.{name}".lstrip("."))
     else:
         yield path, module
 
 
 def _stay_unfused(module: nn.Module, args: Any) -> None:
-    """Only its presence matters."""
+    """A hook that does nothing. Its presence alone keeps a layer off its fused path."""
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -137,7 +136,7 @@ def _run_in_fp32(name: str, body: Callable[..., Any], args: Any, kwargs: dict[st
 class _KeptWeights(Override):
     """`.half()` and `.to()` arrive here. The weights may move, but stay FP32."""
 
-    method = "_apply"
+    method = MODULE_CAST
     model_dtype: torch.dtype | None = None  # what the rest of the model was cast to, if that is low
 
     def __call__(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:

@@ -60,11 +60,9 @@ def _kind(given: object) -> Kind:
     kind = getattr(torch, given, None) if isinstance(given, str) and given not in (ANY, MATCH) else given
     if isinstance(kind, str) or (isinstance(kind, torch.dtype) and (kind.is_floating_point or kind.is_complex)):
         return kind
-    is_bare = callable(given)  # used as a decorator with no parentheses
-    raise CastplanError(
-        f'A contract takes a floating-point or complex dtype, "match" or "any", not {given!r}.'
-        + " Write @castplan.contract(torch.float32), with the parentheses." * is_bare
-    )
+    # A function arrives here when the decorator is written with no parentheses.
+    hint = " Write @castplan.contract(torch.float32), with the parentheses." if callable(given) else ""
+    raise CastplanError(f'A contract takes a floating-point or complex dtype, "match" or "any", not {given!r}.{hint}')
 
 
 def map_floats(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
@@ -95,7 +93,7 @@ def map_floats(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
 
 
 def _is_same(new: Any, old: Any) -> bool:
-    """torch.compile cannot ask this of tuples."""
+    """Like `is`, which torch.compile cannot evaluate on tuples."""
     return all(map(_is_same, new, old)) if isinstance(old, tuple) else new is old
 
 

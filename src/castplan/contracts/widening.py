@@ -25,13 +25,14 @@ def with_cast_weights(module: nn.Module, cast: Callable[[torch.Tensor], torch.Te
         state = {
             name: value for name, value in vars(original).items() if getattr(value, "module", None) is not original
         }
-        parameters, own_buffers, children = (dict(state[registry]) for registry in MODULE_REGISTRIES)
+        registries = [state[registry] for registry in MODULE_REGISTRIES]
+        parameters, own_buffers, children = map(dict, registries)
         for tensors in (parameters, own_buffers):
             tensors |= {name: cast(x) for name, x in tensors.items() if x is not None and x.is_floating_point()}
         children |= {name: twin_of(child) for name, child in children.items() if child is not None}
         state |= zip(MODULE_REGISTRIES, (parameters, own_buffers, children), strict=True)
         vars(twin).update(state)
-        buffers.extend((vars(original)["_buffers"], own_buffers, name, x) for name, x in own_buffers.items())
+        buffers.extend((registries[1], own_buffers, name, x) for name, x in own_buffers.items())
         attributes.append((original, twin, state))
         return twin
 

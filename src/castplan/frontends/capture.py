@@ -11,6 +11,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from castplan.base.errors import CaptureError, CastplanError
+from castplan.base.log import caught
 from castplan.frontends.exported import capture as exported
 from castplan.frontends.torchscript import capture as torchscript
 from castplan.torchlib.program import Captured
@@ -18,10 +19,7 @@ from castplan.torchlib.samples import read_batches
 
 
 def is_torchscript(path: Path) -> bool:
-    if not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        return any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist())
+    return zipfile.is_zipfile(path) and exported.archive_holds(path, "constants.pkl")
 
 
 def load(path: Path) -> ExportedProgram | torch.jit.ScriptModule:
@@ -52,12 +50,12 @@ def capture(model: object, samples: object, dynamic_shapes: Any, methods: Mappin
     try:
         return exported.capture(model, batches, None)
     except CaptureError as refusal:
+        caught("torch.export cannot capture the model, so torch.jit.script is tried.")
         try:
             captured = torchscript.capture_by_scripting(model, batches)
         except CaptureError as error:
             raise CaptureError(f"{refusal}\ntorch.jit.script cannot take it either ({error}).") from refusal.__cause__
-        captured.program.notes.insert(
-            0,
-            f"The model went through torch.jit.script, so the result is a ScriptModule. {str(refusal).splitlines()[0]}",
-        )
+        why = str(refusal).splitlines()[0]
+        note = f"The model went through torch.jit.script, so the result is a ScriptModule. {why}"
+        captured.program.notes.insert(0, note)
         return captured

@@ -1,6 +1,6 @@
 """Runs the caller's own model in FP32, without changing it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +14,12 @@ from castplan.torchlib.state import seeded
 
 
 def check_references(
-    model: nn.Module, batches: Iterable[Batch], device: torch.device, written: Iterable[torch.Tensor]
+    model: nn.Module, batches: Iterable[Batch], device: torch.device, written: Sequence[torch.Tensor]
 ) -> None:
     """The graph holds a function's reference, so only the model itself can show that its kernel agrees."""
-    written = list(written)
-    for batch in batches if references.declared else ():
+    if not references.declared:
+        return
+    for batch in batches:
         with references.checking_references() as checked:
             run_eagerly(model, batch, device, written)
         if not checked:
@@ -35,7 +36,7 @@ def run_eagerly(model: nn.Module, batch: Batch, device: torch.device, written: I
             return model(*args, **kwargs)
     except references.WrongReferenceError:
         raise
-    except Exception as error:
+    except Exception as error:  # the model is the user's code
         raise CastplanError(
             f"The FP32 model itself fails on the samples: {summary(error)}.{user_line(error)}\n"
             "Check the samples' shapes and dtypes, and the order of the arguments."

@@ -2,14 +2,16 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from castplan.base.errors import CastplanError
+from castplan.base.log import tolerating
 from castplan.frontends.eager_runs import run_eagerly
+from castplan.torchlib._compat import replaced
 from castplan.torchlib.interface import by_name, positional_names
 from castplan.torchlib.python_model import signature_of
 from castplan.torchlib.samples import Batch
@@ -34,13 +36,10 @@ def cache_off(model: nn.Module) -> Iterator[bool]:
     """Turn the key-value cache off for a while, and yield whether there was one."""
     configs = [module.config for module in model.modules() if _is_pretrained(module)]
     caching: list[Any] = [config for config in configs if getattr(config, "use_cache", False)]
-    try:
+    with ExitStack() as stack:
         for config in caching:
-            config.use_cache = False
+            stack.enter_context(replaced(config, "use_cache", False))
         yield bool(caching)
-    finally:
-        for config in caching:
-            config.use_cache = True
 
 
 def needs_decoder_inputs(model: nn.Module, batch: Batch, device: torch.device) -> bool:
@@ -55,11 +54,10 @@ def needs_decoder_inputs(model: nn.Module, batch: Batch, device: torch.device) -
         )
     if DECODER_INPUT not in signature.parameters or given.get(DECODER_INPUT) is not None:
         return False
-    try:
+    with tolerating("The model does not run without decoder inputs, so they are generated.", CastplanError):
         run_eagerly(model, batch, device, ())
-    except CastplanError:
-        return True
-    return False
+        return False
+    return True
 
 
 def with_decoder_inputs(model: nn.Module, batch: Batch, device: torch.device) -> Batch:

@@ -1,13 +1,14 @@
 """The private torch API that this frontend needs."""
 
+import copy
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
+from functools import partial
 from io import StringIO
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import fx
@@ -19,8 +20,9 @@ from torch.export.pt2_archive._package import load_pt2
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from castplan.base.log import log
 from castplan.fx.declarations import ReferencesInPlace, declarations_shown
-from castplan.torchlib._compat import pytree
+from castplan.torchlib._compat import pytree, replaced
 
 __all__ = ["GuardOnDataDependentSymNode", "HigherOrderOperator", "OpOverload"]
 
@@ -67,12 +69,9 @@ def shape_guards(program: ExportedProgram, placeholders: Sequence[fx.Node]) -> l
 
 @contextmanager
 def tracing(size_one_is_free: bool, for_file: bool = True) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(quiet())
-        stack.enter_context(torch.fx.traceback.preserve_node_meta())
-        stack.enter_context(ReferencesInPlace() if for_file else declarations_shown())
-        stack.enter_context(shape_config.patch(backed_size_oblivious=size_one_is_free))  # type: ignore[attr-defined]
-        stack.enter_context(free_lengths(_RNNS))
+    declarations = ReferencesInPlace() if for_file else declarations_shown()
+    ones = shape_config.patch(backed_size_oblivious=size_one_is_free)  # type: ignore[attr-defined]
+    with quiet(), torch.fx.traceback.preserve_node_meta(), declarations, ones, free_lengths(_RNNS):
         yield
 
 
@@ -89,9 +88,10 @@ def free_lengths(rnns: Sequence[str]) -> Iterator[None]:
 def quiet() -> Iterator[None]:
     """Export prints partial graphs and logs tracebacks for failures that castplan explains or retries."""
     level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(), redirect_stderr(StringIO()):
+        # Loggers ask their manager whether logging is disabled. With a copy from before, castplan's is still heard.
+        with replaced(log, "manager", copy.copy(log.manager)), warnings.catch_warnings(), redirect_stderr(StringIO()):
+            logging.disable(logging.CRITICAL)
             warnings.simplefilter("ignore")
             yield
     finally:
@@ -104,17 +104,15 @@ def _shapes_only(rnn: OpOverload) -> Iterator[None]:
 
     The graph holds the RNN as one op either way.
     """
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    kernels = dict(rnn.py_kernels)
-    rnn.py_kernels[key] = _rnn_shapes
-    rnn._dispatch_cache.clear()
-    try:
-        with patch.dict(decomposition_table, {rnn: _rnn_shapes}):  # where fake tensors look, once the op is kept whole
-            yield
-    finally:
-        rnn.py_kernels.clear()
-        rnn.py_kernels.update(kernels)
+    # Fake tensors look in the table of decompositions once the op is kept whole.
+    places: list[Any] = [(rnn.py_kernels, torch._C.DispatchKey.CompositeImplicitAutograd), (decomposition_table, rnn)]
+    with ExitStack() as undo:
+        undo.callback(rnn._dispatch_cache.clear)
+        for table, key in places:
+            undo.callback(partial(table.update, {key: table[key]}) if key in table else partial(table.pop, key))
+            table[key] = _rnn_shapes
         rnn._dispatch_cache.clear()
+        yield
 
 
 def _rnn_shapes(sequence: torch.Tensor, initial: Any, *options: Any) -> tuple[torch.Tensor, ...]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.fx.traceback import annotate
@@ -14,19 +13,17 @@ from torch.overrides import TorchFunctionMode
 from castplan.contracts import regions
 from castplan.contracts.operators import contract_of
 from castplan.contracts.terms import LOW
-from castplan.torchlib._compat import operator_name
+from castplan.torchlib._compat import operator_name, replaced
 
 _CUSTOM_FWD = torch.amp.custom_fwd(print, device_type="cpu").__code__
 
 
 @contextmanager
 def declarations_shown() -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(regions.plans_suspended())
-        stack.enter_context(_CustomFwd())
+    with regions.plans_suspended(), _CustomFwd(), ExitStack() as stack:
         if not torch.cuda.is_available():  # an enabled CUDA region would be recorded as a disabled one
-            stack.enter_context(patch("torch.cuda.amp.common.amp_definitely_not_available", lambda: False))
-            stack.enter_context(patch("torch.cuda.is_bf16_supported", _is_asked_by_autocast))
+            stack.enter_context(replaced(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False))
+            stack.enter_context(replaced(torch.cuda, "is_bf16_supported", _is_asked_by_autocast))
         yield
 
 

@@ -3,7 +3,6 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import Any
@@ -13,6 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from castplan.base.errors import CastplanError, summary
+from castplan.base.log import caught, tolerating
 from castplan.fx import nodes
 from castplan.fx._compat import set_guards, tracing
 from castplan.fx.calling import free_sizes
@@ -31,7 +31,7 @@ _TORCH_LIBRARIES = ("aten", "prims", "higher_order")
 
 @dataclass(frozen=True)
 class Exportable:
-    """What the exporters start from. Implements `Converted` and `FileSource` of `frontends.program`."""
+    """What the exporters start from. It implements `Converted` and `FileSource` of `torchlib.program`."""
 
     module: ConvertedModule
     initial_state: Mapping[str, torch.Tensor]
@@ -63,20 +63,16 @@ class Exportable:
         for inputs in (self.example, with_ones(self.interface.sizes, list(self.example))):
             state = {name: tensor.clone() for name, tensor in self.initial_state.items()}
             args, kwargs = self.batch(inputs)
-            # A cut or repeated sample need not be a valid input.
-            with suppress(RuntimeError, IndexError), seeded(self.device):
-                outputs = self.module._twin(self.plain_interface(), state)(*args, **kwargs)
-                if not any(
-                    isinstance(leaf, torch.Tensor) and leaf.isnan().any() for leaf in pytree.tree_leaves(outputs)
-                ):
-                    found.append(
-                        (self.batch(inputs), self.interface.output_structure.unflatten(pytree.tree_leaves(outputs)))
-                    )
+            invalid = tolerating("A resized sample is not a valid input, so it is left out.", RuntimeError, IndexError)
+            with invalid, seeded(self.device):
+                leaves = pytree.tree_leaves(self.module._twin(self.plain_interface(), state)(*args, **kwargs))
+                if not any(isinstance(leaf, torch.Tensor) and leaf.isnan().any() for leaf in leaves):
+                    found.append((self.batch(inputs), self.interface.output_structure.unflatten(leaves)))
         return found
 
     def notes(self) -> list[str]:
         uncached = ["The file holds one uncached forward pass: it has no key-value cache and no generate()."]
-        return uncached * self.had_cache
+        return uncached if self.had_cache else []
 
     def batch(self, inputs: Inputs) -> Batch:
         """The arguments with which a saved file is called."""
@@ -93,7 +89,8 @@ class Exportable:
             try:
                 with tracing(size_one_is_free):
                     program = torch.export.export(twin, *batch, dynamic_shapes=shapes, strict=False)
-            except Exception as error:
+            except Exception as error:  # export runs the user's operators, and raises errors of many kinds
+                caught("This attempt to export the converted graph failed.")
                 failure = error
                 continue
             # The graph is valid where the original's Python was found to be, whatever this trace assumed.

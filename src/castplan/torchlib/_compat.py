@@ -1,9 +1,9 @@
 """The private torch API that more than one part of castplan needs."""
 
-import importlib
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -13,6 +13,8 @@ import torch.utils.checkpoint
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from castplan.base.log import caught
 
 __all__ = [
     "TorchDispatchMode",
@@ -33,6 +35,23 @@ running_autograd_node = torch._C._current_autograd_node
 
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+MODULE_CAST = "_apply"  # the method that `.to()` and `.half()` call
+# The attributes in which torch.compile and activation checkpointing keep the module that they wrap.
+MODULE_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute for a while. It need not exist before."""
+    existed, before = hasattr(owner, name), getattr(owner, name, None)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if existed:
+            setattr(owner, name, before)
+        else:
+            delattr(owner, name)
 
 
 def defining_module(operator: str) -> str | None:
@@ -44,7 +63,8 @@ def defining_module(operator: str) -> str | None:
 def leaves_with_paths(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[tuple[Any, Any]]:
     try:
         return pytree.tree_leaves_with_path(tree, is_leaf)
-    except ValueError:  # a class was registered without names for its children
+    except ValueError:
+        caught("A class was registered without names for its children, so its leaves are numbered.")
         leaves = pytree.tree_leaves(tree, is_leaf)
         return [((pytree.SequenceKey(index),), leaf) for index, leaf in enumerate(leaves)]
 
@@ -145,4 +165,4 @@ def wrap_checkpointed_functions(wrap: Callable[[Any], Any]) -> Callable[[], None
 
 def frozen_weights() -> Any:
     """While this holds, Inductor treats weights as constants, which lets it pack them."""
-    return importlib.import_module("torch._inductor.config").patch(freezing=True)
+    return import_module("torch._inductor.config").patch(freezing=True)

@@ -7,10 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from castplan.torchlib._compat import MODULE_CALL, operator_name
+from castplan.torchlib._compat import MODULE_CALL, MODULE_WRAPPERS, operator_name
 
-# The attributes in which torch.compile and activation checkpointing keep the module that they wrap.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 ATTENTION_LAYER = nn.functional.multi_head_attention_forward  # a mode sees it as one call, with many ops inside
 
 
@@ -20,13 +18,13 @@ def op_name(function: Callable[..., Any]) -> str:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    while isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, _WRAPPERS[0]):
+    while isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, MODULE_WRAPPERS[0]):
         model = next(model.children())
     return model
 
 
 def plain_path(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in path.split(".") if part not in MODULE_WRAPPERS)
 
 
 def run_as(module: nn.Module | None, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,8 +1,8 @@
 """Reads the `samples` argument into batches."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy
 import torch
@@ -12,6 +12,8 @@ from castplan.torchlib._compat import pytree
 from castplan.torchlib.spool import Mapped, Spool
 
 _FORMS = "a tensor, a tuple of arguments or a mapping of keyword arguments"
+
+T = TypeVar("T")
 
 
 class Batch(NamedTuple):
@@ -45,6 +47,15 @@ def read_batches(samples: object, device: torch.device | None) -> Sequence[Batch
             f"real inputs ({_FORMS})."
         )
     return batches
+
+
+def each_fitted(batches: Iterable[Any], fit: Callable[[Any], T], notes: Sequence[str] = ()) -> Iterator[T]:
+    """Like `map`, but an error names the batch, and ends with the notes."""
+    for number, batch in enumerate(batches, 1):
+        try:
+            yield fit(batch)
+        except CastplanError as error:
+            raise type(error)(" ".join([f"Batch {number} does not fit. {error}", *notes])) from error.__cause__
 
 
 def _moved(tensor: torch.Tensor, device: torch.device | None, copy: bool) -> torch.Tensor:

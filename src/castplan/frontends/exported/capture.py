@@ -1,16 +1,17 @@
 """Captures a module, an exported program or a .pt2 file, and fits the samples to it."""
 
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
 from castplan.base.errors import CastplanError, figure, summary
+from castplan.base.log import caught
 from castplan.frontends import huggingface
 from castplan.frontends.eager_runs import check_references, run_eagerly
 from castplan.frontends.exported import size_one
@@ -26,12 +27,10 @@ from castplan.planning.planner import assemble
 from castplan.planning.policy import Policy
 from castplan.torchlib.program import Captured, Inputs, OpFailure
 from castplan.torchlib.python_model import check_arguments
-from castplan.torchlib.samples import Batch, read_batches
+from castplan.torchlib.samples import Batch, each_fitted, read_batches
 from castplan.torchlib.spool import Mapped, Spool
 from castplan.torchlib.state import SAME
 from castplan.torchlib.weights import check_precision
-
-T = TypeVar("T")
 
 
 def capture(model: nn.Module | ExportedProgram, samples: object, dynamic_shapes: Any) -> Captured:
@@ -54,21 +53,26 @@ def capture_as_it_is(model: nn.Module, example: Batch, device: torch.device) -> 
     return program.converted(plan, inputs, program.run_fp32(inputs))
 
 
+def archive_holds(path: Path, entry: str) -> bool:
+    """Each kind of torch file is a zip archive, with entries of its own inside one folder."""
+    with zipfile.ZipFile(path) as archive:
+        return any(name.partition("/")[2] == entry for name in archive.namelist())
+
+
 def load(path: Path) -> ExportedProgram:
     if not zipfile.is_zipfile(path):
         raise CastplanError(
             f"{path} is truncated or is not a .pt2 or TorchScript file. "
             "Write it again with torch.export.save or torch.jit.save."
         )
-    with zipfile.ZipFile(path) as archive:
-        if any(name.partition("/")[2] == "data.pkl" for name in archive.namelist()):
-            raise CastplanError(
-                f"{path} came from torch.save, so it holds weights but no graph. Build the model in Python and load "
-                "them (package.module:factory --weights FILE)."
-            )
+    if archive_holds(path, "data.pkl"):
+        raise CastplanError(
+            f"{path} came from torch.save, so it holds weights but no graph. Build the model in Python and load "
+            "them (package.module:factory --weights FILE)."
+        )
     try:
         return load_program(path)
-    except Exception as error:
+    except Exception as error:  # torch's loader raises errors of many kinds for a damaged file
         raise CastplanError(
             f"Cannot load {path} as an exported program ({summary(error)}). It must come from torch.export.save. "
             "If it uses custom operators or output classes, import their modules first (--import MODULE)."
@@ -89,14 +93,24 @@ def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any, had_cac
     weights = [*model.parameters(), *model.buffers()]
     batches = read_batches(samples, _device_of(weights) if weights else None)
     device = _device_of(weights or batches[0].tensors())
-    list(_each(batches, lambda batch: check_arguments(model, batch)))
+
+    def checked(batch: Batch) -> Batch:
+        check_arguments(model, batch)
+        return batch
+
+    def fewest_ones(candidates: Iterable[Batch]) -> Batch:
+        return min(candidates, key=lambda batch: _ones(batch.tensors()))
+
+    widest = fewest_ones(each_fitted(batches, checked))
     fills_decoder = huggingface.needs_decoder_inputs(model, batches[0], device)
     if fills_decoder:
-        batches = Spool(_each(batches, lambda batch: huggingface.with_decoder_inputs(model, batch, device)))
+        batches = Spool(each_fitted(batches, lambda batch: huggingface.with_decoder_inputs(model, batch, device)))
+        widest = fewest_ones(batches)
 
-    program, example = _capture_widely(model, min(batches, key=lambda b: _ones(b.tensors())), device, dynamic_shapes)
+    program, example = _capture_widely(model, widest, device, dynamic_shapes)
     inputs = _flattened(batches, program)
     check_references(model, batches, device, [weight.tensor for weight in program.written_weights])
+    program.had_cache = had_cache
     if had_cache:
         program.notes.insert(0, huggingface.CACHE_NOTE)
         program.interface = replace(program.interface, defaults={**program.interface.defaults, "use_cache": False})
@@ -153,6 +167,7 @@ def _succeeds(check: Callable[[], bool]) -> bool:
     try:
         return check()
     except (CastplanError, OpFailure):
+        caught("The model or its graph does not run on a resized sample.")
         return False
 
 
@@ -160,17 +175,9 @@ def _flattened(batches: Sequence[Batch], program: CapturedProgram) -> Sequence[I
     def flatten(batch: Batch) -> Inputs:
         return program.interface.flatten(*batch)
 
-    for _ in _each(batches, flatten, program.notes):
+    for _ in each_fitted(batches, flatten, program.notes):
         pass  # a batch that does not fit should fail before the long steps
     return Mapped(flatten, batches)
-
-
-def _each(batches: Sequence[Batch], step: Callable[[Batch], T], notes: Sequence[str] = ()) -> Iterator[T]:
-    for number, batch in enumerate(batches, 1):
-        try:
-            yield step(batch)
-        except CastplanError as error:
-            raise type(error)(" ".join([f"Batch {number} does not fit. {error}", *notes])) from error.__cause__
 
 
 def _ones(values: Sequence[Any]) -> int:

@@ -46,6 +46,7 @@ class CapturedProgram:
         self.interface = interface
         self.device = device
         self.notes: list[str] = []
+        self.had_cache = False  # whether capture turned a key-value cache off
         self._model = model
         self._all_weights = weights_of(exported)
         self._cleaned = clean(exported, self._all_weights)
@@ -113,7 +114,7 @@ class CapturedProgram:
         copies = {weight: weight.tensor.detach().clone() for weight in self.written_weights}
         state = {name: tensor for weight, tensor in copies.items() for name in weight.names}
         example = without_ones(self.interface.sizes, list(example))
-        return Exportable(self.rewrite(plan), state, example, outputs, huggingface.CACHE_NOTE in self.notes)
+        return Exportable(self.rewrite(plan), state, example, outputs, self.had_cache)
 
     def call(self, module: nn.Module, inputs: Inputs) -> Callable[[], Any]:
         args, kwargs = self.interface.batch_of(inputs).map(torch.clone)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from inspect import Parameter, Signature
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.fx.config
@@ -12,10 +11,12 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 from castplan.base.errors import CaptureError, summary
+from castplan.base.log import caught, log
 from castplan.frontends import huggingface
 from castplan.frontends.eager_runs import run_eagerly
 from castplan.fx._compat import GuardOnDataDependentSymNode, tracing
 from castplan.fx.calling import free_sizes, interface_of, lower_bounds
+from castplan.torchlib._compat import replaced
 from castplan.torchlib.interface import Interface
 from castplan.torchlib.python_model import preserved, signature_of, user_line
 from castplan.torchlib.samples import Batch
@@ -33,41 +34,39 @@ def trace(
     model: nn.Module, example: Batch, device: torch.device, dynamic_shapes: Any = None, fix_ones: bool = False
 ) -> Trace:
     is_default = dynamic_shapes is None
-    # Each attempt is (sizes are free, a size of 1 is too).
-    attempts = [(True, True)] * (not fix_ones) + [(True, False)] + [(False, False)] * is_default
+    # Each attempt says whether sizes are free, and whether a size of 1 is free too.
+    attempts = [(True, False)] if fix_ones else [(True, True), (True, False)]
+    if is_default:
+        attempts.append((False, False))
     failure: Exception | None = None
     for is_dynamic, size_one_is_free in attempts:
         batch = example.map(torch.clone)
+        log.info("Exporting the model (free sizes: %s, sizes of 1 too: %s).", is_dynamic, size_one_is_free)
+        # A trace that is made only for its guards saves the time of recording source lines.
+        source_lines = replaced(torch.fx.config, "do_not_emit_stack_traces", fix_ones)
         try:
-            with preserved(model), tracing(size_one_is_free, for_file=False), _source_lines(not fix_ones):
+            with preserved(model), tracing(size_one_is_free, for_file=False), source_lines:
                 _spell_out_keywords(model, batch)
                 _freeze_inference_tensors(model)
                 shapes = free_sizes(model, batch) if is_default else _with_decoder_sizes(dynamic_shapes, batch)
                 exported = torch.export.export(
                     model, *batch, dynamic_shapes=shapes if is_dynamic else None, strict=False
                 )
-        except Exception as error:
+        except Exception as error:  # export runs the user's code
+            caught("This attempt to export the model failed.")
             failure = error
             continue
         interface = interface_of(exported, signature_of(model))
         if is_default and not size_one_is_free:
             interface = replace(interface, sizes=Sizes(interface.sizes.conditions + lower_bounds(exported)))
         if failure and not is_dynamic:
-            return Trace(
-                exported,
-                interface,
-                f"All sizes are fixed: export failed with free ones ({summary(failure)}).",
-            )
+            note = f"All sizes are fixed: export failed with free ones ({summary(failure)})."
+            return Trace(exported, interface, note)
         return Trace(exported, interface)
 
     assert failure is not None
     run_eagerly(model, example, device, model.parameters())  # if the samples are to blame, this says so
     raise CaptureError(_explain(failure, is_default)) from failure
-
-
-def _source_lines(wanted: bool) -> Any:
-    """A trace that is made only for its guards can save the time of recording them."""
-    return patch.object(torch.fx.config, "do_not_emit_stack_traces", not wanted, create=True)
 
 
 def _spell_out_keywords(model: nn.Module, example: Batch) -> None:

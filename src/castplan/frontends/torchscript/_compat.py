@@ -62,6 +62,11 @@ def attach(module: Object, name: str, weights: nn.Module) -> None:
     module._register_attribute(name, scripted._type(), scripted)
 
 
+def child_of(owner: nn.Module, name: str) -> Any:
+    """The submodule of this name, which is added if there is none."""
+    return owner._modules.setdefault(name, nn.Module())
+
+
 def type_of(attribute: Any) -> Any:
     return TENSOR if isinstance(attribute, torch.Tensor) else attribute._type()
 
@@ -126,7 +131,7 @@ def listening(listeners: Sequence[Callable[[Any], None]]) -> Iterator[None]:
     _listening.listeners, _listening.error = listeners, None
     try:
         yield
-    except Exception:
+    except Exception:  # the runtime wraps a listener's error in one of its own
         if _listening.error is not None:
             raise _listening.error from None
         raise

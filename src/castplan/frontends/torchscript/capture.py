@@ -1,7 +1,7 @@
 """Captures a ScriptModule, its file, or a Python model that only `torch.jit.script` can express."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from castplan.base.errors import CaptureError, CastplanError, did_you_mean, figure, summary
+from castplan.base.log import log
 from castplan.contracts.pins import pins_lifted
 from castplan.frontends.eager_runs import run_eagerly
 from castplan.frontends.torchscript import _compat
@@ -18,10 +19,10 @@ from castplan.frontends.torchscript.running import failure_of, survey
 from castplan.metrics.outputs import difference
 from castplan.torchlib._compat import pytree
 from castplan.torchlib.interface import by_name
-from castplan.torchlib.program import Captured, Inputs, OpFailure
+from castplan.torchlib.program import Captured, Inputs
 from castplan.torchlib.python_model import class_names, preserved
-from castplan.torchlib.samples import Batch, read_batches
-from castplan.torchlib.spool import Spool
+from castplan.torchlib.samples import Batch, each_fitted, read_batches
+from castplan.torchlib.spool import Mapped
 from castplan.torchlib.state import SAME, seeded
 from castplan.torchlib.weights import check_precision
 
@@ -30,7 +31,7 @@ def load(path: Path) -> torch.jit.ScriptModule:
     try:
         with _compat.undeprecated():
             return torch.jit.load(path, map_location=None if torch.cuda.is_available() else "cpu")
-    except Exception as error:
+    except Exception as error:  # torch's loader raises errors of many kinds for a damaged file
         raise CastplanError(
             f"Cannot load {path} as TorchScript ({summary(error)}). If it uses custom operators, import their "
             "modules first (--import MODULE); otherwise write it again with torch.jit.save."
@@ -41,7 +42,7 @@ def capture_by_scripting(model: nn.Module, samples: object) -> Captured:
     try:
         with _compat.undeprecated(), pins_lifted(model) as pins, preserved(model):
             module = torch.jit.script(model)
-    except Exception as error:
+    except Exception as error:  # the compiler reads the user's code, and raises errors of many kinds
         raise CaptureError(summary(error)) from error
     return capture(module, {"forward": samples}, model, pins)
 
@@ -61,16 +62,24 @@ def capture(
         if method not in frozen.methods:
             hint = did_you_mean(method, frozen.methods) or f" Its methods are: {', '.join(frozen.methods)}."
             raise CastplanError(f'The TorchScript module has no method "{method}".{hint} Name it in methods={{...}}.')
-    calls = ((method, batch) for method, given in samples.items() for batch in read_batches(given, device))
-    batches = Spool(
-        _bind(frozen.methods[method].schema, batch, number) for number, (method, batch) in enumerate(calls, 1)
-    )
+    spools = {method: read_batches(given, device) for method, given in samples.items()}
+    calls = [(method, position) for method, spool in spools.items() for position in range(len(spool))]
+
+    def bound(call: Any) -> Inputs:
+        method, position = call
+        return _bind(frozen.methods[method].schema, spools[method][position])
+
+    batches = Mapped(bound, calls)
+    first_calls: dict[str, Inputs] = {}
+    for inputs in each_fitted(calls, bound):
+        first_calls.setdefault(inputs[0], inputs)
     device = device or Batch(tuple(batches[0]), {}).tensors()[0].device
 
-    seen = survey(frozen, batches, device, lambda run: _each(batches, run))
+    log.info("Running %d batches through the frozen TorchScript graph to find its dtypes.", len(batches))
+    seen = survey(frozen, list(samples), batches, device)
     classes = class_names(model) if model is not None else _class_names(module)
     program = ScriptProgram(module, frozen, list(samples), seen, classes, pins, device)
-    for inputs in {inputs[0]: inputs for inputs in reversed(batches)}.values():
+    for inputs in first_calls.values():
         _check_same(program, _run_original(module, model, frozen, inputs, device), inputs)
     if others := [name for name in frozen.methods if name not in samples and not name.startswith("_")]:
         program.notes.append(
@@ -80,36 +89,18 @@ def capture(
     return Captured(program, batches, batches[0])
 
 
-def _bind(schema: Any, batch: Batch, number: int) -> Inputs:
+def _bind(schema: Any, batch: Batch) -> Inputs:
     arguments = schema.arguments[1:]
     names = [argument.name for argument in arguments]
-    try:
-        given = {each.name: each.default_value for each in arguments if each.has_default_value()} | by_name(
-            names, *batch
-        )
-    except CastplanError as error:
-        raise CastplanError(f"Batch {number} does not fit. {error}") from None
-    for name in sorted(given.keys() ^ set(names), key=names.__contains__):
-        problem = f'needs the argument "{name}"' if name in names else f'has no argument "{name}"'
+    given = {each.name: each.default_value for each in arguments if each.has_default_value()} | by_name(names, *batch)
+    problems = [f'has no argument "{name}"' for name in given if name not in names]
+    problems += [f'needs the argument "{name}"' for name in names if name not in given]
+    if problems:
         raise CastplanError(
-            f"Batch {number} does not fit. {schema.name}({', '.join(names)}) {problem}. Give each batch as a tuple of "
-            "all the arguments, or as a mapping of their names. A list is read as several batches."
+            f"{schema.name}({', '.join(names)}) {problems[0]}. Give each batch as a tuple of all the arguments, or as "
+            "a mapping of their names. A list is read as several batches."
         )
     return [schema.name, *(given[name] for name in names)]
-
-
-def _each(batches: Sequence[Inputs], run: Callable[[Inputs], Any]) -> Iterator[Any]:
-    for number, inputs in enumerate(batches, 1):
-        try:
-            yield run(inputs)
-        except OpFailure as failure:
-            cause = failure.__cause__
-            is_type = cause is not None and "Expected a value of type" in str(cause)
-            raise CastplanError(
-                f"The FP32 model itself fails on batch {number}"
-                f"{f' ({summary(cause)})' if cause and is_type else f', at {failure.source} ({failure})'}. "
-                "Check that batch's shapes and dtypes, and the order of the arguments."
-            ) from cause
 
 
 def _run_original(module: Any, model: nn.Module | None, frozen: Frozen, inputs: Inputs, device: torch.device) -> Any:

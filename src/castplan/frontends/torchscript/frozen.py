@@ -92,14 +92,13 @@ def _weights(graphs: Iterable[Graph], module: torch.jit.ScriptModule) -> dict[Va
     found = {}
     for value in (node.output() for graph in graphs for node in graph.findAllNodes(ir.CONSTANT)):
         tensor = value.toIValue() if ir.is_tensor(value) else None
-        if not isinstance(tensor, torch.Tensor) or (
-            tensor.dim() == 0 and tensor.dtype != torch.float32
-        ):  # a traced Python number
+        # Tracing turns a Python number into a tensor with no dimensions that is not float32.
+        if not isinstance(tensor, torch.Tensor) or (tensor.dim() == 0 and tensor.dtype != torch.float32):
             continue
         if identity(tensor) not in distinct:
             name = stem = names.get(tensor.data_ptr(), "constant")
             while name in taken:
-                name = f"{stem}_{len(taken)}{'_' * (name != stem)}"
+                name = f"{stem}_{len(taken)}" if name == stem else f"{name}_"
             taken.add(name)
             is_parameter = tensor.data_ptr() in names.keys() - buffers and tensor.is_floating_point()
             distinct[identity(tensor)] = Weight((name,), tensor, Kind.PARAMETER if is_parameter else Kind.BUFFER)

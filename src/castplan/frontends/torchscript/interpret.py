@@ -8,6 +8,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -38,11 +39,8 @@ def _append(items: list[Any], item: Any) -> list[Any]:
 
 
 def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def extreme(*values: Any) -> Any:
-        first, *rest = values[0] if len(values) == 1 else values
-        return extreme([pick(first, rest[0]), *rest[1:]]) if rest else first
-
-    return extreme
+    """Like `min` and `max`, the result takes one list or several numbers."""
+    return lambda *values: reduce(pick, values[0] if len(values) == 1 else values)
 
 
 def _convolution(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any) -> Any:
@@ -122,7 +120,7 @@ class _Interpreter:
                     results = self._node(node, [known[value] for value in node.inputs()], known)
             except CastplanError:
                 raise
-            except Exception as error:
+            except Exception as error:  # the node may be any operator, the user's too
                 cause = (
                     "depends on a tensor's values" if "DataDependent" in type(error).__name__ else f"fails ({error})"
                 )
@@ -148,8 +146,8 @@ class _Interpreter:
                 trip += 1
             return carried
         if kind == "prim::GetAttr" and isinstance(inputs[0], nn.Module):
-            is_held = node.s("name") in (*inputs[0]._modules, *inputs[0]._buffers)
-            return getattr(inputs[0], node.s("name")) if is_held else self._stateful(node)
+            held = getattr(inputs[0], node.s("name"), None)
+            return held if isinstance(held, nn.Module | torch.Tensor) else self._stateful(node)
         if kind == "prim::SetAttr":
             is_same = inputs[0] is None or getattr(inputs[0], node.s("name"), None) is inputs[1]
             return None if is_same else self._stateful(node)
@@ -178,7 +176,7 @@ def interpreted(module: torch.jit.ScriptModule) -> nn.Module:
         if isinstance(tensor := attribute_at(script, path), torch.Tensor):
             owner = root
             for name in path[:-1]:
-                owner = owner._modules.setdefault(name, nn.Module())
+                owner = _compat.child_of(owner, name)
             owner.register_buffer(path[-1], tensor.detach())
     return root.eval()
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from castplan.base.errors import CastplanError, summary
 from castplan.frontends.torchscript import _compat, ir
 from castplan.frontends.torchscript._compat import Graph, Node, Value
 from castplan.frontends.torchscript.frozen import Frozen, restore
@@ -59,8 +60,8 @@ def _real_uses(graph: Graph, value: Value) -> list[Node]:
     return [user for user in users if user.kind() not in ("prim::Return", ir.LOOP) or user == graph.return_node()]
 
 
-def survey(frozen: Frozen, batches: Sequence[Inputs], device: torch.device, run: Callable[..., Iterable[Any]]) -> Seen:
-    """TorchScript's values carry no dtypes, so run the samples and look. `run(function)` maps over the batches."""
+def survey(frozen: Frozen, methods: Iterable[str], batches: Sequence[Inputs], device: torch.device) -> Seen:
+    """TorchScript's values carry no dtypes, so run the samples and look."""
     seen: dict[Value, set[tuple[torch.dtype, bool]]] = defaultdict(set)
 
     def note(value: Value, tensor: torch.Tensor | float | None) -> None:
@@ -69,12 +70,21 @@ def survey(frozen: Frozen, batches: Sequence[Inputs], device: torch.device, run:
         seen[value].add((tensor.dtype, tensor.dim() == 0))
 
     runnables = {}
-    for method in dict.fromkeys(inputs[0] for inputs in batches):
+    for method in methods:
         graph, copies = ir.copy_of(frozen.graphs[method])
         probes = ir.Probes(graph)
         tensors = filter(ir.is_tensor, ir.values_of(frozen.graphs[method]))
         watch_values(graph, probes, {copies[value]: partial(note, value) for value in tensors})
         runnables[method] = Runnable(frozen, graph, probes, device)
-    for _ in run(lambda inputs: runnables[inputs[0]](inputs)):
-        pass
+    for number, inputs in enumerate(batches, 1):
+        try:
+            runnables[inputs[0]](inputs)
+        except OpFailure as failure:
+            cause, detail = failure.__cause__, f", at {failure.source} ({failure})"
+            if cause and "Expected a value of type" in str(cause):
+                detail = f" ({summary(cause)})"
+            raise CastplanError(
+                f"The FP32 model itself fails on batch {number}{detail}. Check that batch's shapes and dtypes, and "
+                "the order of the arguments."
+            ) from cause
     return dict(seen)

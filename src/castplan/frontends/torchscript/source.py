@@ -22,7 +22,7 @@ _TORCH_LIBRARIES = ("aten", "prim", "quantized")
 
 @dataclass(frozen=True)
 class ExportableScript:
-    """Implements `Converted` and `FileSource` of `frontends.program`."""
+    """It implements `Converted` and `FileSource` of `torchlib.program`."""
 
     module: torch.jit.ScriptModule
     initial_state: Mapping[Path, Any]
