@@ -33,10 +33,10 @@ def enforce_sizes(graph: ir.Graph, interface: Interface) -> None:
         return made[value]
 
     declared = {
-        operation("Eq", SIZE[index, axis], length)
+        operation("Eq", SIZE[index, axis], int(str(length)))
         for index, value in inputs.items()
         for axis, length in enumerate(value.shape or ())
-        if isinstance(length, int)
+        if str(length).isdigit()  # the exporter may give a fixed size as a name, such as "8"
     }
     language = guards.Language(size, number, lambda name, *operands: op(_OPS.get(name, name.capitalize()), *operands))
     ones = []
