@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from frontends.test_torchscript_input import Stateful
+from loaders import load
 from models import noise
 from oracle import error_of
 from torch import nn
@@ -17,19 +18,39 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/*.md")]
 
 
+# For each page: the conversions that its examples make, and the files that they write.
+MADE = {
+    "README.md": (["result"], ["model.onnx"]),
+    "docs/api.md": (["result"], ["model.pt2", "plan.json", "report.html"]),
+    "docs/plans.md": (["again"], ["plan.json"]),
+    "docs/formats.md": (["result"], ["model.onnx", "model.pt", "model.pt2"]),
+}
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/plans.md", "docs/formats.md"])
-def test_examples_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", MADE)
+def test_examples_make_what_they_say(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, samples = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), noise(4, 8)
     torch.jit.script(Stateful().eval()).save("scripted.pt")
-    names = {"castplan": castplan, "torch": torch, "model": model, "samples": samples}
-    names["result"] = castplan.convert(model, samples)
-    first, *others = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    exec(first, names)
-    assert 0 < error_of(names["result"].module, model, samples[0]) < 1e-2
-    for example in others:
+    given = castplan.convert(model, samples)  # some pages go on from an earlier conversion
+    names = {"castplan": castplan, "torch": torch, "model": model, "samples": samples, "result": given}
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
         exec(example, names)
+
+    conversions, files = MADE[page]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [*files, "scripted.pt"]
+    for made in map(names.get, conversions):
+        assert made is not given
+        if isinstance(made.module, torch.jit.ScriptModule):
+            assert 0 < error_of(made.module.encode, torch.jit.load("scripted.pt").encode, samples[0]) < 1e-2
+        else:
+            assert 0 < error_of(made.module, model, samples[0]) < 1e-2
+    for file in files:
+        if file.startswith("model."):
+            assert 0 < error_of(load(tmp_path / file), model, samples[0]) < 1e-2
+    if "plan.json" in files:
+        assert castplan.Plan.load("plan.json").to_json() == names[conversions[0]].plan.to_json()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

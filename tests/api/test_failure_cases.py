@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from failure_cases import CASES, label_column_corrupted_with_tiny_l2
@@ -45,5 +47,38 @@ def test_labels_in_a_float_output_stay_exact():
         assert torch.equal(module(x, label)[:, -1], label.float())
 
 
-def test_there_are_33_cases():
-    assert len(CASES) == 33
+# The harm in these does not show in the L2 error of a run in torch, or may not on every CPU.
+HARMED_OTHERWISE = (
+    "harmless_overflow_inside_gelu",  # a control, which nothing harms
+    "label_column_corrupted_with_tiny_l2",  # labels change
+    "bitcast_depends_on_element_width",  # the view has another shape
+    "tied_embedding_and_output_weight",  # a weight is stored twice
+    "encoder_fast_path_under_autocast",  # it depends on the kernel that torch picks
+    "resize_scale_must_stay_fp32",  # only an exported file is wrong
+    "global_pool_needs_wide_accumulator",  # only a runtime with float16 sums is wrong
+)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.__name__ not in HARMED_OTHERWISE], ids=lambda case: case.__name__
+)
+def test_each_case_breaks_a_stock_way_to_lower_it(case):
+    """A case that survived them all would show nothing about castplan."""
+    model, batches = case()
+
+    def cast(dtype, *batch):
+        return copy.deepcopy(model).to(dtype)(*(x.to(dtype) if x.is_floating_point() else x for x in batch))
+
+    def autocast(dtype, *batch):
+        with torch.autocast("cpu", dtype):
+            return model(*batch)
+
+    def breaks(lowered, dtype, batch):
+        expected = model(*batch)
+        try:
+            return relative_error(expected, lowered(dtype, *batch)) > 1e-2
+        except RuntimeError:  # mixed dtypes, or a kernel with no low form
+            return True
+
+    with torch.no_grad():
+        assert any(breaks(way, torch.float16, batch) for way in (cast, autocast) for batch in batches)

@@ -25,14 +25,17 @@ def scripted(model):
     return without_source(torch.jit.script(model.eval()))
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+# Stock torch cannot trace a view as another dtype, or torch.cond.
+UNTRACEABLE = ("bitcast_depends_on_element_width", "overflow_in_rarely_taken_branch")
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.__name__ not in UNTRACEABLE], ids=lambda case: case.__name__
+)
 def test_failure_cases_as_traced_input(case):
     model, batches = case()
-    try:
-        with torch.no_grad():
-            traced = torch.jit.trace(model, batches[0], check_trace=False)
-    except Exception as error:
-        pytest.skip(f"stock torch cannot trace it ({type(error).__name__})")
+    with torch.no_grad():
+        traced = torch.jit.trace(model, batches[0], check_trace=False)
     module = without_source(castplan.convert(traced, batches).module)
     for batch in batches:
         kernels = watch(module, *batch)

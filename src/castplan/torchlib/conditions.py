@@ -66,7 +66,7 @@ def parse(text: str, inputs: Any = range(sys.maxsize)) -> Condition:
                 return follow(path)
             case ast.Attribute(path, name):
                 return getattr(follow(path), name)
-            case ast.Subscript(path, ast.Constant(key)):
+            case ast.Subscript(path, ast.Constant(int(key) | str(key))):
                 owner = follow(path)
                 return SIZE[owner, int(key)] if isinstance(owner, int) else owner[key]
         raise LookupError(ast.unparse(node))
