@@ -15,6 +15,7 @@ from torch import nn
 import castplan
 from castplan.frontends.capture import capture
 from castplan.metrics.outputs import compare
+from castplan.planning.edits import edits
 from castplan.report.comparison import Option, measure, render, stock_options
 from castplan.torchlib.samples import Batch
 
@@ -89,7 +90,11 @@ def run(build, device, scale, seconds, compiles) -> bool:
         captured = capture(model, unseen, None, None)
         reference, (inputs,) = model(unseen), captured.batches
         emulated, real = (
-            compare(reference, captured.program.runner(generic.plan, emulate)(inputs), "l2").error
+            compare(
+                reference,
+                captured.program.runner(edits(captured.program.graph, generic.plan), emulate)(inputs, None),
+                "l2",
+            ).error
             for emulate in (True, False)
         )
     print(f"  Emulation predicts an error of {emulated:.2e}; the real kernels give {real:.2e}.", flush=True)

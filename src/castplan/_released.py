@@ -4,6 +4,7 @@ Each old module is an empty stand-in that looks its names up where they are now.
 """
 
 import sys
+from importlib import import_module
 from importlib.abc import InspectLoader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from typing import Any
@@ -16,8 +17,8 @@ _MOVED = {
     "exporters.tvm": "formats.tvm",
     "exporters.tvm.fetch_runtime": "formats.tvm.fetch_runtime",
     "frontends.exported.module": "fx.module",
-    "frontends.exported.packed": "kernels.packed",
-    "frontends.exported.prepacked": "kernels.prepacked",
+    "frontends.exported.packed": "_released",
+    "frontends.exported.prepacked": "_released",
     "frontends.exported.weights": "torchlib.weights",
     "frontends.interface": "torchlib.interface",
     "frontends.sizes": "torchlib.sizes",
@@ -40,6 +41,21 @@ class _OldPaths(MetaPathFinder, InspectLoader):
 
     def get_source(self, name: str) -> str:
         return _STAND_IN.format(f"castplan.{_MOVED[name.removeprefix('castplan.')]}")
+
+
+def PackedWeight(matrix: Any, bias: Any = None) -> Any:
+    return import_module("castplan.kernels.registry").PreparedWeight("packed-float16", matrix, bias, ())
+
+
+def PrepackedWeight(weight: Any, geometry: Any = ()) -> Any:
+    return import_module("castplan.kernels.registry").PreparedWeight("prepacked", weight, None, geometry)
+
+
+def upgraded_step(state: dict[str, Any]) -> dict[str, Any]:
+    """A served model's steps once had a flag for each kernel."""
+    flags = {"packed": "packed-float16", "prepacked": "prepacked"}
+    kernel = next((name for flag, name in flags.items() if state.get(flag)), "default")
+    return {"kernel": kernel} | {name: value for name, value in state.items() if name not in flags}
 
 
 def keep_old_paths() -> None:

@@ -166,7 +166,7 @@ def test_plans_past_the_limits_are_refused():
             castplan.Plan.load(name)
     data = json.loads(PLAN.read_text())
     data["ops"][0]["reason"] = '\\"' + "[" * 99
-    assert plan_file.decode(json.dumps(data).encode()).ops[0].reason == data["ops"][0]["reason"]
+    assert plan_file.decode(json.dumps(data).encode())[1].ops[0].reason == data["ops"][0]["reason"]
 
 
 edits = st.lists(st.tuples(st.integers(0, 3000), st.integers(0, 4), st.binary(max_size=4)), min_size=1, max_size=3)
@@ -184,8 +184,10 @@ def damaged(content, changes):
 def survives_saving(content):
     """A plan is either refused with our own error, or is whole."""
     with suppress(castplan.CastplanError):
-        plan = plan_file.decode(content)
-        assert plan_file.decode(plan.to_json().encode()) == plan
+        Path("p.json").write_bytes(content)
+        plan = castplan.Plan.load("p.json")
+        plan.save("again.json")
+        assert castplan.Plan.load("again.json") == plan
         assert float(plan.policy.limit) >= 0
 
 

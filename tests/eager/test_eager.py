@@ -15,7 +15,6 @@ from torch import nn
 
 import castplan
 from castplan import CastplanError
-from castplan.planning.plan import PACKED
 
 FP32, HALF = torch.float32, torch.float16
 
@@ -121,7 +120,12 @@ def test_a_served_state_dict_loads_into_the_plain_model(adapting):
 def with_packed_linears(plan):
     """Which kernel wins depends on the machine, so the plan is edited instead."""
     ops = (
-        replace(op, dtype="float32", kernel=PACKED if op.key.name == "aten::linear" else op.kernel, scales=(1.0, 1.0))
+        replace(
+            op,
+            dtype="float32",
+            kernel="packed-float16" if op.key.name == "aten::linear" else op.kernel,
+            scales=(1.0, 1.0),
+        )
         for op in plan.ops
     )
     weights = dict.fromkeys(plan.weights, "float32")

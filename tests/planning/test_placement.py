@@ -9,6 +9,7 @@ from castplan.planning.placement import HIGH, LOW, Problem, place
 from castplan.planning.plan import Fingerprints
 from castplan.planning.planner import Planner
 from castplan.planning.policy import Policy
+from castplan.torchlib.aten import classified
 
 
 def subsets(items):
@@ -42,7 +43,7 @@ def random_graph(rng):
     for ordinal in range(rng.randint(3, 10)):
         name = rng.choice(["aten::mm", "aten::exp", "aten::add", "aten::add", "aten::mul", "aten::maximum"])
         operands = tuple(Operand(rng.randrange(len(values)), side) for side in ("self", "other"))
-        ops.append(Op(OpKey("", name, ordinal), operands, (len(values),)))
+        ops.append(classified(Op(OpKey("", name, ordinal), operands, (len(values),))))
         values.append(Value(f"t{ordinal}", Origin.COMPUTED, len(values)))
         if rng.random() < 0.3:
             values.append(Value(f"view{ordinal}", Origin.COMPUTED, rng.choice(values).root))

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import platform
 
 import pytest
 import torch
@@ -10,10 +11,9 @@ from oracle import error_of, watch
 from torch import nn
 
 import castplan
-from castplan.kernels.packed import is_available
-from castplan.planning.plan import PACKED, PREPACKED
 
-needs_packing = pytest.mark.skipif(not is_available(torch.device("cpu")), reason="packed weights need an x86 CPU")
+PACKED, PREPACKED = "packed-float16", "prepacked"
+needs_packing = pytest.mark.skipif(platform.machine() != "x86_64", reason="packed weights need an x86 CPU")
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float16", "bfloat16"])

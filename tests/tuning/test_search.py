@@ -1,4 +1,5 @@
 import gc
+import math
 import random
 
 import pytest
@@ -105,7 +106,7 @@ def test_trials_reuse_their_common_prefix_and_find_the_same_plan(monkeypatch):
         return kernels.outputs.to_json(), kernels.count("addmm")
 
     plan, work = search()
-    monkeypatch.setattr("castplan.fx.prefixes.Snapshots.get", lambda *_: None)
+    monkeypatch.setattr("castplan.fx.prefixes._size", lambda _: math.inf)
     plan_from_scratch, work_from_scratch = search()
     assert plan == plan_from_scratch
     assert "measured" in plan

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +13,30 @@ from torch.export import ExportedProgram
 
 from castplan.api.options import DEFAULT_TOLERANCE, policy_from, saved_plan
 from castplan.api.saving import Expected, Saved, save
-from castplan.base.errors import CastplanError, ToleranceError, figure
+from castplan.base.errors import CastplanError
 from castplan.base.files import PathLike
+from castplan.base.log import log
 from castplan.base.progress import Progress
 from castplan.frontends.capture import capture
 from castplan.metrics.outputs import Metric
-from castplan.planning.costs import byte_costs
-from castplan.planning.formats import FLOAT16
+from castplan.planning.edits import edits
 from castplan.planning.plan import Plan
-from castplan.planning.planner import Planner, adopt
-from castplan.planning.policy import CUSTOM_METRIC, Policy
+from castplan.planning.policy import CUSTOM_METRIC
 from castplan.planning.selectors import select
 from castplan.report.details import Details
 from castplan.report.explaining import measure_later, title_of
 from castplan.report.report import Report
 from castplan.report.summary import op_ranges, report_of
-from castplan.torchlib.program import Captured, Converted, OpFailure
+from castplan.torchlib.program import Captured, Converted
 from castplan.torchlib.selectors import Selectors
 from castplan.torchlib.state import isolated
+from castplan.torchlib.timing import Clock
 from castplan.tuning.compiling import try_compiling
 from castplan.tuning.judge import Judge
-from castplan.tuning.native import tune_native
+from castplan.tuning.objectives import output_error
 from castplan.tuning.observe import Observed
-from castplan.tuning.tune import Tuned, tune, verify
+from castplan.tuning.search import Bench, Tuned
+from castplan.tuning.targets import TUNERS, check_saved
 
 _BATCHES_FOR_SAVING = 4
 
@@ -116,7 +118,7 @@ def convert(
         plan = saved_plan(plan, policy, tolerance)
         policy = plan.policy
     metric = metric if policy.metric == CUSTOM_METRIC else policy.metric
-    if compile and policy.target != "native":
+    if compile and not policy.goal.has_kernels:
         raise CastplanError('compile=True is for target="native". To ship compiled code, save with format="aoti".')
     bars = Progress(progress)
 
@@ -124,43 +126,22 @@ def convert(
         with bars.stage("Capturing the model"):
             captured = capture(model, samples, dynamic_shapes, methods)
         program = captured.program
+        log.info("Captured %d ops in %s, on %s.", len(program.graph.ops), ", ".join(program.entries), program.device)
         if plan is None:
-            select(program.graph, policy)  # a mistyped selector should fail before the long steps
+            select(program.graph, policy)  # A mistyped selector should fail before the long steps.
         observed = Observed(program, captured.batches, bars)
-        judge = Judge(observed, metric, slow_kernels=policy.target == "generic" and program.device.type == "cpu")
-        tuned = _apply(plan, judge, bars) if plan is not None else _search(policy, judge, bars)
-        tuned = try_compiling(tuned, observed, metric, bars) if compile else tuned
-        measure = None if methods else measure_later(model, dynamic_shapes, judge, tuned, metric, progress)
+        slow_kernels = not policy.goal.is_timed and program.device.type == "cpu"
+        judge = Judge(observed, partial(output_error, observed, metric), slow_kernels)
+        bench = Bench(judge, Clock(program.device), bars)
+        tuned = TUNERS[policy.target](policy, bench) if plan is None else check_saved(plan, bench)
+        tuned = try_compiling(tuned, metric, bench) if compile else tuned
+        measure = (
+            measure_later(model, dynamic_shapes, judge, tuned, metric, progress)
+            if tuple(program.entries) == ("forward",)
+            else None
+        )
         details = Details(title_of(model), op_ranges(program.graph, observed.profile, tuned.plan), measure)
         return _result(captured, judge, tuned, metric, details)
-
-
-def _search(policy: Policy, judge: Judge, bars: Progress) -> Tuned:
-    if policy.target == "native":
-        return tune_native(policy, judge, bars)
-    program, profile = judge.observed.program, judge.observed.profile
-    policy = replace(policy, dtype=FLOAT16.name) if policy.dtype == "auto" else policy
-    planner = Planner(program.graph, profile, policy, program.fingerprints, byte_costs(program.graph, profile))
-    return tune(planner, judge, bars)
-
-
-def _apply(saved: Plan, judge: Judge, bars: Progress) -> Tuned:
-    program = judge.observed.program
-    plan = adopt(saved, program.graph, program.fingerprints)
-    again = "Convert without the plan to search again."
-    try:
-        verdict = verify(plan, judge, bars)
-    except OpFailure as failure:
-        where = failure.source if failure.op is None else program.graph.ops[failure.op]
-        raise CastplanError(f"The plan fails at {where} ({failure}). {again}") from failure
-    if verdict.error > plan.policy.limit:
-        raise ToleranceError(
-            f"The plan's error on these samples is {figure(verdict.error)}, above the tolerance "
-            f"{figure(plan.policy.limit)}. {again}"
-        )
-    same_weights = saved.fingerprints.weights == plan.fingerprints.weights
-    note = "The plan was made for other values of the weights. It was verified on these, but its reasons may be old."
-    return Tuned(plan, verdict, held_out=(), notes=() if same_weights else (note,))
 
 
 def _result(captured: Captured, judge: Judge, tuned: Tuned, metric: Metric, details: Details) -> Conversion:
@@ -171,10 +152,11 @@ def _result(captured: Captured, judge: Judge, tuned: Tuned, metric: Metric, deta
         (observed.batches[n], observed.reference(n)) for n in (0, *(numbers[:_BATCHES_FOR_SAVING] or [cheapest]))
     ]
 
-    converted = program.converted(plan, captured.example, first[1])
-    # Nothing is surer to be as fast as the FP32 model than that model, with any fused paths it has.
-    is_unchanged = plan.policy.target == "native" and not (plan.lowers_anything or plan.is_device_specific)
+    meaning = edits(program.graph, plan)
+    converted = program.converted(meaning, captured.example, first[1])
+    # If no plan was faster, return a copy of the original model, which keeps any fused paths that it has.
+    is_unchanged = plan.policy.goal.is_timed and not (plan.lowers_anything or plan.is_device_specific)
     better = tuned.module or (program.original() if is_unchanged else None)
     module = converted.module if better is None else better
-    report = report_of(program, observed.profile, tuned, details)
+    report = report_of(program, meaning, observed.profile, tuned, details)
     return Conversion(module, plan, report, converted, Expected(cases, first, metric))

@@ -12,17 +12,21 @@ from importlib.util import find_spec
 import torch
 from torch.nn import functional
 
+from castplan.base.log import caught
 from castplan.base.tools import Tool, arm_tools, host_compiler
 from castplan.cli.subject import stdout_reserved
 from castplan.formats.formats import FORMATS
-from castplan.kernels import packed
+from castplan.kernels.registry import KERNELS
+from castplan.planning.precisions import FLOAT16_WEIGHTS
 from castplan.report.text import size, table
+from castplan.torchlib.layers import Layer
 from castplan.torchlib.timing import interleaved, medians
+from castplan.tuning.op_timing import kernel_call
 
 _WORTHWHILE = 1.15  # a smaller gain is within the noise of so short a measurement
 _SECONDS = 0.25  # for each workload
 _FEW_ROWS, _MANY_ROWS, _CONVOLUTION = "linear, few rows", "linear, many rows", "convolution"
-_PACKED = "packed float16"
+_PACKED, _PACKING = "packed float16", KERNELS["packed-float16"]
 _HF_PACKAGES = ("transformers", "PIL", "soundfile")
 
 
@@ -97,7 +101,7 @@ def _examined(device: torch.device) -> Device:
         _MANY_ROWS: (functional.linear, noise(96 * scale**2, 768 * scale), matrix),
         _CONVOLUTION: (functional.conv2d, noise(scale**2, 64 * scale, 28, 28), noise(64 * scale, 64 * scale, 3, 3)),
     }
-    kernels = ["float16", "bfloat16", *([_PACKED] if packed.is_available(device) else [])]
+    kernels = ["float16", "bfloat16", *([_PACKED] if _PACKING.supports((), FLOAT16_WEIGHTS, device) else [])]
     speedups: dict[str, dict[str, float | None]] = {kernel: {} for kernel in kernels}
     for workload, (function, x, weight) in workloads.items():
         calls = {kernel: call for kernel in ("float32", *kernels) if (call := _call(kernel, function, x, weight))}
@@ -112,11 +116,12 @@ def _call(
 ) -> Callable[[], object] | None:
     """None if the device has no such kernel."""
     if kernel == _PACKED:
-        return partial(packed.KERNEL, x, packed.PackedWeight(weight, None).packed) if weight.dim() == 2 else None
+        return kernel_call(_PACKING, FLOAT16_WEIGHTS, Layer(x, weight, None, False, ())) if weight.dim() == 2 else None
     try:
         call = partial(function, x.to(getattr(torch, kernel)), weight.to(getattr(torch, kernel)))
         call()
     except (RuntimeError, TypeError):
+        caught("This device has no %s kernel for %s.", kernel, function)
         return None
     return call
 

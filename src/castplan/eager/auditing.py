@@ -19,23 +19,13 @@ from castplan.contracts.operators import contract_of
 from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import LOW, floats_in
 from castplan.eager.findings import OUTSIDE, Activity, Audit, Finding, dtype_name
+from castplan.kernels.registry import work_of
 from castplan.torchlib import _compat
 from castplan.torchlib.calls import op_name, running_modules
-from castplan.torchlib.flops import PACKED_KERNEL, kernel_flops
+from castplan.torchlib.program import Call
 from castplan.torchlib.python_model import is_torch_file
 
-_TORCH_LIBRARIES = (
-    "aten",
-    "prim",
-    "prims",
-    "quantized",
-    "mkldnn",
-    "profiler",
-    "higher_order",
-    "c10d",
-    "_c10d_functional",
-    "fsdp",
-)
+_TORCH_LIBRARIES = "aten prim prims quantized mkldnn profiler higher_order c10d _c10d_functional fsdp".split()
 _CASTS = ("aten::float", "aten::to", "aten::type", "aten::type_as", "aten::half", "aten::bfloat16")
 _CASTPLAN = str(Path(__file__).parent.parent)
 _is_torch_file = cache(is_torch_file)
@@ -62,9 +52,9 @@ class _Kernels(_compat.TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.audit = Audit()
-        self.python_call = ""  # the torch function that is running; empty in TorchScript and in backward
+        self.python_call = ""  # The torch function that is running. It is empty in TorchScript and in backward.
         self._paths = {module: path for path, module in model.named_modules()}
-        self._forward_places: dict[int, tuple[str, str]] = {}  # by the number of the autograd node
+        self._forward_places: dict[int, tuple[str, str]] = {}  # By the number of the autograd node.
         self._owners: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary(
             {
                 weight.untyped_storage(): name.rpartition(".")[0]
@@ -76,17 +66,19 @@ class _Kernels(_compat.TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, _compat.operator_name(function)
-        if name is None:  # cond or while_loop
+        if name is None:  # It is cond or while_loop.
             return function(*(self._watching(arg) if callable(arg) else arg for arg in args), **kwargs)
         if name.startswith("aten::") and _compat.has_kernel(function, "CompositeImplicitAutograd"):
-            with self:  # inference mode leaves these whole
+            with self:  # Inference mode leaves these whole.
                 return function.decompose(*args, **kwargs)
 
         inputs = floats_in((args, kwargs))
         self.check_dtypes(name, inputs)
         is_view = function.is_view
         searches = self.audit.first_nonfinite is None and not is_view and "empty" not in name
-        given = _worst(_compat.pytree.tree_leaves((args, kwargs))) if searches else 0  # before any write in place
+        given = (
+            _worst(_compat.pytree.tree_leaves((args, kwargs))) if searches else 0
+        )  # This must precede any write in place.
         result = function(*args, **kwargs)
         outputs = floats_in(result)
         if not (inputs or outputs):
@@ -99,7 +91,7 @@ class _Kernels(_compat.TorchDispatchMode):
             if (owner := self._owner_of(inputs[0])) and _has_plain_floats(outputs[0]):
                 self._owners[outputs[0].untyped_storage()] = owner
         elif inputs and not is_view:
-            _count(self._activity(path), name, inputs, kernel_flops(function, name, args, kwargs, result))
+            _count(self._activity(path), inputs, *work_of(name, Call(function, args, kwargs, result)))
         if searches and (made := _worst(outputs)) > given:
             what = f"made the first {'NaN' if made == 2 else 'inf'}, in {dtype_name(outputs[0].dtype)}."
             self.audit.first_nonfinite = self._finding(name, what, inputs)
@@ -145,7 +137,7 @@ class _Kernels(_compat.TorchDispatchMode):
         path = next(owners, path)
         if node := _compat.running_autograd_node():
             known = self._forward_places.get(_compat.sequence_number_of(node), (OUTSIDE, ""))
-            return known if path == OUTSIDE else (path, _source())  # a checkpoint runs the forward again
+            return known if path == OUTSIDE else (path, _source())  # A checkpoint runs the forward again.
         place = path, _source()
         self._forward_places.setdefault(_compat.next_sequence_number() - 1, place)
         return place
@@ -186,13 +178,13 @@ class _Calls(TorchFunctionMode):
         return result
 
 
-def _count(activity: Activity, name: str, inputs: list[torch.Tensor], flops: int) -> None:
-    dtypes = {tensor.dtype for tensor in inputs if tensor.dim()} or {inputs[0].dtype}  # a scalar sets no precision
+def _count(activity: Activity, inputs: list[torch.Tensor], flops: int, is_low: bool) -> None:
+    dtypes = {tensor.dtype for tensor in inputs if tensor.dim()} or {inputs[0].dtype}  # A scalar sets no precision.
     activity.dtypes |= dtypes
     if flops:
         activity.heavy_dtypes.add(inputs[0].dtype)
         activity.flops += flops
-        activity.low_flops += flops * (inputs[0].dtype in LOW or name == PACKED_KERNEL)
+        activity.low_flops += flops if is_low else 0
 
 
 def _worst(values: list[Any]) -> int:

@@ -16,7 +16,8 @@ from castplan.eager.fitting import fitted
 from castplan.eager.steps import PlanMode, Steps, heavy_decisions, steps_for
 from castplan.eager.storing import REPLAN, Places, Slot, guard_weights, slots_for
 from castplan.eager.weights import thread
-from castplan.kernels import packed
+from castplan.kernels.registry import KERNELS
+from castplan.planning.edits import keeps_own_weights
 from castplan.planning.plan import Plan
 from castplan.torchlib._compat import autocast_disabled
 from castplan.torchlib.calls import run_as
@@ -38,7 +39,7 @@ def apply(model: Model, plan: Plan | PathLike, *, inplace: bool = False, weights
     """
     plan = fitted(plan, model, "castplan.apply")
     slots = slots_for(model, plan, heavy_decisions(model, plan))
-    _check(model, slots, has_checkpoint=weights is not None)
+    _check(model, plan, slots, has_checkpoint=weights is not None)
     with torch.inference_mode(False), torch.no_grad():
         # Whatever can fail comes before the first change to the model.
         new = _from_model(model, slots, inplace) if weights is None else _from_checkpoint(model, slots, weights)
@@ -55,16 +56,20 @@ def apply(model: Model, plan: Plan | PathLike, *, inplace: bool = False, weights
     return served
 
 
-def _check(model: nn.Module, slots: list[Slot], has_checkpoint: bool) -> None:
+def _check(model: nn.Module, plan: Plan, slots: list[Slot], has_checkpoint: bool) -> None:
     for path, module in model.named_modules():
         if _Served.is_on(module):
             raise CastplanError("The model already follows a plan. Apply the new one to the FP32 model.")
         if isinstance(module, torch.jit.ScriptModule):
             raise CastplanError(f"{path} is TorchScript, which apply cannot change. Use castplan.convert's module.")
+    needed = {(KERNELS[op.kernel], op.precision) for op in plan.ops if keeps_own_weights(op)}
     for slot in slots:
         weight = model.get_parameter(slot.names[0])
-        if slot.is_packed and not weight.is_meta and not packed.is_available(weight.device):
-            raise CastplanError(f"The plan packs weights for an x86 CPU, and the model is on {weight.device}. {REPLAN}")
+        for kernel, precision in needed if slot.is_packed and not weight.is_meta else ():
+            if not kernel.supports((), precision, weight.device):
+                raise CastplanError(
+                    f"The plan packs weights for {kernel.needs}, and the model is on {weight.device}. {REPLAN}"
+                )
         if weight.dtype in LOW and weight.dtype != slot.dtype and not (weight.is_meta or has_checkpoint):
             raise CastplanError(
                 f"{slot.names[0]} is already {weight.dtype}, but the plan needs it in {slot.dtype}. Load the model "
@@ -113,7 +118,7 @@ def _tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _copy_with(model: Model, new: dict[str, torch.Tensor]) -> Model:
-    """The FP32 weights are never copied."""
+    """A copy of the model that has the `new` tensors in place of its own, which are not copied."""
     try:
         return copy.deepcopy(model, {id(old): new[name] for name, old in _tensors_of(model).items() if name in new})
     except (RuntimeError, TypeError) as error:
@@ -128,7 +133,7 @@ class _Served(Override):
         self.mode = PlanMode({module: steps}) if steps else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # it cannot trace weights that look FP32 and are not
+        if torch.compiler.is_dynamo_compiling():  # It cannot trace weights that look FP32 and are not.
             return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if not thread.is_serving:
             return self._enter(args, kwargs)
@@ -141,7 +146,7 @@ class _Served(Override):
         args, kwargs = map_floats(lambda tensor: tensor.float() if tensor.dtype in LOW else tensor, (args, kwargs))
         thread.is_serving = True
         try:
-            with autocast_disabled():  # it would lower the ops that the plan keeps in FP32
+            with autocast_disabled():  # Autocast would lower the ops that the plan keeps in FP32.
                 return self(*args, **kwargs)
         finally:
             thread.is_serving = False

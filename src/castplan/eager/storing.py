@@ -12,9 +12,11 @@ from castplan.base.errors import CastplanError, figure
 from castplan.contracts.pins import pinned_modules
 from castplan.contracts.terms import LOW
 from castplan.eager.weights import PlannedWeight, value_of
-from castplan.planning.formats import FP32
-from castplan.planning.plan import PACKED, Decision, Plan
-from castplan.planning.rules import CONVOLUTION, rule_named_by
+from castplan.planning.edits import keeps_own_weights
+from castplan.planning.plan import Decision, Plan
+from castplan.planning.precisions import FP32
+from castplan.planning.rules import Kind
+from castplan.torchlib.aten import kind_of
 from castplan.torchlib.devices import refuse_casts
 from castplan.torchlib.overrides import Override
 
@@ -26,7 +28,7 @@ class Slot:
     names: list[str]
     dtype: torch.dtype = torch.float32
     scale: float = 1.0
-    is_packed: bool = False
+    is_packed: bool = False  # Whether a kernel for the CPU keeps a rounded copy of it.
 
     def converted(self, value: torch.Tensor) -> nn.Parameter:
         """The parameter that stores this value of the weight. It may share the value's memory."""
@@ -54,11 +56,13 @@ def slots_for(model: nn.Module, plan: Plan, decisions: Mapping[nn.Module, list[D
         matrices = [slot for slot in own if model.get_parameter(slot.names[0]).dim() >= 2]
         is_alike = len({(op.key.name, op.kernel, op.scales) for op in ops}) == 1
         sole = matrices[0] if len(matrices) == 1 and len(matrices[0].names) == 1 and is_alike else None
-        if any(op.kernel == PACKED for op in ops):
+        if rounding := next(filter(keeps_own_weights, ops), None):
             for slot in matrices:
                 slot.is_packed = True
                 # Packing a bfloat16 table that is tied to this layer would round the layer's weights twice.
-                slot.dtype = torch.float16 if slot is sole or slot.dtype in LOW else torch.float32
+                slot.dtype = (
+                    getattr(torch, rounding.precision.weights) if slot is sole or slot.dtype in LOW else torch.float32
+                )
         if any(op.rescaled for op in ops):
             for slot in own:
                 slot.dtype = torch.float32
@@ -85,12 +89,12 @@ def _planned_slots(model: nn.Module, plan: Plan) -> Iterator[Slot]:
 def _weights_read_by(module: nn.Module, prefix: str, decisions: Mapping[nn.Module, list[Decision]]) -> Iterator[str]:
     yield from (prefix + name for name, _ in module.named_parameters(recurse=False))
     for path, child in module.named_children():
-        if isinstance(child, nn.Linear) and child not in decisions:  # its parent reads it without calling it
+        if isinstance(child, nn.Linear) and child not in decisions:  # Its parent reads it without calling it.
             yield from (f"{prefix}{path}.{name}" for name, _ in child.named_parameters())
 
 
 def _takes_weight_second(op: str) -> bool:
-    return op in ("aten::linear", "aten::addmm") or rule_named_by(op) is CONVOLUTION
+    return op in ("aten::linear", "aten::addmm") or kind_of(op) is Kind.CONVOLUTION
 
 
 class Places:
@@ -164,7 +168,7 @@ class _Moving(_Guard):
         if moved.type not in ("cpu", "meta") and any(places.slot.is_packed for places in self.own.values()):
             raise CastplanError(f"This plan packs weights for the CPU, so the model cannot move to {moved}. {REPLAN}")
         result = self.__wrapped__(convert, recurse)
-        if moved != device:  # torch may have made plain, untied parameters
+        if moved != device:  # torch may have made plain, untied parameters.
             for name, places in self.own.items():
                 places.put(places.slot.holding(getattr(self.module, name).data))
         return result

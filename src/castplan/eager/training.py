@@ -16,8 +16,8 @@ from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import LOW
 from castplan.eager.fitting import fitted, parameters_of
 from castplan.eager.steps import PlanMode, heavy_decisions, steps_for
-from castplan.planning.formats import FP32
 from castplan.planning.plan import Plan
+from castplan.planning.precisions import FP32
 from castplan.torchlib._compat import autocast_disabled, version_of, wrap_checkpointed_functions
 from castplan.torchlib.calls import run_as, running_modules, unwrapped
 from castplan.torchlib.python_model import parameters_digest
@@ -55,16 +55,16 @@ def autocast(model: nn.Module, plan: Plan | PathLike) -> Iterator[None]:
     _warn_of_other_weights(model, parameters, plan)
 
     decisions = heavy_decisions(model, plan)
-    # Gradients would need scales of their own, and the packed kernel has no gradient: those ops stay FP32.
+    # Gradients would need scales of their own, and kernels over low weights alone have none. Such ops stay FP32.
     steps = {
         module: {
             name: step
             for name, step in steps_for(decisions.get(module, ())).items()
-            if not step.packed and step.scales == (1, 1)
+            if step.dtype in LOW and step.scales == (1, 1)
         }
         for module in model.modules()
     }
-    low_weights = {id(weight) for name, weight in parameters.items() if plan.weights.get(name, FP32) != FP32}
+    low_weights = {weight for name, weight in parameters.items() if plan.weights.get(name, FP32) != FP32}
     with _checkpoints.carrying(), _under(PlanMode(steps, low_weights)):
         yield
 
@@ -73,7 +73,7 @@ def autocast(model: nn.Module, plan: Plan | PathLike) -> Iterator[None]:
 def _under(mode: PlanMode) -> Iterator[None]:
     outer, _thread.modes = _thread.modes, (*_thread.modes, mode)
     try:
-        with autocast_disabled(), mode:  # torch's own would lower the ops that the plan keeps in FP32
+        with autocast_disabled(), mode:  # torch's own would lower the ops that the plan keeps in FP32.
             yield
     finally:
         _thread.modes = outer
@@ -114,7 +114,7 @@ def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
     def under_plan(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             stack.enter_context(_checkpoints.carrying())
-            for mode in modes:  # entering one twice is harmless: the inner one settles each op
+            for mode in modes:  # Entering one twice is harmless, because the inner one settles each op.
                 stack.enter_context(_under(mode))
             return run_as(module, function, args, kwargs)
 

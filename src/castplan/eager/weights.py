@@ -5,48 +5,27 @@ mask constants from `finfo`. The plan was measured on none of that.
 """
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from castplan.contracts.terms import floats_in, map_floats
+from castplan.kernels.kernel import Kernel
+from castplan.planning.edits import Read
 from castplan.torchlib._compat import plain_tensors, version_of
+from castplan.torchlib.casting import read_as, run_now
 
 _METADATA = frozenset(
-    [
-        "shape",
-        "ndim",
-        "device",
-        "layout",
-        "requires_grad",
-        "grad",
-        "grad_fn",
-        "is_leaf",
-        "is_cuda",
-        "is_cpu",
-        "is_meta",
-        "is_sparse",
-        "is_nested",
-        "size",
-        "dim",
-        "numel",
-        "stride",
-        "is_floating_point",
-        "is_complex",
-        "is_contiguous",
-        "is_inference",
-        "__len__",
-        "__hash__",
-    ]
+    "shape ndim device layout requires_grad grad grad_fn is_leaf is_cuda is_cpu is_meta is_sparse is_nested size dim "
+    "numel stride is_floating_point is_complex is_contiguous is_inference __len__ __hash__".split()
 )
 _VIEWS = frozenset(["T", "mT", "t", "transpose", "chunk", "split"])
 _LOOKUPS = frozenset(["embedding", "index_select", "__getitem__"])
 
 
 class _Thread(threading.local):
-    is_serving = False  # inside the forward of a served model
+    is_serving = False  # Whether the forward of a served model is running.
 
 
 thread = _Thread()
@@ -77,13 +56,13 @@ class PlannedWeight(nn.Parameter):
         """The model's weight, in FP32."""
         return self._unscaled(self.stored())
 
-    def laid_out(self, pack: Callable[[torch.Tensor], Any], transposed: bool) -> Any:
+    def prepared_for(self, kernel: Kernel, transposed: bool) -> Any:
         """The matrix as a kernel wants it. It is made on first use, and again after a change."""
         with plain_tensors():
-            key, version = (pack, transposed, self.data_ptr(), self.shape, self.stride()), version_of(self)
+            key, version = (kernel.name, transposed, self.data_ptr(), self.shape, self.stride()), version_of(self)
         if self._packs.get(key, (None,))[0] != version:
             matrix = self.stored() if self.scale == 1 else self.value()
-            self._packs[key] = version, pack(matrix.t() if transposed else matrix).packed
+            self._packs[key] = version, kernel.prepare(matrix.t() if transposed else matrix, None, ())
         return self._packs[key][1]
 
     def _unscaled(self, part: torch.Tensor) -> torch.Tensor:
@@ -114,6 +93,14 @@ class PlannedWeight(nn.Parameter):
 
 def value_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.value() if isinstance(tensor, PlannedWeight) else tensor
+
+
+def read_operand(tensor: torch.Tensor, read: Read) -> torch.Tensor:
+    """A planned weight is already scaled and low, as far as it could be stored so."""
+    if isinstance(tensor, PlannedWeight):
+        read = read._replace(scale=read.scale / tensor.scale)
+        tensor = tensor.stored()
+    return read_as(run_now, tensor if read.scale == 1 else tensor.float(), read)
 
 
 def _computes_in_fp32(name: str, args: Any) -> bool:

@@ -9,7 +9,9 @@ from torch import fx
 
 from castplan.fx import nodes
 from castplan.fx.clean import Cleaned
-from castplan.planning.rules import BATCH_NORM, CONVOLUTION, rule_named_by
+from castplan.planning.rules import Kind
+from castplan.torchlib.aten import kind_of
+from castplan.torchlib.casting import Emit, run_now
 
 aten = torch.ops.aten
 
@@ -20,8 +22,8 @@ _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 class Foldable:
     layer: fx.Node
     norm: fx.Node
-    result: fx.Node  # the norm, or the item that holds its output
-    peak: float  # the largest magnitude among the folded weights
+    result: fx.Node  # The norm, or the item that holds its output.
+    peak: float  # The largest magnitude among the folded weights.
 
     @property
     def parameters(self) -> list[fx.Node]:
@@ -37,7 +39,7 @@ def find_foldable(cleaned: Cleaned) -> list[Foldable]:
 
     found = []
     for norm in cleaned.graph.nodes:
-        if rule_named_by(nodes.name_of(norm)) is not BATCH_NORM:
+        if kind_of(nodes.name_of(norm)) is not Kind.BATCH_NORM:
             continue
         layer = nodes.first_input(norm)
         own, theirs = nodes.arguments_of(norm), nodes.arguments_of(layer)
@@ -47,32 +49,30 @@ def find_foldable(cleaned: Cleaned) -> list[Foldable]:
         if own.get("training") or not all(map(is_constant, (*map(own.get, _STATISTICS), theirs.get("bias")))):
             continue
         if is_constant(theirs["weight"]) and len(theirs["weight"].users) == 1 and len(items) <= 1:
-            tensors = folded(
-                layer, norm, lambda node: cleaned.weights[node].tensor.detach(), lambda op, args: op(*args)
-            )
+            tensors = folded(layer, norm, lambda node: cleaned.weights[node].tensor.detach(), run_now)
             peak = torch.stack([tensor.abs().max() for tensor in tensors]).max().item()
             found.append(Foldable(layer, norm, items[0] if items else norm, peak))
     return found
 
 
-def folded(layer: fx.Node, norm: fx.Node, read: Callable[[fx.Node], Any], call: Callable[..., Any]) -> tuple[Any, Any]:
-    """The new weight and bias. `call(op, args)` either computes a step or adds it to a graph."""
+def folded(layer: fx.Node, norm: fx.Node, read: Callable[[fx.Node], Any], emit: Emit) -> tuple[Any, Any]:
+    """The new weight and bias."""
     own, theirs = nodes.arguments_of(norm), nodes.arguments_of(layer)
     gamma, beta, mean, variance, weight, bias = (
         None if node is None else read(node) for node in (*map(own.get, _STATISTICS), *map(theirs.get, _STATISTICS[:2]))
     )
-    gain = call(aten.rsqrt.default, (call(aten.add.Tensor, (variance, own["eps"])),))
-    gain = gain if gamma is None else call(aten.mul.Tensor, (gain, gamma))
-    shift = call(aten.neg.default, (mean,)) if bias is None else call(aten.sub.Tensor, (bias, mean))
-    shift = call(aten.mul.Tensor, (shift, gain))
-    column = call(aten.reshape.default, (gain, [-1] + [1] * (nodes.example_of(theirs["weight"]).dim() - 1)))
-    return call(aten.mul.Tensor, (weight, column)), shift if beta is None else call(aten.add.Tensor, (shift, beta))
+    gain = emit(aten.rsqrt.default, emit(aten.add.Tensor, variance, own["eps"]))
+    gain = gain if gamma is None else emit(aten.mul.Tensor, gain, gamma)
+    shift = emit(aten.neg.default, mean) if bias is None else emit(aten.sub.Tensor, bias, mean)
+    shift = emit(aten.mul.Tensor, shift, gain)
+    column = emit(aten.reshape.default, gain, [-1] + [1] * (nodes.example_of(theirs["weight"]).dim() - 1))
+    return emit(aten.mul.Tensor, weight, column), shift if beta is None else emit(aten.add.Tensor, shift, beta)
 
 
 def _has_channels_first(layer: fx.Node) -> bool:
     """True if the weight's first dimension is the result's second."""
     name, given = nodes.name_of(layer), nodes.arguments_of(layer)
-    is_convolution = rule_named_by(name) is CONVOLUTION and "transpose" not in name and not given.get("transposed")
+    is_convolution = kind_of(name) is Kind.CONVOLUTION and "transpose" not in name and not given.get("transposed")
     if not is_convolution and name != "aten::linear":
         return False
     return nodes.example_of(layer).dim() == nodes.example_of(given["weight"]).dim()

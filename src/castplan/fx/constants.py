@@ -10,6 +10,7 @@ import torch
 from networkx.utils import UnionFind
 from torch import fx
 
+from castplan.base.log import caught
 from castplan.fx import nodes
 from castplan.fx.clean import remove_dead_code
 from castplan.fx.simplify import is_pure, untouchable
@@ -23,7 +24,7 @@ class Folder:
 
     def __init__(self, device: torch.device, fetch: Callable[[Weight, torch.dtype], torch.Tensor]) -> None:
         self._device, self._fetch = device, fetch
-        self._sizes: dict[str, int | None] = {}  # None if the expression cannot be stored
+        self._sizes: dict[str, int | None] = {}  # None means that the expression cannot be stored.
         self._tensors: dict[str, torch.Tensor] = {}
 
     def fold(self, graph: fx.Graph, weights: Mapping[fx.Node, Stored], growth: float) -> dict[fx.Node, Stored]:
@@ -34,7 +35,7 @@ class Folder:
         result = dict(weights)
         for group in _groups(keys):
             ends = [node for node in group if any(user not in keys for user in node.users)]
-            ends = list(dict.fromkeys(map(nodes.base_of, ends)))  # views are free, and keep tied weights tied
+            ends = list(dict.fromkeys(map(nodes.base_of, ends)))  # Views are free, and keep tied weights tied.
             made = [node for node in ends if node not in weights]
             sources = [weights[node] for node in group if node in weights and node not in ends]
             freed = sum(_size(each) for each in sources if copies[memory_of(each[0].tensor)] == 1)
@@ -73,7 +74,8 @@ class Folder:
         if key not in self._sizes:
             try:
                 value = evaluate(node)
-            except RuntimeError:  # it fails again in the run, where the search can blame the op
+            except RuntimeError:
+                caught("%s is not folded. It will fail again in the run, where the search can blame its op.", node)
                 value = None
             is_plain = isinstance(value, torch.Tensor) and value.layout == torch.strided
             self._sizes[key] = value.nbytes if is_plain and value.device == self._device else None
@@ -110,7 +112,7 @@ def _first_weight(node: fx.Node, weights: Mapping[fx.Node, Stored]) -> Weight | 
 
 
 def _named(tensor: torch.Tensor, recipe: str, origin: Weight | None, others: Iterable[Stored]) -> Weight:
-    """Never the original's name, so that its FP32 state dict cannot be loaded over a folded weight."""
+    """A folded weight gets a new name, so that the original's state dict cannot be loaded over it."""
     taken = {name for weight, _ in others for name in weight.names}
     name = stem = f"{origin.names[0] if origin else 'constant'}_folded"
     number = 1

@@ -14,8 +14,9 @@ from castplan.fx import nodes
 from castplan.fx._compat import schema_of
 from castplan.fx.clean import Cleaned
 from castplan.fx.nodes import arguments_of, example_of, is_fp32, name_of, nodes_in
-from castplan.planning.graph import Contract, Graph, Op, Operand, OpKey, Origin, Trait, Value
-from castplan.planning.rules import FILL, plain_name, rule_named_by
+from castplan.planning.graph import Contract, Graph, Op, Operand, OpKey, Origin, Trait, Value, plain_name
+from castplan.planning.rules import Kind
+from castplan.torchlib.aten import classified, is_custom, kind_of
 
 _SHAPE_QUERIES = ("aten::sym_size", "aten::sym_numel", "aten::sym_stride", "aten::sym_storage_offset")
 _INDEX_ARGUMENTS = ("index", "indices", "offsets", "repeats", "batch_sizes")
@@ -58,7 +59,7 @@ class _Builder:
         self.index = Index()
         self.running = {path: cls for node in walk_all(cleaned.graph) for path, cls in nodes.module_stack(node).items()}
         self._weight_names = {weight.names[0]: weight.names for weight in cleaned.weights.values()}
-        self._computed_from_fp32: set[int] = set()  # in a contract's body, from its FP32 arguments
+        self._computed_from_fp32: set[int] = set()  # What a contract's body computes from its FP32 arguments.
         self._ordinals: Counter[tuple[str, str]] = Counter()
 
     def add_root(self, node: fx.Node, name: str, origin: Origin = Origin.COMPUTED) -> None:
@@ -96,7 +97,7 @@ class _Builder:
             self.index.values[result] = self._new_value(result.name, Origin.COMPUTED, self.values[base].root, asked)
 
     def _op(self, node: fx.Node) -> None:
-        is_fill = rule_named_by(name_of(node)) is FILL  # takes only a shape from its tensor argument
+        is_fill = kind_of(name_of(node)) is Kind.FILL  # A fill takes only a shape from its tensor argument.
         operands = [
             Operand(self.index.values[source], argument)
             for argument, given in arguments_of(node).items()
@@ -138,20 +139,9 @@ class _Builder:
         contract = self._contract(node, operands, results)
         if node.meta.get(nodes.AUTOCAST_OFF):
             traits |= Trait.AUTOCAST_OFF
-        self.ops.append(
-            Op(
-                key,
-                tuple(operands),
-                tuple(results),
-                nodes.source_of(node),
-                modules,
-                writes,
-                _constants(node),
-                traits,
-                contract,
-                nodes.marks_of(node).get(regions.PINNED),
-            )
-        )
+        source, pin = nodes.source_of(node), nodes.marks_of(node).get(regions.PINNED)
+        op = Op(key, tuple(operands), tuple(results), source, modules, writes, _constants(node), traits, contract, pin)
+        self.ops.append(classified(op))
         return len(self.ops) - 1
 
     def _contract(self, node: fx.Node, operands: list[Operand], results: list[int]) -> Contract | None:
@@ -166,14 +156,14 @@ class _Builder:
         owner = f"the contract of {marks[regions.ACCEPTS_LOW]}"
         fp32_arguments = frozenset(
             argument
-            for value, argument in operands
+            for value, argument, _ in operands
             if self.values[value].asked_fp32 or self.values[value].root in self._computed_from_fp32
         )
-        if "::" in plain_name(name_of(node)):
+        if is_custom(name_of(node)):
             return Contract(owner, True, fp32_arguments)
         if not fp32_arguments:
             return None
-        self._computed_from_fp32.update(results)  # as type promotion would have it
+        self._computed_from_fp32.update(results)  # Type promotion makes these FP32 too.
         return Contract(owner, accepts_low=False)
 
     def _enter(self, subgraph: Any, values: Sequence[int | None]) -> list[int | None]:

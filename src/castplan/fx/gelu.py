@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from castplan.fx import nodes
-from castplan.planning.rules import plain_name
+from castplan.planning.graph import plain_name
 
 _X = "x"
 _CUBIC = ("add", _X, ("mul", ("pow", _X, 3), 0.044715))

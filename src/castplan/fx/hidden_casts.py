@@ -10,8 +10,8 @@ from castplan.contracts.terms import LOW, floats_in, target_of, wanted_dtypes
 from castplan.fx import nodes
 from castplan.fx._compat import schema_of
 from castplan.fx.nodes import arguments_of, example_of, name_of
-from castplan.planning.rules import Kind, rule_named_by
 from castplan.torchlib._compat import has_kernel
+from castplan.torchlib.aten import kind_of
 
 _AUTOCAST_DTYPES = (torch.float32, *LOW)
 
@@ -44,5 +44,5 @@ def _autocast_dtype(node: fx.Node, devices: Collection[str]) -> torch.dtype | No
     result = next(iter(floats_in(example_of(node))), None) if devices else None
     if result is None or result.device.type not in devices or result.dtype not in _AUTOCAST_DTYPES:
         return None
-    is_heavy = rule_named_by(name_of(node)).kind is Kind.HEAVY  # einsum and the like are made of ops that it casts
+    is_heavy = kind_of(name_of(node)).is_heavy  # einsum and the like are made of ops that it casts
     return result.dtype if is_heavy or has_kernel(node.target, f"Autocast{result.device.type.upper()}") else None

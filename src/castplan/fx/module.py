@@ -9,7 +9,6 @@ from torch import fx, nn
 
 from castplan.base.errors import CastplanError
 from castplan.fx import nodes
-from castplan.kernels.packed import PackedWeight
 from castplan.torchlib._compat import autocast_disabled, autocast_is_on
 from castplan.torchlib.devices import refuse_casts
 from castplan.torchlib.interface import Interface
@@ -26,11 +25,11 @@ class ConvertedModule(nn.Module):
         code: fx.GraphModule,
         interface: Interface,
         weights: Sequence[Weight],
-        packs: Sequence[tuple[str, PackedWeight]],
+        packs: Sequence[tuple[str, nn.Module]],
         device: torch.device,
     ) -> None:
         super().__init__()
-        vars(self)["_code"] = code  # not a submodule: the module tree is the original model's
+        vars(self)["_code"] = code  # It is no submodule, so that the module tree is the original model's.
         self._interface = interface
         self._device = device
         self._layout = tuple((weight.names, weight.kind) for weight in weights)
@@ -41,7 +40,7 @@ class ConvertedModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self._interface.flatten(args, kwargs)
         state = [getattr(owner, name) for owner, name in self._state]
-        if autocast_is_on():  # it would lower the ops that the plan keeps in FP32
+        if autocast_is_on():  # Autocast would lower the ops that the plan keeps in FP32.
             with autocast_disabled():
                 outputs = self._code.forward(*state, *inputs)
         else:
@@ -79,7 +78,7 @@ class ConvertedModule(nn.Module):
                 owner.register_buffer(name, tensor, persistent=weight.kind is Kind.BUFFER)
         return self._owner(weight.names[0])
 
-    def _add_pack(self, path: str, pack: PackedWeight) -> tuple[nn.Module, str]:
+    def _add_pack(self, path: str, pack: nn.Module) -> tuple[nn.Module, str]:
         owner, name = self._owner(path)
         owner.add_module(name, pack)
         return pack, "packed"
@@ -87,7 +86,7 @@ class ConvertedModule(nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         device = refuse_casts(fn, self._device)
         if device != self._device:
-            if any(isinstance(owner, PackedWeight) for owner, _ in self._state):
+            if len(self._state) > len(self._layout):
                 raise CastplanError(
                     f"This native module has weights packed for the CPU, so it cannot move to {device}. "
                     'Move the FP32 model there and convert it, or use target="generic".'
@@ -101,7 +100,7 @@ def new_module(
     code: fx.GraphModule,
     interface: Interface,
     weights: Sequence[Weight],
-    packs: Sequence[tuple[str, PackedWeight]],
+    packs: Sequence[tuple[str, nn.Module]],
     device: torch.device,
 ) -> ConvertedModule:
     return _class_with(interface.signature)(code, interface, weights, packs, device)

@@ -1,9 +1,10 @@
 """Lets a trial start where it first differs from an earlier one, instead of at the inputs."""
 
-from collections import OrderedDict
+import hashlib
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from cachetools import LRUCache
 from torch import fx
 
 from castplan.fx import nodes
@@ -11,33 +12,19 @@ from castplan.fx.execute import Executor
 from castplan.fx.simplify import is_random
 from castplan.torchlib._compat import pytree
 
-_STOPS = 16  # in one run
+_STOPS = 16  # The number of places in one run at which a snapshot is taken.
 
-Snapshot = dict[int, Any]  # the values that later ops still need, by the positions of the ops that made them
+Snapshot = dict[int, Any]  # The values that later ops still need, by the positions of the ops that made them.
 
 
-class Snapshots:
-    """The most recently used ones that fit in `budget` bytes."""
-
-    def __init__(self, budget: int) -> None:
-        self._budget, self._used = budget, 0
-        self._kept: OrderedDict[Hashable, Snapshot] = OrderedDict()
-
-    def get(self, key: Hashable) -> Snapshot | None:
-        if key in self._kept:
-            self._kept.move_to_end(key)
-        return self._kept.get(key)
-
-    def put(self, key: Hashable, snapshot: Snapshot) -> None:
-        self._used += _size(snapshot) - _size(self._kept.pop(key, {}))
-        self._kept[key] = snapshot
-        while self._used > self._budget:
-            self._used -= _size(self._kept.popitem(last=False)[1])
+def new_snapshots(budget: int) -> "LRUCache[Hashable, Snapshot]":
+    """It keeps the most recently used ones that fit in `budget` bytes."""
+    return LRUCache(budget, getsizeof=_size)
 
 
 class Resuming(Executor):
     def __init__(
-        self, graph: fx.Graph, placeholders: Sequence[Hashable], emulate: bool, snapshots: Snapshots, spacing: int
+        self, graph: fx.Graph, placeholders: Sequence[Hashable], emulate: bool, snapshots: LRUCache, spacing: int
     ) -> None:
         """`placeholders` tells what each one holds. `spacing` is the same for every plan of one model."""
         super().__init__(graph, emulate=emulate)
@@ -50,21 +37,22 @@ class Resuming(Executor):
         last_write = {nodes.base_of(each): i for i, op in enumerate(self._ops) for each in nodes.written_by(op)}
 
         # For each op after which a run may stop: a digest of all the ops so far, and the values still needed.
-        self._stops: dict[fx.Node, tuple[int, list[fx.Node]]] = {}
-        digest, is_due = hash(emulate), False
+        self._stops: dict[fx.Node, tuple[bytes, list[fx.Node]]] = {}
+        digest, is_due = hashlib.sha256(bytes([emulate])), False
         live: dict[fx.Node, int] = {}
         for position, op in enumerate(self._ops):
             if not _is_repeatable(op):
                 break
-            digest = hash((digest, op.target, repr(fx.map_arg((op.args, op.kwargs), names.__getitem__))))
+            digest.update(repr((op.target, fx.map_arg((op.args, op.kwargs), names.__getitem__))).encode())
             live[op] = max(map(self._positions.__getitem__, op.users), default=position)
             is_due = is_due or (position + 1) % max(spacing // _STOPS, 1) == 0
             if is_due:
                 live = {node: last_read for node, last_read in live.items() if last_read > position}
                 if all(last_write.get(nodes.base_of(node), -1) <= position for node in live):
-                    self._stops[op], is_due = (digest, list(live)), False
+                    self._stops[op], is_due = (digest.digest(), list(live)), False
 
-    def resume(self, batch: Hashable, *arguments: Any) -> Any:
+    def resume(self, batch: int, *arguments: Any) -> Any:
+        """`batch` is the number of the batch that the arguments come from."""
         self._batch = batch
         for stop, (digest, live) in reversed(self._stops.items()):
             snapshot = self._snapshots.get((batch, digest))
@@ -78,7 +66,8 @@ class Resuming(Executor):
         if node in self._stops:
             digest, live = self._stops[node]
             values = {self._positions[each]: result if each is node else self.env[each] for each in live}
-            self._snapshots.put((self._batch, digest), values)
+            if _size(values) <= self._snapshots.maxsize:
+                self._snapshots[self._batch, digest] = values
         return result
 
 

@@ -1,4 +1,4 @@
-"""Writes a plan into the graph as ordinary casts."""
+"""Places a plan's edits in the graph, as ordinary casts."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,19 +8,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from castplan.base.errors import CastplanError
 from castplan.fx import batch_norm, nodes
 from castplan.fx._compat import schema_of
 from castplan.fx.clean import Cleaned, remove_dead_code
 from castplan.fx.describe import Index
 from castplan.fx.simplify import simplify
-from castplan.kernels import packed
-from castplan.planning.formats import FP32, LOW_FORMATS
-from castplan.planning.graph import Graph, Operand
-from castplan.planning.plan import PACKED, Plan
-from castplan.planning.rules import FILL, Role, role_of, rule_named_by
-from castplan.planning.scaling import scale_of
-from castplan.planning.storage import reads_as, root_dtypes
+from castplan.planning.edits import Edits, Read, keeps_own_weights
+from castplan.planning.graph import Graph, Origin
+from castplan.planning.precisions import FP32, LOW_FORMATS
+from castplan.planning.rules import Kind
+from castplan.torchlib.casting import cast, read_as, scaled_back
 from castplan.torchlib.weights import Weight
 
 aten = torch.ops.aten
@@ -28,31 +25,19 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Rewritten:
-    """The graph takes the weights, then the packings, then the inputs."""
+    """The graph takes the weights, then the inputs."""
 
     graph: fx.Graph
     weights: dict[fx.Node, tuple[Weight, torch.dtype]]
-    packings: list[packed.Packing]
-    input_dtypes: list[torch.dtype | None]  # None unless the input is an FP32 tensor in the original
+    input_dtypes: list[torch.dtype | None]  # Each is None unless the original's input is an FP32 tensor.
 
 
 class Rewriter:
     def __init__(
-        self,
-        cleaned: Cleaned,
-        graph: Graph,
-        index: Index,
-        packable: Mapping[int, packed.Packable],
-        foldable: Sequence[batch_norm.Foldable],
-        plan: Plan,
+        self, cleaned: Cleaned, graph: Graph, index: Index, foldable: Sequence[batch_norm.Foldable], edits: Edits
     ) -> None:
-        self.cleaned, self.graph, self.index, self.packable, self.plan = cleaned, graph, index, packable, plan
-        for op, decision in zip(graph.ops, plan.ops, strict=True):
-            if op.is_declared_fp32 and decision.lowered:
-                raise CastplanError(
-                    f"The plan lowers {op}, which a pin or a contract now holds in FP32. Convert without the plan."
-                )
-        self.homes = root_dtypes(graph, plan.ops, plan.policy.io)
+        self.cleaned, self.graph, self.index, self.plan, self.reads = cleaned, graph, index, edits.plan, edits.reads
+        self.homes = dict(edits.homes)
         self.folds = {fold.layer: fold for fold in foldable if self._may_fold(fold)}
         self.folded_away = {node for fold in self.folds.values() for node in (fold.norm, fold.result)}
         for fold in self.folds.values():
@@ -61,9 +46,6 @@ class Rewriter:
     def rewrite(self) -> Rewritten:
         block = _Block(self)
         weights = {block.add_placeholder(node): node for node in self.cleaned.weights}
-        for op, decision in enumerate(self.plan.ops):
-            if decision.kernel == PACKED:
-                block.add_packing(self._packing(op))
         for node in self.cleaned.inputs:
             block.add_placeholder(node)
 
@@ -77,7 +59,6 @@ class Rewriter:
                 new: (self.cleaned.weights[old], self._dtype(old) or nodes.example_of(old).dtype)
                 for new, old in remaining.items()
             },
-            list(block.packings),
             [self._dtype(node) for node in self.cleaned.inputs],
         )
 
@@ -103,19 +84,11 @@ class Rewriter:
 
     def _may_fold(self, fold: batch_norm.Foldable) -> bool:
         layer, norm = (self.plan.ops[self.index.ops[node]] for node in (fold.layer, fold.norm))
-        if layer.dtype != norm.dtype or layer.rescaled or layer.kernel == PACKED:
+        if layer.dtype != norm.dtype or layer.rescaled or keeps_own_weights(layer):
             return False
-        if layer.dtype == FP32:  # a generic graph keeps FP32 layers as their author wrote them
-            return self.plan.policy.target == "native" and math.isfinite(fold.peak)
+        if layer.dtype == FP32:  # Only a gain in speed justifies changing an FP32 layer.
+            return self.plan.policy.goal.is_timed and math.isfinite(fold.peak)
         return fold.peak <= LOW_FORMATS[layer.dtype].largest
-
-    def _packing(self, op: int) -> packed.Packing:
-        if op not in self.packable:
-            raise CastplanError(
-                f"The plan gives {self.graph.ops[op]} packed weights, which need a linear layer on an x86 CPU. "
-                'Convert without the plan on this device, or use target="generic".'
-            )
-        return self.packable[op].packing
 
 
 class _Block:
@@ -124,17 +97,12 @@ class _Block:
     def __init__(self, rewriter: Rewriter) -> None:
         self.rewriter = rewriter
         self.target = fx.Graph()
-        self.packings: dict[packed.Packing, fx.Node] = {}
         self._copies: dict[fx.Node, fx.Node] = {}
-        self._casts: dict[tuple[fx.Node, str, bool], fx.Node] = {}
+        self._casts: dict[tuple[fx.Node, Read], fx.Node] = {}
 
     def add_placeholder(self, node: fx.Node) -> fx.Node:
         self._copies[node] = self.target.placeholder(node.name)
         return self._copies[node]
-
-    def add_packing(self, packing: packed.Packing) -> None:
-        if packing not in self.packings:
-            self.packings[packing] = self.target.placeholder(f"packed_{len(self.packings)}")
 
     def copy(self, source: fx.Graph, output_dtypes: Mapping[int, str]) -> None:
         for node in source.nodes:
@@ -164,7 +132,8 @@ class _Block:
         elif node in index.ops:
             copied = self._op(node, index.ops[node])
         else:
-            copied = self._emit(node.target, *nodes.map_arguments(node, lambda source, _: self._copies[source]))
+            args, kwargs = fx.map_arg((node.args, node.kwargs), self._copies.__getitem__)
+            copied = self._emit(node.target, *args, **kwargs)
         copied.meta.setdefault("stack_trace", node.meta.get("stack_trace"))
         if node in index.joins or (node in index.ops and self.rewriter.graph.ops[index.ops[node]].writes):
             # A cast made before a write would hide the write from later readers.
@@ -173,33 +142,28 @@ class _Block:
 
     def _op(self, node: fx.Node, number: int) -> fx.Node:
         op, decision = self.rewriter.graph.ops[number], self.rewriter.plan.ops[number]
-        dtype = getattr(torch, decision.dtype)
+        reads = {operand[:2]: each for operand, each in zip(op.operands, self.rewriter.reads[number], strict=True)}
 
         def read(source: fx.Node, argument: str) -> fx.Node:
-            operand = Operand(self.rewriter.index.values.get(source, -1), argument)
-            if operand not in op.operands:
+            value = self.rewriter.index.values.get(source, -1)
+            if (value, argument) not in reads:
                 return self._copies[source]
-            if (scale := scale_of(op, operand, decision.scales)) != 1:
-                return self._cast(self._emit(aten.mul.Tensor, (self._read(source, FP32), scale)), dtype)
-            return self._read(source, reads_as(op, operand, decision), role_of(op, operand) is Role.MASK)
+            if keeps_own_weights(decision) and self.rewriter.graph.origin(value) is Origin.WEIGHT:
+                return self._copies[source]  # The kernel that will take this node's place brings its own.
+            return self._read(source, reads[value, argument])
 
-        if decision.kernel == PACKED:
-            packable = self.rewriter.packable[number]
-            copied = self._emit(packed.KERNEL, (self._read(packable.activation, FP32), self.packings[packable.packing]))
-        elif fold := self.rewriter.folds.get(node):
+        if fold := self.rewriter.folds.get(node):
             folded = batch_norm.folded(fold.layer, fold.norm, self._copies.__getitem__, self._emit)
-            parameters = [each if dtype == torch.float32 else self._cast(each, dtype) for each in folded]
+            parameters = [each if decision.dtype == FP32 else cast(self._emit, each, decision.dtype) for each in folded]
             arguments = (read(nodes.first_input(node), "input"), *parameters, *node.args[3:])
-            copied = self._emit(node.target, arguments, {k: v for k, v in node.kwargs.items() if k != "bias"})
+            copied = self._emit(node.target, *arguments, **{k: v for k, v in node.kwargs.items() if k != "bias"})
         else:
-            copied = self._emit(node.target, *nodes.map_arguments(node, read))
-            is_fill = op.results and rule_named_by(op.key.name) is FILL
-            if is_fill or nodes.arguments_of(node).get("dtype") == torch.float32:
-                _set_dtype(copied, dtype)
+            args, kwargs = nodes.map_arguments(node, read)
+            copied = self._emit(node.target, *args, **kwargs)
+            if (op.results and op.kind is Kind.FILL) or nodes.arguments_of(node).get("dtype") == torch.float32:
+                _set_dtype(copied, getattr(torch, decision.dtype))
         copied.meta |= {nodes.OP: number, "stack_trace": node.meta.get("stack_trace")}
-        if decision.rescaled:
-            return self._emit(aten.mul.Tensor, (self._cast(copied, torch.float32), 1 / math.prod(decision.scales)))
-        return copied
+        return scaled_back(self._emit, copied, decision.scales) if decision.rescaled else copied
 
     def _control_flow(self, node: fx.Node) -> fx.Node:
         dtypes = {
@@ -214,7 +178,7 @@ class _Block:
             condition, body, carried, constant = args
             graphs = self._subgraph(condition, {}), self._subgraph(body, dtypes)
             args = (*graphs, self._read_all(carried, dtypes), self._read_all(constant, {}))
-        return self._emit(node.target, args, dict(node.kwargs))
+        return self._emit(node.target, *args, **node.kwargs)
 
     def _subgraph(self, attribute: fx.Node, output_dtypes: Mapping[int, str]) -> fx.Node:
         block, source = _Block(self.rewriter), attribute.meta[nodes.ATTRIBUTE]
@@ -232,36 +196,29 @@ class _Block:
         is_unsure = self.rewriter.may_differ_from_home(node) and self.rewriter.is_written(node)
         if self.rewriter.plan.ops[producer].result_dtype == home and not is_unsure:
             return copied
-        return self._cast(copied, getattr(torch, home))
+        return cast(self._emit, copied, home)
 
     def _read_all(self, sources: Any, dtypes: Mapping[int, str]) -> Any:
         if not isinstance(sources, tuple | list):
             return fx.map_arg(sources, self._copies.__getitem__)
         return tuple(
-            self._read(source, dtypes.get(position)) if isinstance(source, fx.Node) else source
+            self._read(source, Read(dtypes[position]))
+            if isinstance(source, fx.Node) and position in dtypes
+            else fx.map_arg(source, self._copies.__getitem__)
             for position, source in enumerate(sources)
         )
 
-    def _read(self, source: fx.Node, dtype: str | None, saturate: bool = False) -> fx.Node:
+    def _read(self, source: fx.Node, read: Read) -> fx.Node:
+        if read.scale != 1:
+            return read_as(self._emit, self._read(source, Read(FP32)), read)
         home = self.rewriter.home(source)
-        if dtype is None or home is None or (home == dtype and not self.rewriter.may_differ_from_home(source)):
+        if home is None or (home == read.dtype and not self.rewriter.may_differ_from_home(source)):
             return self._copies[source]
-        key = source, dtype, saturate and dtype != FP32
-        if key not in self._casts:
-            cast = self._saturating_cast if key[2] else self._cast
-            self._casts[key] = cast(self._copies[source], getattr(torch, dtype))
-        return self._casts[key]
+        if (source, read) not in self._casts:
+            self._casts[source, read] = read_as(self._emit, self._copies[source], read)
+        return self._casts[source, read]
 
-    def _cast(self, tensor: fx.Node, dtype: torch.dtype) -> fx.Node:
-        return self._emit(aten.to.dtype, (tensor, dtype))
-
-    def _saturating_cast(self, mask: fx.Node, dtype: torch.dtype) -> fx.Node:
-        """A huge negative stays finite and -inf stays -inf: they differ on a row that is masked throughout."""
-        finite = self._emit(aten.clamp_min.default, (mask, torch.finfo(dtype).min / 2))
-        infinite = self._emit(aten.eq.Scalar, (mask, -math.inf))
-        return self._emit(aten.masked_fill.Scalar, (self._cast(finite, dtype), infinite, -math.inf))
-
-    def _emit(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> fx.Node:
+    def _emit(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
         return self.target.call_function(target, args, kwargs)
 
 

@@ -8,6 +8,7 @@ from torch import fx
 
 from castplan.fx import nodes
 from castplan.fx._compat import schema_of
+from castplan.torchlib.casting import LOW
 
 _CAST = torch.ops.aten.to.dtype
 
@@ -44,7 +45,9 @@ def is_pure(node: fx.Node) -> bool:
 
 def is_random(node: fx.Node) -> bool:
     target: Any = node.target
-    return torch.Tag.nondeterministic_seeded in target.tags and "attention" not in target.name()  # dropout is off
+    return (
+        torch.Tag.nondeterministic_seeded in target.tags and "attention" not in target.name()
+    )  # Attention's dropout is off.
 
 
 def _is_cast(node: fx.Node) -> bool:
@@ -55,5 +58,5 @@ def _widens(cast: fx.Node, private: set[fx.Node]) -> bool:
     """True of a cast to FP32 that a further cast to a low dtype makes pointless."""
     if not _is_cast(cast) or nodes.base_of(nodes.first_input(cast)) in private:
         return False
-    readers_narrow = all(_is_cast(user) and user.args[1] in (torch.float16, torch.bfloat16) for user in cast.users)
+    readers_narrow = all(_is_cast(user) and user.args[1] in LOW for user in cast.users)
     return cast.args[1] == torch.float32 and readers_narrow

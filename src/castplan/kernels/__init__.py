@@ -1,1 +1,1 @@
-"""The ways to run a heavy op, one file a kernel."""
+"""The ways to run a layer other than the op that the model wrote, one file a kernel."""

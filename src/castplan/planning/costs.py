@@ -4,19 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from castplan.planning.graph import Graph, Origin, Profile
-from castplan.planning.rules import BATCH_NORM, FUSED_NORM, LOOKUP, Kind, rule_for
+from castplan.planning.rules import Kind
 
-_BYTES_CAST = 6  # a cast reads one width and writes the other
+_BYTES_CAST = 6  # A cast reads one width and writes the other.
 _BYTES_SAVED = 2
 
 
 @dataclass(frozen=True)
 class Costs:
-    casts: Mapping[int, int]  # value -> the cost of casting it
-    savings: Mapping[int, int]  # op or, in `stored`, root -> what is saved if it is low
-    stored: Mapping[int, int]
-    required: frozenset[int] = frozenset()  # ops that are low whatever it costs, unless held
-    verdicts: Mapping[int, str] = field(default_factory=dict)  # op -> why it is not low, if cost decides
+    casts: Mapping[int, int]  # The cost of casting each value.
+    savings: Mapping[int, int]  # What each op saves if it is low.
+    stored: Mapping[int, int]  # What each root saves if it is stored low.
+    required: frozenset[int] = frozenset()  # The ops that are low whatever that costs, unless they are held.
+    verdicts: Mapping[int, str] = field(default_factory=dict)  # Why each op is not low, if its cost decides that.
 
 
 def byte_costs(graph: Graph, profile: Profile) -> Costs:
@@ -32,7 +32,7 @@ def byte_costs(graph: Graph, profile: Profile) -> Costs:
         casts,
         savings | _lookup_savings(graph, casts) | _norm_savings(graph, casts),
         stored={root: _BYTES_SAVED * size(root) for root in graph.aliases},
-        required=frozenset(i for i, op in enumerate(graph.ops) if rule_for(op).kind is Kind.HEAVY),
+        required=frozenset(i for i, op in enumerate(graph.ops) if op.rule.is_heavy),
     )
 
 
@@ -42,14 +42,14 @@ def time_costs(
     """Only the heavy ops were timed; light ones go wherever they need the fewest casts."""
     stored = dict.fromkeys(graph.aliases, 1)
     # A batch norm takes about as long as a cast, and folds away if it has its convolution's dtype.
-    folds = {i: casts[op.results[0]] for i, op in enumerate(graph.ops) if rule_for(op) is BATCH_NORM and op.results}
+    folds = {i: casts[op.results[0]] for i, op in enumerate(graph.ops) if op.rule is Kind.BATCH_NORM and op.results}
     light = folds | _lookup_savings(graph, casts) | _norm_savings(graph, casts)
     return Costs(casts, {**savings, **light}, stored, verdicts=verdicts)
 
 
 def _norm_savings(graph: Graph, casts: Mapping[int, int]) -> dict[int, int]:
     """A norm magnifies the rounding of its input, so it is low only where that saves a cast on both sides."""
-    return {i: -casts[op.results[0]] for i, op in enumerate(graph.ops) if rule_for(op) is FUSED_NORM and op.results}
+    return {i: -casts[op.results[0]] for i, op in enumerate(graph.ops) if op.rule is Kind.FUSED_NORM and op.results}
 
 
 def _lookup_savings(graph: Graph, casts: Mapping[int, int]) -> dict[int, int]:
@@ -57,5 +57,5 @@ def _lookup_savings(graph: Graph, casts: Mapping[int, int]) -> dict[int, int]:
     return {
         index: sum(casts[value] for value in op.results) + 1
         for index, op in enumerate(graph.ops)
-        if rule_for(op) is LOOKUP and graph.origin(op.operands[0].value) is Origin.WEIGHT
+        if op.rule is Kind.LOOKUP and graph.origin(op.operands[0].value) is Origin.WEIGHT
     }

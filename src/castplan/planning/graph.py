@@ -12,6 +12,8 @@ from enum import Enum, Flag, auto
 from functools import cached_property
 from typing import NamedTuple
 
+from castplan.planning.rules import Kind, Role, Tier
+
 
 class Origin(Enum):
     INPUT = auto()
@@ -26,12 +28,19 @@ class Value:
     name: str
     origin: Origin
     root: int
-    asked_fp32: bool = False  # the author wrote .float()
+    asked_fp32: bool = False  # Whether the author wrote .float() here.
 
 
 class Operand(NamedTuple):
     value: int
-    argument: str  # its name in the op's schema
+    argument: str  # Its name in the op's schema.
+    role: Role = Role.DATA
+
+
+def plain_name(name: str) -> str:
+    """`aten::_softmax` is `softmax` and `aten::relu_` is `relu`. Other libraries keep their prefix."""
+    library, _, short = name.partition("::")
+    return short.strip("_") if library in ("aten", "higher_order", "prim") else name
 
 
 class OpKey(NamedTuple):
@@ -46,14 +55,20 @@ class OpKey(NamedTuple):
 
 
 class Trait(Flag):
-    """What the op's name alone does not tell."""
+    """What the op's kind alone does not tell."""
 
     NONE = 0
-    DISCRETE = auto()  # gives integers or booleans
-    PROMOTES_INTEGERS = auto()  # computes with an integer tensor or a size
-    OTHER_PRECISION = auto()  # touches float64, complex or already low tensors
-    REDUCES = auto()  # an argument turns it into a sum
-    AUTOCAST_OFF = auto()  # inside autocast(enabled=False)
+    DISCRETE = auto()  # It gives integers or booleans.
+    PROMOTES_INTEGERS = auto()  # It computes with an integer tensor or a size.
+    OTHER_PRECISION = auto()  # It touches float64, complex or already low tensors.
+    REDUCES = auto()  # An argument turns it into a sum.
+    AUTOCAST_OFF = auto()  # It is inside autocast(enabled=False).
+    LINEAR = auto()  # It adds or scales elements, so a mask constant passes through it.
+    GUARDS = auto()  # It adds or clamps, which is how an epsilon is used.
+    POWER = auto()  # It takes a root, a reciprocal or a power, which is what an epsilon protects.
+    ROUNDS = auto()  # It may round to whole numbers.
+    CUSTOM = auto()  # It is an operator of some other library.
+    STRUCTURAL = auto()  # It is control flow or a container, not a function of tensors.
 
 
 class Contract(NamedTuple):
@@ -61,7 +76,7 @@ class Contract(NamedTuple):
 
     owner: str
     accepts_low: bool
-    fp32_arguments: frozenset[str] = frozenset()  # FP32 even when the op is low
+    fp32_arguments: frozenset[str] = frozenset()  # These are FP32 even when the op is low.
 
 
 @dataclass(frozen=True)
@@ -70,12 +85,27 @@ class Op:
     operands: tuple[Operand, ...]
     results: tuple[int, ...]
     source: str = ""
-    modules: frozenset[str] = frozenset()  # every module path that selects it
-    writes: tuple[int, ...] = ()  # roots that it changes in place
+    modules: frozenset[str] = frozenset()  # Every module path that selects it.
+    writes: tuple[int, ...] = ()  # The roots that it changes in place.
     constants: tuple[float, ...] = ()
     traits: Trait = Trait.NONE
     contract: Contract | None = None
-    pin: str | None = None  # the selector with which castplan.keep_fp32 pinned it on the model
+    pin: str | None = None  # The selector with which castplan.keep_fp32 pinned it on the model.
+    kind: Kind = Kind.UNKNOWN
+
+    @cached_property
+    def rule(self) -> Kind:
+        """The kind whose rule applies: its own, unless its arguments or results make it something stricter."""
+        is_discrete = Trait.DISCRETE in self.traits and self.kind is not Kind.LOOKUP
+        if self.kind.tier is Tier.FIXED:
+            # Comparisons, argmax and casts to integers are known by their results. A view of the bits writes.
+            is_function = not (self.traits & (Trait.CUSTOM | Trait.STRUCTURAL) or self.writes)
+            return Kind.DECISION if is_discrete and is_function and not self.results else self.kind
+        if Trait.OTHER_PRECISION in self.traits or (not self.operands and self.kind is not Kind.FILL):
+            return Kind.CONVERSION
+        if is_discrete:
+            return Kind.DECISION
+        return Kind.SUM if Trait.REDUCES in self.traits else self.kind
 
     @property
     def is_declared_fp32(self) -> bool:
@@ -90,7 +120,7 @@ class Graph:
     values: tuple[Value, ...]
     ops: tuple[Op, ...]
     outputs: tuple[int, ...]
-    classes: Mapping[str, tuple[str, ...]]  # module path -> qualified names of its class and bases
+    classes: Mapping[str, tuple[str, ...]]  # By module path, the qualified names of its class and bases.
 
     @cached_property
     def readers(self) -> Mapping[int, list[tuple[int, Operand]]]:
@@ -141,6 +171,13 @@ class Graph:
     def origin(self, value: int) -> Origin:
         return self.values[self.values[value].root].origin
 
+    def weights_of(self, op: Op) -> list[Operand]:
+        return [operand for operand in op.operands if self.origin(operand.value) is Origin.WEIGHT]
+
+    def reads_of(self, root: int) -> list[tuple[int, Operand]]:
+        """The ops that read this root or any view of it, and how."""
+        return [read for alias in self.aliases[root] for read in self.readers[alias]]
+
     @cached_property
     def fingerprint(self) -> str:
         """Covers the ops and their wiring, but no sizes, views, devices or source lines."""
@@ -157,7 +194,7 @@ class Graph:
 class Profile:
     """What the FP32 runs showed. A value or op that no sample reached is absent."""
 
-    peaks: Mapping[int, float]  # value -> largest finite magnitude
-    whole: frozenset[int]  # values that held nothing but whole numbers
-    elements: Mapping[int, int]  # value -> elements, summed over the runs
-    flops: Mapping[int, int]  # op -> heavy FLOPs, summed over the runs; 0 for light ops
+    peaks: Mapping[int, float]  # Each value's largest finite magnitude.
+    whole: frozenset[int]  # The values that held nothing but whole numbers.
+    elements: Mapping[int, int]  # Each value's elements, summed over the runs.
+    flops: Mapping[int, int]  # Each op's FLOPs, summed over the runs. A light op has 0.

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache
 
-Trial = Callable[[frozenset[int]], float]  # the error with these ops pinned
+Trial = Callable[[frozenset[int]], float]  # It gives the error with these ops pinned.
 
 
 def fewest_pins(trial: Trial, groups: Sequence[Sequence[int]], aim: float, budget: int) -> dict[int, float | None]:
@@ -17,9 +17,9 @@ def fewest_pins(trial: Trial, groups: Sequence[Sequence[int]], aim: float, budge
     Returns each pin with the error that dropping it alone gives, or None if the trials ran out before that.
     """
     pins = frozenset(op for group in groups for op in group)
-    evidence: dict[int, tuple[frozenset[int], float]] = {}  # with the pins among which it was measured
+    evidence: dict[int, tuple[frozenset[int], float]] = {}  # Each error, with the pins among which it was measured.
     trials = 0
-    trial = cache(trial)  # once half of a group is released, the other half repeats the trial that failed
+    trial = cache(trial)  # Once half of a group is released, the other half repeats the trial that failed.
 
     def release(ops: Sequence[int]) -> bool:
         nonlocal pins, trials

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from itertools import chain
 
-from castplan.planning.formats import LowFormat
 from castplan.planning.graph import Graph, Origin, Profile, Trait
+from castplan.planning.precisions import LowFormat
 from castplan.planning.ranges import Holds, Reason, range_checks
-from castplan.planning.rules import Kind, is_custom, rule_for
+from castplan.planning.rules import Tier
 from castplan.planning.selectors import Selection
 
 
@@ -32,7 +32,10 @@ def find_holds(
 def _by_contract(graph: Graph) -> Holds:
     for index, op in enumerate(graph.ops):
         if op.contract and not op.contract.accepts_low:
-            yield index, Reason("contract" if is_custom(op) else "author", f"{op.contract.owner} asks for FP32")
+            yield (
+                index,
+                Reason("contract" if Trait.CUSTOM in op.traits else "author", f"{op.contract.owner} asks for FP32"),
+            )
 
 
 def _state(graph: Graph) -> Holds:
@@ -45,9 +48,8 @@ def _state(graph: Graph) -> Holds:
 
 def _by_rule(graph: Graph) -> Holds:
     for index, op in enumerate(graph.ops):
-        rule = rule_for(op)
-        if rule.kind in (Kind.SENSITIVE, Kind.FIXED):
-            yield index, Reason(rule.name, rule.reason)
+        if op.rule.tier in (Tier.SENSITIVE, Tier.FIXED):
+            yield index, Reason(op.rule.label, op.rule.reason)
 
 
 def _by_author(graph: Graph) -> Holds:

@@ -13,18 +13,18 @@ import networkx as nx
 from networkx.algorithms.flow import boykov_kolmogorov
 
 Variable = Hashable
-Edge = tuple[Variable, Variable, int | None]  # no capacity means that it cannot be cut
+Edge = tuple[Variable, Variable, int | None]  # An edge with no capacity cannot be cut.
 
-# Stand in for any variable whose side is already settled.
+# These stand in for any variable whose side is already settled.
 LOW: Variable = "low"
 HIGH: Variable = "high"
 
 
 @dataclass(frozen=True)
 class Problem:
-    savings: Mapping[Variable, int]  # earned by being low; may be negative
-    casts: Sequence[tuple[frozenset[Variable], int]]  # (maker and readers, cost if they disagree)
-    requires: Sequence[tuple[Variable, Variable]]  # the first may be low only if the second is
+    savings: Mapping[Variable, int]  # What each earns by being low, which may be negative.
+    casts: Sequence[tuple[frozenset[Variable], int]]  # A maker and its readers, and the cost if they disagree.
+    requires: Sequence[tuple[Variable, Variable]]  # The first may be low only if the second is.
 
 
 def place(problem: Problem) -> set[Variable]:

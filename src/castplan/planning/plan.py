@@ -1,22 +1,24 @@
 """The plan: every op's precision, and the reason where that is FP32."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+
+from msgspec import UNSET
+from msgspec.structs import astuple
 
 from castplan.base.errors import CastplanError
 from castplan.base.files import PathLike, replacing
-from castplan.planning.formats import FP32
+from castplan.planning import plan_file
 from castplan.planning.graph import OpKey
 from castplan.planning.policy import Policy
-
-DEFAULT = "default"  # the ATen kernel for the op's dtype
-PACKED = "packed-float16"  # FP32 activations and sums over float16 weights packed for the CPU
-PREPACKED = "prepacked"  # oneDNN's kernel for the op's dtype, over weights laid out in advance
+from castplan.planning.precisions import DEFAULT, FP32, FULL, SPELLINGS, Precision
 
 
 @dataclass(frozen=True)
 class Decision:
+    """One op's precision. `dtype` and `kernel` spell it as a plan file does, and `precision` names it."""
+
     key: OpKey
     dtype: str
     kernel: str = DEFAULT
@@ -27,31 +29,37 @@ class Decision:
     scales: tuple[float, float] = (1.0, 1.0)
 
     @property
+    def precision(self) -> Precision:
+        if (self.kernel, self.dtype) not in SPELLINGS:
+            raise CastplanError(f"The plan gives {self.key} the kernel {self.kernel!r}, which has no {self.dtype}.")
+        return SPELLINGS[self.kernel, self.dtype]
+
+    @property
     def rescaled(self) -> bool:
         return self.scales != (1, 1)
 
     @property
     def result_dtype(self) -> str:
-        return FP32 if self.rescaled else self.dtype
+        return FP32 if self.rescaled else self.precision.result
 
     @property
     def lowered(self) -> bool:
-        return self.dtype != FP32 or self.kernel == PACKED
+        return self.precision is not FULL
 
 
 @dataclass(frozen=True)
 class Fingerprints:
-    model: str  # the names and shapes of the parameters
-    graph: str  # the ops and their wiring
-    weights: str  # the weights' values
+    model: str  # A digest of the names and shapes of the parameters.
+    graph: str  # A digest of the ops and their wiring.
+    weights: str  # A digest of the weights' values.
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
     policy: Policy
     fingerprints: Fingerprints
-    ops: tuple[Decision, ...]  # in the order of the graph
-    weights: Mapping[str, str]  # name -> dtype; follows from `ops`
+    ops: tuple[Decision, ...]  # In the order of the graph.
+    weights: Mapping[str, str]  # Each weight's dtype, which follows from `ops`.
 
     @property
     def lowers_anything(self) -> bool:
@@ -67,9 +75,13 @@ class Plan:
         return f"<Plan: {self.policy.target}, {self.policy.dtype}, {lowered} of {len(self.ops)} ops lowered>"
 
     def to_json(self) -> str:
-        from castplan.planning.plan_file import encode
-
-        return encode(self)
+        ops = [
+            plan_file.Op(
+                *op.key, op.dtype, op.scales if op.rescaled else UNSET, op.kernel, op.rule, op.reason, op.source
+            )
+            for op in self.ops
+        ]
+        return plan_file.encode(self.policy, asdict(self.fingerprints), ops, self.weights)
 
     def save(self, path: PathLike) -> None:
         with replacing(Path(path)) as draft:
@@ -77,12 +89,15 @@ class Plan:
 
     @staticmethod
     def load(path: PathLike) -> "Plan":
-        from castplan.planning.plan_file import LARGEST_FILE, decode
-
         try:
             with Path(path).open("rb") as file:
-                return decode(file.read(LARGEST_FILE + 1))
+                policy, data = plan_file.decode(file.read(plan_file.LARGEST_FILE + 1))
         except OSError as error:
             raise CastplanError(f"Cannot read the plan {path}: {error.strerror}. Check the path.") from error
         except CastplanError as error:
             raise CastplanError(f"Cannot load the plan {path}: {error}") from None
+        ops = (
+            Decision(op.key, op.dtype, op.kernel, op.rule, op.reason, op.source, op.scales or (1.0, 1.0))
+            for op in data.ops
+        )
+        return Plan(policy, Fingerprints(*astuple(data.fingerprints)), tuple(ops), data.weights)

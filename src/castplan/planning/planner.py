@@ -1,26 +1,30 @@
 """Turns a graph, a policy, a profile and pins into a plan."""
 
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from networkx.utils import UnionFind
 
 from castplan.base.errors import CastplanError
 from castplan.planning.costs import Costs
-from castplan.planning.formats import FLOAT16, FP32, LOW_FORMATS
-from castplan.planning.graph import Graph, Origin, Profile
+from castplan.planning.edits import edits, may_be_stored_low, reads_for
+from castplan.planning.graph import Graph, Operand, Origin, Profile
 from castplan.planning.holds import find_holds
 from castplan.planning.placement import HIGH, LOW, Problem, Variable, place
-from castplan.planning.plan import DEFAULT, PACKED, Decision, Fingerprints, Plan
+from castplan.planning.plan import Decision, Fingerprints, Plan
 from castplan.planning.policy import Policy
+from castplan.planning.precisions import DEFAULT, FP32, FULL, LOW_FORMATS, UNIFORM, LowFormat, Precision
 from castplan.planning.ranges import Reason, misfit
-from castplan.planning.rules import role_of
-from castplan.planning.scaling import RESCALED, Scaling, factors_of, find_scalings, folded_weights
+from castplan.planning.scaling import RESCALED, Scaling, factors_of, find_scalings
 from castplan.planning.selectors import Selection, select
-from castplan.planning.storage import is_read_in_fp32, may_be_stored_low, reads_of, root_dtypes
 
 _CHEAPER = "running it low would cost more in casts than it saves"
+# The rules under which the user or the model's author asked for FP32. Such an op keeps the very kernel that it had.
+_ASKED_FOR = ("keep_fp32", "author")
+
+# For each op, the precisions at which a kernel other than the default one is best, with that kernel's name.
+Offers = Mapping[int, Mapping[Precision, str]]
 
 
 @dataclass(frozen=True)
@@ -32,34 +36,37 @@ class Planner:
     policy: Policy
     fingerprints: Fingerprints
     costs: Costs
+    offers: Offers = field(default_factory=dict)
+    # If this is given, it is the precision that a pin takes from an op. Otherwise that is the policy's dtype.
+    searched: Precision | None = None
 
-    def plan(self, pins: Mapping[int, Reason], packed: Set[int] = frozenset()) -> Plan:
-        """`pins` are held in FP32. Ops in `packed` that end up FP32 take packed float16 weights."""
+    def plan(self, pins: Mapping[int, Reason]) -> Plan:
+        """An op that is pinned, held or not worth lowering takes the first fallback that it is offered."""
         held = self._tied({**pins, **self._holds})
         variables = self._variables(held)
-        low = {LOW, *place(self._problem(variables, packed))}
+        fallbacks = {op: self._fallback(op, op in pins) for op in self.offers}
+        low = {LOW, *place(self._problem(variables, fallbacks))}
 
         decisions = []
         for index, op in enumerate(self.graph.ops):
-            if variables[index] in low and index in self._scalings:
+            precision = UNIFORM[self.policy.dtype] if variables[index] in low else fallbacks.get(index, FULL)
+            kernel = self.offers.get(index, {}).get(precision, DEFAULT)
+            if variables[index] not in low:
+                reason = held.get(index) or self._why_not_low(index)
+                kernel = DEFAULT if reason.rule in _ASKED_FOR else kernel
+                decisions.append(Decision(op.key, FP32, kernel, reason.rule, reason.text, op.source))
+            elif index in self._scalings:
                 scales, why = self._scalings[index]
                 decisions.append(Decision(op.key, self.policy.dtype, DEFAULT, RESCALED, why, op.source, scales))
-            elif variables[index] in low:
-                decisions.append(Decision(op.key, self.policy.dtype, source=op.source))
             else:
-                reason = held.get(index) or self._why_not_low(index)
-                kernel = PACKED if index in packed else DEFAULT
-                decisions.append(Decision(op.key, FP32, kernel, reason.rule, reason.text, op.source))
+                decisions.append(Decision(op.key, self.policy.dtype, kernel, source=op.source))
         return assemble(self.graph, self.policy, self.fingerprints, decisions)
 
-    def may_pack(self, op: int) -> bool:
-        """Packing rounds only the weights, so the activations' ranges do not matter."""
-        hold = self._holds.get(op)
-        return not (hold and hold.rule in ("keep_fp32", "author")) and not any(
-            misfit(self.profile.peaks[operand.value], FLOAT16, role_of(self.graph.ops[op], operand), headroom=1)
-            for operand in self.graph.ops[op].operands
-            if self.graph.origin(operand.value) is Origin.WEIGHT
-        )
+    def may_round_weights(self, op: int, low: LowFormat) -> bool:
+        """Whether the op's weights alone may be low. The ranges of its activations do not matter then."""
+        hold, weights = self._holds.get(op), self.graph.weights_of(self.graph.ops[op])
+        fits = not any(misfit(self.profile.peaks.get(each.value, 0), low, each.role, headroom=1) for each in weights)
+        return fits and not (hold and hold.rule in _ASKED_FOR)
 
     def may_switch_to(self, op: int) -> bool:
         """True if this op alone can take the policy's dtype, whatever the ops around it have."""
@@ -80,6 +87,16 @@ class Planner:
         return {op: scaling for op, scaling in found.items() if op not in self.selection.forced}
 
     @cached_property
+    def _read_in_fp32(self) -> set[tuple[int, Operand]]:
+        """The operands that must arrive in FP32 although the op that reads them is low."""
+        found = set()
+        for index, op in enumerate(self.graph.ops):
+            scales = self._scalings[index].scales if index in self._scalings else (1.0, 1.0)
+            reads = reads_for(tuple(each.role for each in op.operands), UNIFORM[self.policy.dtype], scales)
+            found |= {(index, each) for each, read in zip(op.operands, reads, strict=True) if read.source_dtype == FP32}
+        return found
+
+    @cached_property
     def _ties(self) -> list[list[int]]:
         """Ops that write to the same memory. A cast between them would make a copy and lose the write."""
         groups = UnionFind()
@@ -92,6 +109,11 @@ class Planner:
         """The ops that `force_low` keeps low, with those that are tied to them."""
         named = self.selection.forced.keys()
         return frozenset(named).union(*(group for group in self._ties if named & set(group)))
+
+    def _fallback(self, op: int, is_pinned: bool) -> Precision:
+        start = self.searched or UNIFORM[self.policy.dtype]
+        choices = start.with_fallbacks[1:] if is_pinned else start.with_fallbacks
+        return next((each for each in choices if each.arithmetic == FP32 and each in self.offers[op]), FULL)
 
     def _tied(self, held: dict[int, Reason]) -> dict[int, Reason]:
         for group in self._ties:
@@ -114,7 +136,7 @@ class Planner:
         leaders = (leader.get(op, op) for op in range(len(self.graph.ops)))
         return [HIGH if op in held else LOW if op in required else op for op in leaders]
 
-    def _problem(self, variables: list[Variable], packed: Set[int]) -> Problem:
+    def _problem(self, variables: list[Variable], fallbacks: Mapping[int, Precision]) -> Problem:
         graph, keeps_io = self.graph, self.policy.io == "keep"
         savings: dict[Variable, int] = {}
         for op, variable in enumerate(variables):
@@ -123,17 +145,15 @@ class Planner:
 
         casts, requires = [], []
         for root, aliases in graph.aliases.items():
-            skipped = packed if graph.values[root].origin is Origin.WEIGHT else ()
             readers: dict[int, set[Variable]] = {alias: set() for alias in aliases}
-            for op, operand in reads_of(graph, root):
-                if op not in skipped:
-                    scales = self._scalings[op].scales if op in self._scalings else (1, 1)
-                    is_high = is_read_in_fp32(graph.ops[op], operand, scales)
-                    readers[operand.value].add(HIGH if is_high else variables[op])
+            for op, operand in graph.reads_of(root):
+                # Where an op falls back to low weights, they need no cast whether it is low or not.
+                if graph.origin(root) is not Origin.WEIGHT or fallbacks.get(op, FULL) is FULL:
+                    readers[operand.value].add(HIGH if (op, operand) in self._read_in_fp32 else variables[op])
 
             makers = [HIGH if op in self._scalings else variables[op] for op in graph.makers(root)]
             home: Variable = makers[-1] if makers else HIGH
-            readers[root].update(makers)  # a tensor that is written in place is cast once, when it is made
+            readers[root].update(makers)  # A tensor that is written in place is cast once, when it is made.
             if may_be_stored_low(graph, root, self.policy.io):
                 home = ("stored", root)
                 savings[home] = self.costs.stored[root]
@@ -149,13 +169,11 @@ class Planner:
 
 
 def assemble(graph: Graph, policy: Policy, fingerprints: Fingerprints, decisions: Sequence[Decision]) -> Plan:
-    dtypes = root_dtypes(graph, decisions, policy.io)
-    for op, decision in zip(graph.ops, decisions, strict=True):
-        dtypes |= dict.fromkeys(folded_weights(graph, op, decision) if decision.rescaled else (), decision.dtype)
-    weights = {
-        graph.values[root].name: dtype for root, dtype in dtypes.items() if graph.values[root].origin is Origin.WEIGHT
-    }
-    return Plan(policy, fingerprints, tuple(decisions), weights)
+    plan = Plan(policy, fingerprints, tuple(decisions), {})
+    meaning = edits(graph, plan)
+    dtypes = {**meaning.homes, **{root: read.dtype for root, read in meaning.scaled_weights.items()}}
+    weights = {graph.values[root].name: dtype for root, dtype in dtypes.items() if graph.origin(root) is Origin.WEIGHT}
+    return replace(plan, weights=weights)
 
 
 def adopt(plan: Plan, graph: Graph, fingerprints: Fingerprints) -> Plan:

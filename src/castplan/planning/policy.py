@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 
 from castplan.base.errors import CastplanError
-from castplan.planning.formats import LOW_FORMATS
+from castplan.planning.precisions import LOW_FORMATS
+from castplan.planning.targets import TARGETS, Target
 
 METRICS = ("auto", "l2", "logits", "detections")
-CUSTOM_METRIC = "custom"  # stands for a callable, which a plan file cannot hold
+CUSTOM_METRIC = "custom"  # It stands for a function, which a plan file cannot hold.
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Policy:
 
     def __post_init__(self) -> None:
         _check_choice("dtype", self.dtype, ("auto", *LOW_FORMATS))
-        _check_choice("target", self.target, ("generic", "native"))
+        _check_choice("target", self.target, tuple(TARGETS))
         _check_choice("io", self.io, ("keep", "low"))
         if self.metric != CUSTOM_METRIC:
             _check_choice("metric", self.metric, METRICS)
@@ -33,6 +34,11 @@ class Policy:
                 f"tolerance must be a finite number, 0 or more, not {tolerance!r}. "
                 "Use None to apply the rules with no search."
             )
+
+    @property
+    def goal(self) -> Target:
+        """The row of the target table that `target` names."""
+        return TARGETS[self.target]
 
     @property
     def limit(self) -> float:

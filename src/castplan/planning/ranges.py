@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from castplan.base.errors import figure
-from castplan.planning import rules
-from castplan.planning.formats import LowFormat
-from castplan.planning.graph import Graph, Op, Operand, Origin, Profile, Trait
-from castplan.planning.rules import Kind, Role, plain_name, role_of, rule_for
+from castplan.planning.graph import Graph, Op, Operand, Origin, Profile, Trait, plain_name
+from castplan.planning.precisions import LowFormat
+from castplan.planning.rules import Kind, Role
 
-HEADROOM = 4  # unseen data may be this many times larger than the samples
+HEADROOM = 4  # Unseen data may be this many times larger than the samples.
 
 
 class Reason(NamedTuple):
@@ -53,12 +52,12 @@ def _magnitudes(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
                 yield op, reason._replace(text=f"output {reason.text}")
     for value, peak in profile.peaks.items():
         root = graph.values[value].root
-        if root in graph.writers:  # a reader may see what was written through any other view
+        if root in graph.writers:  # A reader may see what was written through any other view.
             peak = max(profile.peaks.get(alias, 0.0) for alias in graph.aliases[root])
         is_weight = graph.origin(value) is Origin.WEIGHT
         noun, headroom = ("weight", 1) if is_weight and root not in graph.writers else ("input", HEADROOM)
         for op, operand in graph.readers[value]:
-            if reason := misfit(peak, low, role_of(graph.ops[op], operand), headroom):
+            if reason := misfit(peak, low, operand.role, headroom):
                 yield op, reason._replace(text=f"{noun} {reason.text}")
 
 
@@ -71,7 +70,7 @@ def _constants(graph: Graph, low: LowFormat) -> Holds:
 
 def _masks(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
     def carries(op: Op) -> bool:
-        return rule_for(op) in (rules.MOVEMENT, rules.FILL) or _is(op, "add", "sub", "rsub", "mul")
+        return op.rule in (Kind.MOVEMENT, Kind.FILL) or Trait.LINEAR in op.traits
 
     def is_huge(number: float) -> bool:
         return low.largest < abs(number) * HEADROOM < math.inf
@@ -85,24 +84,20 @@ def _masks(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
     seeds += [value for value, peak in profile.peaks.items() if graph.origin(value) is Origin.WEIGHT and is_huge(peak)]
     reason = Reason("mask", f"may meet a mask constant that {low.name} would turn into infinity")
     for op, operand in _downstream(graph, seeds, carries):
-        if rule_for(graph.ops[op]).kind is not Kind.HEAVY and role_of(graph.ops[op], operand) is Role.DATA:
+        if not graph.ops[op].rule.is_heavy and operand.role.is_data:
             yield op, reason
 
 
 def _epsilons(graph: Graph, low: LowFormat) -> Holds:
-    def carries(op: Op) -> bool:
-        return _is(op, "sqrt", "rsqrt", "reciprocal", "pow")
-
     seeds = [
         value
         for op in graph.ops
-        if _is(op, "add", "clamp", "clamp_min", "clip")
-        and any(0 < abs(constant) < low.smallest_normal for constant in op.constants)
+        if Trait.GUARDS in op.traits and any(0 < abs(constant) < low.smallest_normal for constant in op.constants)
         for value in op.results
     ]
     reason = Reason("epsilon", f"relies on an epsilon that is too small for {low.name}")
-    for op, _ in _downstream(graph, seeds, carries):
-        if rule_for(graph.ops[op]).kind is not Kind.HEAVY:
+    for op, _ in _downstream(graph, seeds, lambda op: Trait.POWER in op.traits):
+        if not graph.ops[op].rule.is_heavy:
             yield op, reason
 
 
@@ -110,7 +105,7 @@ def _whole_numbers(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
     """Labels, positions and counts: an error of 1 in 3000 is tiny by any metric, and still another label."""
 
     def moves(op: Op) -> bool:
-        return rule_for(op) is rules.MOVEMENT
+        return op.rule is Kind.MOVEMENT
 
     reason = Reason("integers", f"handles whole numbers, and {low.name} is exact only up to {low.exact_up_to}")
     seeds = _counts(profile)
@@ -123,7 +118,7 @@ def _whole_numbers(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
             yield from ((maker, reason) for maker in _holders(graph, value))
     for index, operand in _downstream(graph, seeds, moves):
         # A heavy op mixes its inputs, so to it they are numbers like any other.
-        if role_of(graph.ops[index], operand) is Role.DATA and rule_for(graph.ops[index]).kind is not Kind.HEAVY:
+        if operand.role.is_data and not graph.ops[index].rule.is_heavy:
             yield index, reason
 
 
@@ -136,33 +131,30 @@ def _paths_to_decisions(graph: Graph, profile: Profile) -> Holds:
     counts = set(_counts(profile))
     seen: set[int] = set()
     for end in sorted(graph.ops, key=lambda op: not _rounds(op)):
-        rule = rule_for(end)
-        is_exact = rule in (rules.DECISION, rules.ANGLE)
-        pending = [operand.value for operand in end.operands if is_exact or operand.argument in ("grid", "theta")]
-        goal = "an integer" if _is(end, "to", "to_copy") else plain_name(end.key.name)
+        is_exact = end.rule in (Kind.DECISION, Kind.ANGLE)
+        pending = [operand.value for operand in end.operands if is_exact or operand.role is Role.COORDINATES]
+        goal = "an integer" if end.kind is Kind.CONVERSION and Trait.ROUNDS in end.traits else plain_name(end.key.name)
         reason = Reason("exact-path", f"leads to {goal}, where small errors become large")
         while pending:
             for index in sorted(set(graph.makers(pending.pop())) - seen):
                 seen.add(index)
                 op = graph.ops[index]
                 inputs = [operand.value for operand in op.operands]
-                if rule_for(op).kind is not Kind.HEAVY and rule_for(op) is not rules.LOOKUP:
+                if not op.rule.is_heavy and op.rule is not Kind.LOOKUP:
                     pending += inputs
                     yield index, reason
-                elif (_rounds(end) and rule_for(op) is not rules.LOOKUP) or (
+                elif (_rounds(end) and op.rule is not Kind.LOOKUP) or (
                     counts.intersection(inputs) and _only_scales(op, profile.flops.get(index, 0), profile)
                 ):
                     yield index, reason
 
 
 def _rounds(op: Op) -> bool:
-    return rule_for(op) is rules.DECISION and _is(
-        op, "round", "floor", "ceil", "trunc", "floor_divide", "to", "to_copy"
-    )
+    return op.rule is Kind.DECISION and Trait.ROUNDS in op.traits
 
 
 def _only_scales(op: Op, flops: int, profile: Profile) -> bool:
-    """True of positions times rates, an outer product, and of digits times place values, which gives integers."""
+    """Whether the op is an outer product, as of positions and rates, or gives integers, as from digits."""
     is_outer_product = flops <= 2 * sum(profile.elements.get(value, 0) for value in op.results)
     return is_outer_product or profile.whole.issuperset(op.results)
 
@@ -194,7 +186,3 @@ def _downstream(graph: Graph, seeds: Iterable[int], carries: Callable[[Op], bool
             yield index, operand
             if carries(graph.ops[index]):
                 pending += graph.ops[index].results
-
-
-def _is(op: Op, *names: str) -> bool:
-    return plain_name(op.key.name) in names

@@ -7,16 +7,16 @@ until they and the result fit, and the result is scaled back in FP32.
 import math
 from typing import NamedTuple
 
-from castplan.planning.formats import LowFormat
+from castplan.planning.edits import is_own_weight, reads_for
 from castplan.planning.graph import Graph, Op, Operand, Origin, Profile
-from castplan.planning.plan import Decision
+from castplan.planning.precisions import UNIFORM, LowFormat
 from castplan.planning.ranges import HEADROOM, misfit
-from castplan.planning.rules import CONVOLUTION, MATMUL, Role, role_of, rule_for
+from castplan.planning.rules import Kind
 
 RESCALED = "rescaled"
-_ROOM = 4 * HEADROOM  # what a scaled tensor may grow by; it costs nothing to be generous
-_SMALLEST_WEIGHT_PEAK = 2.0**-4  # below this, typical weights would lose digits as subnormals
-_LARGEST_SHIFT = 40  # a tensor that needs more holds a mask constant
+_ROOM = 4 * HEADROOM  # A scaled tensor may grow this many times. It costs nothing to be generous.
+_SMALLEST_WEIGHT_PEAK = 2.0**-4  # Below this, typical weights would lose digits as subnormals.
+_LARGEST_SHIFT = 40  # A tensor that needs more than this holds a mask constant.
 
 
 class Scaling(NamedTuple):
@@ -26,22 +26,9 @@ class Scaling(NamedTuple):
 
 def factors_of(op: Op) -> list[Operand]:
     """The two operands that are multiplied, or none if the op cannot be rescaled."""
-    factors = [operand for operand in op.operands if role_of(op, operand) is Role.DATA]
-    is_product = rule_for(op) in (MATMUL, CONVOLUTION) and not op.writes and len(op.results) == 1
+    factors = [operand for operand in op.operands if operand.role.is_data]
+    is_product = op.rule in (Kind.MATMUL, Kind.CONVOLUTION) and not op.writes and len(op.results) == 1
     return factors if is_product and len({operand.argument for operand in factors}) == len(factors) == 2 else []
-
-
-def scale_of(op: Op, operand: Operand, scales: tuple[float, float]) -> float:
-    """A bias is scaled as the result is."""
-    if scales == (1, 1):
-        return 1.0
-    return dict(zip(factors_of(op), scales, strict=True)).get(operand, math.prod(scales))
-
-
-def folded_weights(graph: Graph, op: Op, decision: Decision) -> list[int]:
-    """The weights that only this op reads, and that are stored already scaled."""
-    scaled = (operand for operand in op.operands if scale_of(op, operand, decision.scales) != 1)
-    return [graph.values[operand.value].root for operand in scaled if _is_own_weight(graph, operand)]
 
 
 def find_scalings(graph: Graph, profile: Profile, low: LowFormat) -> dict[int, Scaling]:
@@ -56,7 +43,7 @@ def find_scalings(graph: Graph, profile: Profile, low: LowFormat) -> dict[int, S
 
 def _scaling(graph: Graph, profile: Profile, low: LowFormat, op: Op) -> Scaling | None:
     def peak_of(value: int) -> float:
-        root = graph.values[value].root  # a reader may see what was written through any other view
+        root = graph.values[value].root  # A reader may see what was written through any other view.
         return max(
             profile.peaks.get(alias, 0.0) for alias in (graph.aliases[root] if root in graph.writers else [value])
         )
@@ -67,10 +54,10 @@ def _scaling(graph: Graph, profile: Profile, low: LowFormat, op: Op) -> Scaling 
     def problem(scales: tuple[float, float]) -> str | None:
         if reason := misfit(output * math.prod(scales), low):
             return f"output {reason.text}"
-        for operand in op.operands:
+        reads = reads_for(tuple(operand.role for operand in op.operands), UNIFORM[low.name], scales)
+        for operand, read in zip(op.operands, reads, strict=True):
             noun, headroom = ("weight", 1) if is_weight(operand) else ("input", HEADROOM)
-            peak = peak_of(operand.value) * scale_of(op, operand, scales)
-            if reason := misfit(peak, low, role_of(op, operand), headroom):
+            if reason := misfit(peak_of(operand.value) * read.scale, low, operand.role, headroom):
                 return f"{noun} {reason.text}"
         return None
 
@@ -82,7 +69,7 @@ def _scaling(graph: Graph, profile: Profile, low: LowFormat, op: Op) -> Scaling 
         _shift(peak, low, 1 if is_weight(factor) else HEADROOM) for factor, peak in zip(factors, peaks, strict=True)
     ]
     # A scale on a shared weight would need a second copy of it.
-    adjustable = [side for side in (0, 1) if _is_own_weight(graph, factors[side]) or not is_weight(factors[side])]
+    adjustable = [side for side in (0, 1) if is_own_weight(graph, factors[side]) or not is_weight(factors[side])]
     if not adjustable or any(shifts[side] for side in {0, 1}.difference(adjustable)):
         return None
 
@@ -90,7 +77,7 @@ def _scaling(graph: Graph, profile: Profile, low: LowFormat, op: Op) -> Scaling 
     step = 1 if remaining > 0 else -1
 
     def preference(side: int) -> tuple[bool, float]:
-        """A weight, which is scaled once and for all, while it has room; then the side with the most room."""
+        """Prefer a weight while it has room, since it is scaled only once. Then prefer the side with most room."""
         peak = peaks[side] * 2.0 ** (shifts[side] + step)
         return is_weight(factors[side]) and _SMALLEST_WEIGHT_PEAK <= peak <= low.largest, -step * peak
 
@@ -105,9 +92,3 @@ def _shift(peak: float, low: LowFormat, headroom: int) -> int:
     if not misfit(peak, low, headroom=headroom):
         return 0
     return math.floor(math.log2((low.largest / _ROOM if peak > 1 else 1) / peak))
-
-
-def _is_own_weight(graph: Graph, operand: Operand) -> bool:
-    root = graph.values[operand.value].root
-    reads = sum(len(graph.readers[alias]) for alias in graph.aliases[root])
-    return graph.values[root].origin is Origin.WEIGHT and root not in graph.writers and reads == 1

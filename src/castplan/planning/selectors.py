@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from castplan.base.errors import CastplanError, did_you_mean
-from castplan.planning.graph import Graph
+from castplan.planning.graph import Graph, plain_name
 from castplan.planning.policy import Policy
-from castplan.planning.rules import UNKNOWN, Kind, plain_name, rule_for
+from castplan.planning.rules import Kind, Tier
 
 
 @dataclass(frozen=True)
 class Selection:
-    kept: dict[int, str]  # op -> the selector that chose it
+    kept: dict[int, str]  # Each op, with the selector that chose it.
     forced: dict[int, str]
 
 
@@ -20,7 +20,8 @@ def select(graph: Graph, policy: Policy) -> Selection:
     kept = {op: text for text in policy.keep_fp32 for op in _matches(graph, "keep_fp32", text)}
     kept |= {index: op.pin for index, op in enumerate(graph.ops) if op.pin is not None and index not in kept}
     forced = {op: text for text in policy.force_low for op in _lowerable_matches(graph, text)}
-    for op in sorted(kept.keys() & forced.keys()):
+    if both := kept.keys() & forced.keys():
+        op = min(both)
         raise CastplanError(
             f'keep_fp32 "{kept[op]}" and force_low "{forced[op]}" both select {graph.ops[op]}. Narrow one of them.'
         )
@@ -29,10 +30,10 @@ def select(graph: Graph, policy: Policy) -> Selection:
 
 def _lowerable_matches(graph: Graph, selector: str) -> list[int]:
     matches = _matches(graph, "force_low", selector)
-    rules = {op: rule_for(graph.ops[op]) for op in matches}
+    rules = {op: graph.ops[op].rule for op in matches}
     # Naming an unknown op vouches that it takes low inputs; naming a module around it does not.
     lowerable = [
-        op for op in matches if rules[op].kind is not Kind.FIXED or (rules[op] is UNKNOWN and "::" in selector)
+        op for op in matches if rules[op].tier is not Tier.FIXED or (rules[op] is Kind.UNKNOWN and "::" in selector)
     ]
     contracts = {op: contract for op in matches if (contract := graph.ops[op].contract) and not contract.accepts_low}
     lowerable = [op for op in lowerable if op not in contracts]

@@ -1,25 +1,28 @@
 """Takes a plan's pins and scales away again, to show what each is worth. Every run is emulated."""
 
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
+from castplan.base.log import caught, tolerating
 from castplan.base.progress import Progress
 from castplan.metrics.outputs import Metric, compare
-from castplan.planning.graph import Origin
-from castplan.planning.plan import DEFAULT, Plan
+from castplan.planning.edits import edits
+from castplan.planning.graph import Origin, Trait
+from castplan.planning.plan import Plan
 from castplan.planning.planner import assemble
-from castplan.planning.rules import SAMPLING, Kind, is_custom, rule_for
+from castplan.planning.precisions import DEFAULT
+from castplan.planning.rules import Kind, Tier
 from castplan.report.details import Prevented
 from castplan.report.text import is_pin
 from castplan.torchlib.program import OpFailure, Probe
+from castplan.tuning.objectives import Case, output_error
 from castplan.tuning.observe import Observed
 
-_SECONDS = 30  # turned into a number of trials without a clock, so that the page is reproducible
+_SECONDS = 30  # This becomes a number of trials without a clock, so that the page is reproducible.
 _FEWEST_TRIALS = 24
-_KEPT_ELEMENTS = 2048  # of each value, to compare along the depth
+_KEPT_ELEMENTS = 2048  # This many of each value are compared along the depth.
 _FOR_SPEED = ("placement", "timing")
 
 
@@ -30,19 +33,18 @@ class Ablation:
         self._held = [op for op, decision in enumerate(plan.ops) if decision.rescaled or not decision.lowered]
 
     def error_of(self, plan: Plan) -> float:
-        run, observed = self._program.runner(plan, emulate=True, is_trial=True), self._observed
-        pairs = ((observed.reference(n), run(observed.batch_for_trials(n))) for n in range(len(observed.batches)))
-        return max(compare(*pair, self._metric).error for pair in pairs)
+        measure, numbers = output_error(self._observed, self._metric, plan), range(len(self._observed.batches))
+        return max(measure(Case(number, is_emulated=True, is_trial=True)).error for number in numbers)
 
     def errors_by_op(self) -> tuple[dict[int, float], dict[int, float]]:
-        """On the first batch: under the plan, and with everything low that can be."""
+        """Each op's error on the first batch, under the plan and with everything low that can be."""
         inputs, reference = self._observed.batches[0], _Excerpts(self._graph.producers)
-        self._program.run_fp32(inputs, reference)
+        self._program.observe(inputs, reference)
 
         def errors(plan: Plan) -> dict[int, float]:
             probe = _Excerpts(reference.values)
-            with suppress(OpFailure):  # the ops before a failure still show how it came about
-                self._program.runner(plan, emulate=True, probe=probe)(inputs)
+            with tolerating("The ops before the failure still show how it came about.", OpFailure):
+                self._program.runner(edits(self._graph, plan), emulate=True, probe=probe)(inputs, None)
             return {
                 self._graph.producers[value]: compare(reference.values[value], excerpt, "l2").error
                 for value, excerpt in probe.values.items()
@@ -68,6 +70,7 @@ class Ablation:
                 try:
                     found.append(Prevented(tuple(group), self.error_of(self._without(group))))
                 except OpFailure as failure:
+                    caught("The page shows the failure instead of an error.")
                     found.append(Prevented(tuple(group), f"fails in {self._plan.policy.dtype} ({failure})"))
                 advance()
         return found + untried
@@ -87,10 +90,12 @@ class Ablation:
             node, name = self._graph.ops[each], self._plan.ops[each].rule
             if any(self._graph.origin(root) is not Origin.COMPUTED for root in node.writes):
                 return "not tried: the tensor that it writes outlives the call"
+            if node.is_declared_fp32:
+                return "not tried: a pin on the model or a contract holds it"
             if each not in self._observed.profile.flops or name == "unseen":
                 return "not tried: these batches do not reach it"
-            is_risky = rule_for(node) is SAMPLING or (name == "exact-path" and self._program.device.type != "cpu")
-            if is_risky or is_custom(node) or rule_for(node).kind is Kind.FIXED:
+            is_risky = node.rule is Kind.SAMPLING or (name == "exact-path" and self._program.device.type != "cpu")
+            if is_risky or Trait.CUSTOM in node.traits or node.rule.tier is Tier.FIXED:
                 return "not tried: it may have no safe low kernel"
         return None
 
@@ -113,5 +118,5 @@ class _Excerpts(Probe):
     def on_value(self, value: int, tensor: torch.Tensor) -> None:
         if value in self._wanted and tensor.layout == torch.strided:
             flat = tensor.flatten()
-            step = len(flat) // _KEPT_ELEMENTS | 1  # odd, so as not to follow one channel
+            step = len(flat) // _KEPT_ELEMENTS | 1  # It is odd, so as not to follow one channel.
             self.values[value] = flat[::step].to("cpu", torch.float32, copy=True)

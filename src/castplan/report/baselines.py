@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils.flop_counter import flop_registry
 
 from castplan.base.errors import summary
+from castplan.base.log import caught
 from castplan.base.progress import Progress
 from castplan.frontends.huggingface import cache_off
 from castplan.metrics.outputs import Metric, compare
 from castplan.report.comparison import Option, lowered_share_of, weight_bytes_of
 from castplan.report.details import Baseline, NotMeasured
-from castplan.torchlib._compat import TorchDispatchMode, pytree
+from castplan.torchlib._compat import TorchDispatchMode, operator_name
+from castplan.torchlib.aten import kind_of
+from castplan.torchlib.casting import EMULATED, emulated
 from castplan.torchlib.python_model import preserved
 from castplan.torchlib.samples import Batch
 from castplan.torchlib.state import seeded
 from castplan.tuning.observe import Observed
-
-_LOW = (torch.float16, torch.bfloat16)
 
 
 def measure_baselines(
@@ -54,7 +54,8 @@ def measure_baselines(
         for name, make in options.items():
             try:
                 found[name] = measured(make())
-            except Exception as error:  # the model's own code, which may fail in any way once it is low
+            except Exception as error:  # This is the model's own code, which may fail in any way once it is low.
+                caught("%s fails on this model.", name)
                 found[name] = NotMeasured(f"fails with {summary(error)}")
             advance()
     return found
@@ -64,8 +65,6 @@ class _WideKernels(TorchDispatchMode):
     """Runs low matmuls and convolutions in FP32 and rounds the result, which is up to 60 times faster on a CPU."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_heavy = function.overloadpacket in flop_registry
-        dtypes = {leaf.dtype for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)} if is_heavy else ()
-        if len(dtypes) != 1 or (dtype := next(iter(dtypes))) not in _LOW:  # mixed dtypes must fail as they would
-            return function(*args, **(kwargs or {}))
-        return function(*pytree.tree_map_only(torch.Tensor, torch.Tensor.float, args), **(kwargs or {})).to(dtype)
+        if kind_of(operator_name(function) or "") in EMULATED:
+            return emulated(function, args, kwargs or {})
+        return function(*args, **(kwargs or {}))

@@ -13,10 +13,11 @@ import torch
 from torch import nn
 
 from castplan.base.errors import figure
+from castplan.kernels.registry import work_of
 from castplan.metrics.outputs import Metric, compare
 from castplan.report.text import size, table
 from castplan.torchlib._compat import TorchDispatchMode, operator_name
-from castplan.torchlib.flops import PACKED_KERNEL, kernel_flops
+from castplan.torchlib.program import Call
 from castplan.torchlib.samples import Batch
 from castplan.torchlib.timing import interleaved
 
@@ -42,11 +43,11 @@ class Option:
 @dataclass(frozen=True)
 class Row:
     name: str
-    errors: Mapping[str, float]  # by metric: the worst on any batch
+    errors: Mapping[str, float]  # By metric, the worst on any batch.
     weight_bytes: int
     lowered_share: float
     seconds: float
-    speedups: tuple[float, float, float]  # quartiles of each round's ratio to FP32
+    speedups: tuple[float, float, float]  # The quartiles of each round's ratio to FP32.
 
 
 def stock_options(model: nn.Module, dtypes: Sequence[torch.dtype]) -> dict[str, Option]:
@@ -73,7 +74,7 @@ def measure(
         low, middle, high = statistics.quantiles([a / b for a, b in zip(times[FP32], times[name], strict=True)])
         eager = replace(
             option, module=getattr(option.module, "_orig_mod", option.module)
-        )  # compiled code hides its ops
+        )  # Compiled code hides its ops.
         share = lowered_share_of(partial(eager, batches[0]))
         rows.append(
             Row(
@@ -127,8 +128,7 @@ class _FlopsByPrecision(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        name = operator_name(function) or ""
-        if flops := kernel_flops(function, name, args, kwargs or {}, result):
-            self.total += flops
-            self.low += flops if name == PACKED_KERNEL or args[0].element_size() == 2 else 0
+        flops, is_low = work_of(operator_name(function) or "", Call(function, args, kwargs or {}, result))
+        self.total += flops
+        self.low += flops if is_low else 0
         return result

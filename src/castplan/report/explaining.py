@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from castplan.base.errors import CastplanError
+from castplan.base.log import caught
 from castplan.base.progress import Progress
 from castplan.frontends.capture import capture, load
 from castplan.metrics.outputs import Metric
@@ -21,9 +22,9 @@ from castplan.torchlib.samples import Batch
 from castplan.torchlib.state import isolated
 from castplan.tuning.judge import Judge
 from castplan.tuning.observe import Observed
-from castplan.tuning.tune import Tuned
+from castplan.tuning.search import Tuned
 
-_EXTREME_BATCHES = 4  # as many as a search uses, so that a pin's figure can be compared with its reason
+_EXTREME_BATCHES = 4  # A search uses as many, so a pin's figure can be compared with its reason.
 
 
 class _Arguments(nn.Module):
@@ -65,6 +66,7 @@ def _measure(
             with bars.stage("Capturing the model again"):
                 captured = capture(model, batches, dynamic_shapes, None)
         except CastplanError as error:
+            caught("The page is made without its measurements.")
             return NotMeasured(f"The FP32 model cannot be captured again. {error}")
         if captured.program.fingerprints != plan.fingerprints:
             return NotMeasured("The FP32 model has changed since it was converted.")

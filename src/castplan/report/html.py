@@ -11,9 +11,9 @@ import jinja2
 
 from castplan.base.characters import printable
 from castplan.base.errors import figure
-from castplan.planning.formats import FLOAT16
+from castplan.planning.graph import plain_name
 from castplan.planning.plan import Decision
-from castplan.planning.rules import plain_name
+from castplan.planning.precisions import FLOAT16
 from castplan.report import plots, text
 from castplan.report.data import ReportData
 from castplan.report.details import Measured, NotMeasured, Prevented

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 
 from castplan.metrics.outputs import Comparison, OutputError
+from castplan.planning.edits import Edits
 from castplan.planning.graph import Graph, Profile
-from castplan.planning.plan import PACKED, Plan
+from castplan.planning.plan import Plan
 from castplan.planning.policy import CUSTOM_METRIC
+from castplan.planning.precisions import FP32
 from castplan.report.data import OutputReport
 from castplan.report.details import Details, OpRange
 from castplan.report.report import Report
 from castplan.torchlib.program import Program
-from castplan.tuning.tune import Tuned
+from castplan.tuning.search import Tuned
 
 
-def report_of(program: Program, profile: Profile, tuned: Tuned, details: Details) -> Report:
+def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, details: Details) -> Report:
     plan, verdict = tuned.plan, tuned.verdict
     outputs = output_reports(verdict.comparisons)
     metric = metric_used(plan.policy.metric, outputs)
@@ -35,11 +37,11 @@ def report_of(program: Program, profile: Profile, tuned: Tuned, details: Details
         emulated_batches=len(verdict.comparisons) - len(verdict.real),
         held_out_batches=len(tuned.held_out),
         held_out_error=max((verdict.comparisons[number].error for number in tuned.held_out), default=None),
-        weight_bytes=program.weight_bytes(plan),
+        weight_bytes=program.weight_bytes(edits),
         fp32_weight_bytes=program.weight_bytes(None),
         heavy_flops=sum(profile.flops.values()),
         lowered_flops=sum(profile.flops.get(op, 0) for op in lowered),
-        packed_flops=sum(profile.flops.get(op, 0) for op in lowered if plan.ops[op].kernel == PACKED),
+        packed_flops=sum(profile.flops.get(op, 0) for op in lowered if plan.ops[op].precision.arithmetic == FP32),
         lowered_ops=len(lowered),
         fp32_ops=tuple(decision for decision in plan.ops if not decision.lowered),
         rescaled_ops=tuple(decision for decision in plan.ops if decision.rescaled),

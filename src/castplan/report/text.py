@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from castplan.base.characters import printable
 from castplan.base.errors import figure
-from castplan.planning.formats import FP32
+from castplan.planning.graph import plain_name
 from castplan.planning.plan import Decision
-from castplan.planning.rules import Kind, plain_name, rule_named_by
+from castplan.planning.precisions import FP32
 from castplan.report.data import OutputReport, ReportData
+from castplan.torchlib.aten import kind_of
 
 _MOST_ROWS = 24
 _MOST_LINES = 6
@@ -127,7 +128,7 @@ def is_pin(decision: Decision) -> bool:
 
 
 def _is_heavy(decision: Decision) -> bool:
-    return rule_named_by(decision.key.name).kind is Kind.HEAVY
+    return kind_of(decision.key.name).is_heavy
 
 
 def _row(decision: Decision) -> tuple[str, ...]:

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from castplan.base.errors import summary
+from castplan.planning.edits import Edits
 from castplan.planning.graph import Graph
-from castplan.planning.plan import Fingerprints, Plan
+from castplan.planning.plan import Fingerprints
 from castplan.torchlib.samples import Batch
 
-Inputs = Sequence[Any]  # one batch, flattened by the program's interface
-Run = Callable[[Inputs], Any]  # gives the outputs in the model's own structure
+Inputs = Sequence[Any]  # One batch, flattened by the program's interface.
+# A run gives the outputs in the model's own structure. If it is also given the number of the batch, it is a trial,
+# which may reuse work that an earlier trial did on that batch.
+Run = Callable[[Inputs, int | None], Any]
 
 
 class Call(NamedTuple):
@@ -86,31 +89,26 @@ class Program(Protocol):
     def fingerprints(self) -> Fingerprints: ...
 
     @property
-    def packable(self) -> Collection[int]:
-        """The ops that could use packed float16 weights here."""
+    def entries(self) -> Sequence[str]:
+        """The methods of the model that the graph covers."""
 
     @property
-    def prepackable(self) -> Collection[int]:
-        """The ops whose weights could be laid out in advance, in whichever dtype they run."""
+    def layers(self) -> Collection[int]:
+        """The ops that a kernel could take over."""
 
-    def run_fp32(self, inputs: Inputs, probe: Probe | None = None) -> Any: ...
+    def observe(self, inputs: Inputs, probe: Probe | None = None) -> Any:
+        """Run the graph in FP32, and give its outputs."""
 
-    def runner(self, plan: Plan, emulate: bool, probe: Probe | None = None, is_trial: bool = False) -> Run:
+    def runner(self, edits: Edits, emulate: bool, probe: Probe | None = None) -> Run:
         """With `emulate`, low matmuls, convolutions and attention use FP32 kernels and round the result.
 
-        `probe` is shown the results of ops only. A trial may reuse work that an earlier one did on the same object
-        of inputs, so the caller must keep that alive.
+        `probe` is shown the results of ops only.
         """
 
-    def packed_kernel(self, op: int, call: Call) -> Callable[[], Any]:
-        """The same call, with packed weights."""
+    def build(self, edits: Edits) -> torch.nn.Module:
+        """A module that has the edits in place, and shares no memory with the original."""
 
-    def prepacked_kernel(self, call: Call, dtype: torch.dtype) -> Callable[[], Any]:
-        """The same call in this dtype, with prepacked weights. Raises RuntimeError if there is no such kernel."""
-
-    def rewrite(self, plan: Plan) -> torch.nn.Module: ...
-
-    def converted(self, plan: Plan, example: Inputs, outputs: Any) -> Converted:
+    def converted(self, edits: Edits, example: Inputs, outputs: Any) -> Converted:
         """`outputs` is any result of the model, to show the structure."""
 
     def call(self, module: torch.nn.Module, inputs: Inputs) -> Callable[[], Any]:
@@ -121,12 +119,12 @@ class Program(Protocol):
     def original(self) -> torch.nn.Module | None:
         """A copy of the Python model that was captured, if there is one and it can be copied."""
 
-    def weight_bytes(self, plan: Plan | None) -> int:
-        """The size of the weights that the graph reads, under `plan` or in FP32."""
+    def weight_bytes(self, edits: Edits | None) -> int:
+        """The size of the weights that the graph reads, with these edits or in FP32."""
 
 
 @dataclass(frozen=True)
 class Captured:
     program: Program
     batches: Sequence[Inputs]
-    example: Inputs  # has the sizes that the graph was traced with
+    example: Inputs  # It has the sizes that the graph was traced with.

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -18,28 +19,46 @@ def seconds_for(function: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def interleaved(
-    functions: Mapping[Name, Callable[[], object]],
-    device: torch.device,
-    seconds: float,
-    fewest_rounds: int = 5,
+def in_rounds(
+    timers: Mapping[Name, Callable[[], float]], seconds: float, fewest_rounds: int
 ) -> dict[Name, list[float]]:
-    """Run each in turn, round after round, so that a slow spell of the machine falls on all alike."""
-    times: dict[Name, list[float]] = {name: [] for name in functions}
-    order = list(functions)
+    """Ask each timer in turn, round after round, so that a slow spell of the machine falls on all alike."""
+    times: dict[Name, list[float]] = {name: [] for name in timers}
+    order = list(timers)
     for name in order:
-        functions[name]()  # the first call compiles kernels and faults pages in
+        timers[name]()  # The first call compiles kernels and faults pages in.
     rounds, deadline = 0, time.perf_counter() + seconds
     while rounds < fewest_rounds or time.perf_counter() < deadline:
         for name in order:
-            times[name].append(seconds_for(functions[name], device))
+            times[name].append(timers[name]())
         order.append(order.pop(0))
         rounds += 1
     return times
 
 
+def interleaved(
+    functions: Mapping[Name, Callable[[], object]], device: torch.device, seconds: float, fewest_rounds: int = 5
+) -> dict[Name, list[float]]:
+    timers = {name: partial(seconds_for, function, device) for name, function in functions.items()}
+    return in_rounds(timers, seconds, fewest_rounds)
+
+
 def medians(times: Mapping[Name, list[float]]) -> dict[Name, float]:
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+class Clock:
+    """All that the tuner knows about speed, so that a test can put the clock of another machine in its place."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def once(self, function: Callable[[], object]) -> float:
+        return seconds_for(function, self.device)
+
+    def compare(self, functions: Mapping[Name, Callable[[], object]], seconds: float, rounds: int) -> dict[Name, float]:
+        """The median time of each, from at least this many seconds and rounds."""
+        return medians(interleaved(functions, self.device, seconds, rounds))
 
 
 def _wait_for(device: torch.device) -> None:

@@ -15,25 +15,25 @@ from castplan.base.errors import CastplanError
 class Kind(Enum):
     PARAMETER = auto()
     BUFFER = auto()
-    CONSTANT = auto()  # not in the state dict
+    CONSTANT = auto()  # It is not in the state dict.
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    names: tuple[str, ...]  # several if it is tied
+    names: tuple[str, ...]  # A tied weight has several.
     tensor: torch.Tensor
     kind: Kind
-    recipe: str = ""  # a digest of how castplan computed it, if it did
+    recipe: str = ""  # A digest of how castplan computed it, if it did.
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
     if tensor.layout != torch.strided or tensor.numel() == 0:
-        return id(tensor)
+        return tensor  # It has no address, and a tensor's hash is its identity.
     return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def weights_of(program: ExportedProgram) -> dict[str, Weight]:
-    """By every name."""
+    """The program's weights. A tied one appears under each of its names."""
     groups: dict[Hashable, dict[str, torch.Tensor]] = {}
     for name, tensor in (*program.state_dict.items(), *program.constants.items()):
         if isinstance(tensor, torch.Tensor):
@@ -88,7 +88,7 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def memory_of(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that cover the same memory, as a weight and its tied transpose do."""
-    return (tensor.data_ptr(), tensor.device, tensor.numel()) if _is_dense(tensor) else id(tensor)
+    return (tensor.data_ptr(), tensor.device, tensor.numel()) if _is_dense(tensor) else tensor
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

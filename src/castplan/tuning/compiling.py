@@ -7,17 +7,15 @@ import torch
 from torch import nn
 
 from castplan.base.errors import CastplanError, figure, summary
-from castplan.base.progress import Progress
 from castplan.metrics.outputs import Metric, compare
-from castplan.planning.plan import DEFAULT
+from castplan.planning.edits import edits
 from castplan.planning.planner import assemble
+from castplan.planning.precisions import DEFAULT
 from castplan.torchlib._compat import frozen_weights
 from castplan.torchlib.state import seeded
-from castplan.torchlib.timing import interleaved, medians
 from castplan.tuning.judge import Verdict
 from castplan.tuning.native import GAIN, TIMING_SECONDS, typical_batch
-from castplan.tuning.observe import Observed
-from castplan.tuning.tune import Tuned
+from castplan.tuning.search import Bench, Tuned
 
 COMPILED = "compiled"
 
@@ -35,11 +33,12 @@ class Compiled(nn.Module):
             return self.module(*args, **kwargs)  # type: ignore[operator]
 
 
-def try_compiling(tuned: Tuned, observed: Observed, metric: Metric, progress: Progress) -> Tuned:
+def try_compiling(tuned: Tuned, metric: Metric, bench: Bench) -> Tuned:
+    observed, progress = bench.judge.observed, bench.progress
     program, plan = observed.program, tuned.plan
     # Inductor does its own packing, and cannot look into ours.
     plain = assemble(program.graph, plan.policy, plan.fingerprints, [replace(op, kernel=DEFAULT) for op in plan.ops])
-    module = program.rewrite(plain)
+    module = program.build(edits(program.graph, plain))
     if isinstance(module, torch.jit.ScriptModule) or program.graph.has_state:
         raise CastplanError("compile=True is not for TorchScript, or a model that changes its buffers. Leave it out.")
     compiled, comparisons = Compiled(module), []
@@ -48,7 +47,7 @@ def try_compiling(tuned: Tuned, observed: Observed, metric: Metric, progress: Pr
             try:
                 with seeded(program.device):
                     outputs = program.call(compiled, inputs)()
-            except Exception as error:
+            except Exception as error:  # The compiler's errors share no base class.
                 raise CastplanError(
                     f"torch.compile fails on this model ({summary(error)}). Install a C++ compiler, "
                     "or leave compile out."
@@ -61,8 +60,11 @@ def try_compiling(tuned: Tuned, observed: Observed, metric: Metric, progress: Pr
         note = f"The compiled code is not used: its error is {figure(verdict.error)}."
         return replace(tuned, notes=(*tuned.notes, note))
     inputs = typical_batch(observed)
-    calls = {COMPILED: program.call(compiled, inputs), "plain": program.call(program.rewrite(plan), inputs)}
-    seconds = medians(interleaved(calls, program.device, TIMING_SECONDS, fewest_rounds=7))
+    calls = {
+        COMPILED: program.call(compiled, inputs),
+        "plain": program.call(program.build(edits(program.graph, plan)), inputs),
+    }
+    seconds = bench.clock.compare(calls, TIMING_SECONDS, rounds=7)
     gain = seconds["plain"] / seconds[COMPILED]
     if gain <= GAIN:
         return replace(tuned, notes=(*tuned.notes, f"The compiled code is not used: it runs at {gain:.2f}x the speed."))

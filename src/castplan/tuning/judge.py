@@ -1,12 +1,14 @@
 """Measures a plan's error against FP32."""
 
+import hashlib
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from castplan.metrics.outputs import Comparison, Metric, compare
+from castplan.metrics.outputs import Comparison
 from castplan.planning.plan import Plan
+from castplan.tuning.objectives import Case, Objective
 from castplan.tuning.observe import Observed
 
 # Most CPUs have no half arithmetic: low convolutions run some 60 times slower than FP32 ones, and low
@@ -22,7 +24,7 @@ class Verdict:
     """One plan's error on every batch."""
 
     comparisons: Sequence[Comparison]
-    real: frozenset[int]  # the batches that ran on real kernels; the rest were emulated
+    real: frozenset[int]  # The batches that ran on real kernels. The rest were emulated.
 
     @property
     def error(self) -> float:
@@ -30,17 +32,17 @@ class Verdict:
 
 
 class Judge:
-    def __init__(self, observed: Observed, metric: Metric, slow_kernels: bool) -> None:
+    def __init__(self, observed: Observed, objective: Objective, slow_kernels: bool) -> None:
         """`slow_kernels` means that the plan's kernels were not chosen for this device."""
         self.observed = observed
         self.slow_kernels = slow_kernels
-        self._metric = metric
+        self._objective = objective
         self._work = [facts.convolution_flops + _MATMUL_SHARE * facts.flops for facts in observed.facts]
-        self._known: dict[Hashable, dict[tuple[int, bool], Comparison]] = {}
+        self._known: dict[bytes, dict[tuple[int, bool], Comparison]] = {}
 
     def worst(self, plan: Plan, batches: Iterable[int], emulate: bool, stop_above: float = math.inf) -> Comparison:
         seen = []
-        for comparison in self._compare(plan, ((number, emulate) for number in batches), stop_above < math.inf):
+        for comparison in self._compare(plan, (Case(number, emulate, stop_above < math.inf) for number in batches)):
             seen.append(comparison)
             if comparison.error > stop_above:
                 break
@@ -48,21 +50,20 @@ class Judge:
 
     def verdict(self, plan: Plan, advance: Callable[[], None], real: Collection[int]) -> Verdict:
         comparisons = []
-        for comparison in self._compare(plan, ((number, number not in real) for number in range(len(self._work)))):
+        for comparison in self._compare(plan, (Case(number, number not in real) for number in range(len(self._work)))):
             comparisons.append(comparison)
             advance()
         return Verdict(comparisons, frozenset(real))
 
-    def _compare(self, plan: Plan, runs: Iterable[tuple[int, bool]], is_trial: bool = False) -> Iterator[Comparison]:
-        """For each (batch, emulate). Different pins often give the same plan, which is run only once."""
-        known = self._known.setdefault(hash(tuple((op.dtype, op.kernel, op.scales) for op in plan.ops)), {})
-        runner = cache(partial(self.observed.program.runner, plan, is_trial=is_trial))
-        batch = self.observed.batch_for_trials if is_trial else self.observed.batches.__getitem__
-        for number, emulate in runs:
-            if (number, emulate) not in known:
-                outputs = runner(emulate)(batch(number))
-                known[number, emulate] = compare(self.observed.reference(number), outputs, self._metric)
-            yield known[number, emulate]
+    def _compare(self, plan: Plan, cases: Iterable[Case]) -> Iterator[Comparison]:
+        """Different pins often give the same plan, which is run only once."""
+        meaning = repr([(op.dtype, op.kernel, op.scales) for op in plan.ops])
+        known = self._known.setdefault(hashlib.sha256(meaning.encode()).digest(), {})
+        measure = cache(partial(self._objective, plan))
+        for case in cases:
+            if case[:2] not in known:
+                known[case[:2]] = measure()(case)
+            yield known[case[:2]]
 
     @property
     def can_search_on_real_kernels(self) -> bool:

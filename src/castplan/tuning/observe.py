@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -14,31 +14,29 @@ from castplan.base.errors import CastplanError
 from castplan.base.progress import Progress
 from castplan.metrics.outputs import named_outputs
 from castplan.planning.graph import Graph, Origin, Profile
-from castplan.planning.rules import CONVOLUTION, rule_for
+from castplan.planning.rules import Kind
+from castplan.torchlib.flops import flops_of
 from castplan.torchlib.program import Call, Inputs, OpFailure, Probe, Program
-from castplan.tuning.flops import heavy_flops
 
-_KEPT_OUTPUT_BYTES = 32 << 20  # beyond this, references are computed again when they are needed
-_RECENT_OUTPUTS = 5  # enough for the batches of a search
+_KEPT_OUTPUT_BYTES = 32 << 20  # Beyond this, references are computed again when they are needed.
+_RECENT_OUTPUTS = 5  # This is enough for the batches of a search.
 
 
 @dataclass(frozen=True)
 class BatchFacts:
     flops: int
     convolution_flops: int
-    records: int  # how many values reach their peak in this batch
+    records: int  # How many values reach their peak in this batch.
 
 
 class Observed:
     def __init__(self, program: Program, batches: Sequence[Inputs], progress: Progress) -> None:
         self.program = program
         self.batches = batches
-        # Trials know a batch by its identity, so it stays in memory from its first trial on.
-        self.batch_for_trials = cache(batches.__getitem__)
         self._references: dict[int, Any] = {}
-        self._recomputed = lru_cache(_RECENT_OUTPUTS)(lambda number: program.run_fp32(batches[number]))
+        self._recomputed = lru_cache(_RECENT_OUTPUTS)(lambda number: program.observe(batches[number]))
         probe = RangeProbe(program.graph)
-        convolutions = [i for i, op in enumerate(program.graph.ops) if rule_for(op) is CONVOLUTION]
+        convolutions = [i for i, op in enumerate(program.graph.ops) if op.rule is Kind.CONVOLUTION]
         totals, kept_bytes = [(0, 0)], 0
         with progress.stage("Observing FP32", len(batches)) as advance:
             for number in range(len(batches)):
@@ -63,7 +61,7 @@ class Observed:
 
     def _checked_run(self, number: int, probe: Probe) -> Any:
         try:
-            outputs = self.program.run_fp32(self.batches[number], probe)
+            outputs = self.program.observe(self.batches[number], probe)
         except OpFailure as failure:
             raise CastplanError(
                 f"The FP32 model itself fails on batch {number + 1}, at {failure.source} "
@@ -79,7 +77,7 @@ class Observed:
 
     def _first_nan(self, number: int) -> str:
         probe = _NanProbe()
-        self.program.run_fp32(self.batches[number], probe)
+        self.program.observe(self.batches[number], probe)
         if probe.first is None:
             return ""
         graph = self.program.graph
@@ -92,7 +90,7 @@ class RangeProbe(Probe):
         self.batch = 0
         self.flops: Counter[int] = Counter()
         self._graph = graph
-        self._peaks: dict[int, tuple[float, int]] = {}  # with the batch that set each
+        self._peaks: dict[int, tuple[float, int]] = {}  # Each peak, with the batch that set it.
         self._fractional: set[int] = set()
         self._elements: Counter[int] = Counter()
 
@@ -110,7 +108,7 @@ class RangeProbe(Probe):
             self._fractional.add(value)
 
     def on_op(self, op: int, call: Call) -> None:
-        self.flops[op] += heavy_flops(self._graph.ops[op].key.name, call)
+        self.flops[op] += flops_of(self._graph.ops[op].key.name, call) if self._graph.ops[op].kind.is_heavy else 0
 
     def profile(self) -> Profile:
         peaks = {value: peak for value, (peak, _) in sorted(self._peaks.items())}

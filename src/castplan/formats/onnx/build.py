@@ -18,7 +18,7 @@ from castplan.fx import nodes
 from castplan.fx._compat import free_lengths, quiet
 from castplan.fx.portable import Exportable, nodes_of
 from castplan.metrics.outputs import named_outputs
-from castplan.planning.rules import plain_name
+from castplan.planning.graph import plain_name
 
 OPSET = 20  # the first with GELU as one op
 

@@ -8,16 +8,17 @@ from torch.export import ExportedProgram
 
 from castplan.fx import nodes
 from castplan.fx.portable import nodes_of
-from castplan.planning import rules
-from castplan.planning.rules import Kind, plain_name, rule_named_by
+from castplan.planning.graph import plain_name
+from castplan.planning.rules import Kind, Tier
+from castplan.torchlib.aten import kind_of
+from castplan.torchlib.casting import LOW
 
 aten = torch.ops.aten
 
-_LOW = (torch.float16, torch.bfloat16)
 # Each of these is one ONNX op, which computes in FP32 inside wherever that matters.
 _WHOLE = "relu relu6 leaky_relu prelu hardtanh threshold sigmoid tanh erf gelu layer_norm".split()
 _SPLIT = ("addcmul", "lerp", "embedding_bag", "bilinear")
-_SPLIT_RULES = (rules.ATTENTION, rules.ACTIVATION, rules.BATCH_NORM, rules.FUSED_NORM)
+_SPLIT_RULES = (Kind.ATTENTION, Kind.ACTIVATION, Kind.BATCH_NORM, Kind.FUSED_NORM)
 
 
 def widen_split_ops(program: ExportedProgram) -> None:
@@ -33,12 +34,12 @@ def _is_split(node: fx.Node) -> bool:
     name = nodes.name_of(node)
     if not name.startswith("aten::") or plain_name(name) in _WHOLE:
         return False
-    rule = rule_named_by(name)
-    return rule in _SPLIT_RULES or rule.kind is Kind.SENSITIVE or plain_name(name) in _SPLIT
+    rule = kind_of(name)
+    return rule in _SPLIT_RULES or rule.tier is Tier.SENSITIVE or plain_name(name) in _SPLIT
 
 
 def _is_low(node: fx.Node) -> bool:
-    return getattr(nodes.example_of(node), "dtype", None) in _LOW
+    return getattr(nodes.example_of(node), "dtype", None) in LOW
 
 
 def _widen(node: fx.Node) -> None:

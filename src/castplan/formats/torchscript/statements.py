@@ -13,7 +13,8 @@ from torch import fx
 from castplan.formats.unsupported import unsupported
 from castplan.fx import nodes
 from castplan.fx._compat import schema_of
-from castplan.planning.rules import FILL, rule_named_by
+from castplan.planning.rules import Kind
+from castplan.torchlib.aten import kind_of
 
 # Arithmetic on sizes, by the name of the Python function that export records.
 _SIGNS = "add + sub - mul * truediv / floordiv // mod % pow ** eq == ne != lt < le <= gt > ge >= lshift << rshift >>"
@@ -104,7 +105,7 @@ class Writer:
 
     def _operator(self, node: fx.Node, names: dict[fx.Node, Any]) -> str:
         schema, given = schema_of(node), nodes.arguments_of(node)
-        if rule_named_by(schema.name) is FILL and given.get("dtype") is None and "dtype" in str(schema):
+        if kind_of(schema.name) is Kind.FILL and given.get("dtype") is None and "dtype" in str(schema):
             given["dtype"] = nodes.example_of(node).dtype  # TorchScript would read a fill of True as the integer 1
         arguments = []
         for position, argument in enumerate(schema.arguments):

@@ -15,6 +15,7 @@ from castplan.formats.tvm.tiling import blocks_of
 from castplan.fx import nodes
 from castplan.planning.halving import fewest_pins
 from castplan.planning.ranges import HEADROOM
+from castplan.torchlib.casting import emulated
 
 aten = torch.ops.aten
 
@@ -69,7 +70,7 @@ def _emulate(program: FlatProgram, case: Case, in_blocks: Collection[fx.Node]) -
         if node in in_blocks:
             values[node] = _summed_in_blocks(node, values)
         elif _is_low_product(node):
-            values[node] = run_node(node, {each: values[each].float() for each in node.all_input_nodes}).half()
+            values[node] = emulated(node.target, *fx.map_arg((node.args, node.kwargs), values.__getitem__))  # type: ignore[arg-type]
         else:
             values[node] = run_node(node, values)
     return values
@@ -81,7 +82,7 @@ def _summed_in_blocks(node: fx.Node, values: dict[fx.Node, Any]) -> torch.Tensor
         terms = zip(left.unsqueeze(-1).unbind(-2), right.unsqueeze(-3).unbind(-2), strict=True)
         block = torch.mul(*next(terms))
         for a, b in terms:
-            block.addcmul_(a, b)  # rounds once a term, as fmla does
+            block.addcmul_(a, b)  # This rounds once a term, as fmla does.
         total = total + block.float()
 
     shape, bias = nodes.example_of(node).shape, nodes.arguments_of(node).get("bias")

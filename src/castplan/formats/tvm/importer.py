@@ -16,12 +16,14 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 from castplan.base.errors import CastplanError, summary
 from castplan.formats.tvm.flat import FlatProgram, cannot_import
 from castplan.fx import nodes
-from castplan.planning import rules
+from castplan.planning.graph import plain_name
+from castplan.planning.rules import Kind
+from castplan.torchlib.aten import kind_of
 
 aten = torch.ops.aten
 op = relax.op
 
-_EXACT_RULES = (rules.LOOKUP, rules.FILL, rules.MOVEMENT, rules.CONVERSION)
+_EXACT_RULES = (Kind.LOOKUP, Kind.FILL, Kind.MOVEMENT, Kind.CONVERSION)
 _EXACT_OPS = ("relu", "max_pool2d", "max_pool3d")
 
 
@@ -208,8 +210,8 @@ def _widened(node: fx.Node, source: fx.Node) -> str | None:
     """The dtype in which torch computes `node` on `source`, if that is not the dtype of `source`."""
     operand, result = nodes.example_of(source), nodes.example_of(node)
     name = nodes.name_of(node)
-    moves_data = nodes.shares_memory(node) or rules.rule_named_by(name) in _EXACT_RULES
-    if not isinstance(operand, torch.Tensor) or moves_data or rules.plain_name(name) in _EXACT_OPS:
+    moves_data = nodes.shares_memory(node) or kind_of(name) in _EXACT_RULES
+    if not isinstance(operand, torch.Tensor) or moves_data or plain_name(name) in _EXACT_OPS:
         return None
     if operand.dtype == torch.float16:
         return "float32"
@@ -219,7 +221,7 @@ def _widened(node: fx.Node, source: fx.Node) -> str | None:
     if torch.Tag.pointwise in getattr(node.target, "tags", ()):
         is_fractional = result.is_floating_point() or any(isinstance(argument, float) for argument in node.args)
         return "float32" if is_fractional else None
-    return _dtype(node) if rules.plain_name(name) in ("sum", "cumsum", "prod") else None
+    return _dtype(node) if plain_name(name) in ("sum", "cumsum", "prod") else None
 
 
 def _constant(tensor: torch.Tensor) -> relax.Expr:

@@ -21,10 +21,11 @@ from castplan.fx._compat import load_program
 from castplan.fx.calling import interface_of
 from castplan.fx.portable import Exportable
 from castplan.metrics.outputs import difference
-from castplan.planning.formats import FP32
+from castplan.planning.edits import edits
 from castplan.planning.plan import Decision
 from castplan.planning.planner import assemble
 from castplan.planning.policy import Policy
+from castplan.planning.precisions import FP32
 from castplan.torchlib.program import Captured, Inputs, OpFailure
 from castplan.torchlib.python_model import check_arguments
 from castplan.torchlib.samples import Batch, each_fitted, read_batches
@@ -50,7 +51,7 @@ def capture_as_it_is(model: nn.Module, example: Batch, device: torch.device) -> 
     program, inputs = _capture_widely(model, example, device, None)
     unchanged = [Decision(op.key, FP32) for op in program.graph.ops]
     plan = assemble(program.graph, Policy(), program.fingerprints, unchanged)
-    return program.converted(plan, inputs, program.run_fp32(inputs))
+    return program.converted(edits(program.graph, plan), inputs, program.observe(inputs))
 
 
 def archive_holds(path: Path, entry: str) -> bool:
@@ -135,7 +136,7 @@ def _capture_widely(
         return run_eagerly(model, batch_of(inputs), device, [weight.tensor for weight in first.written_weights])
 
     def gap(program: CapturedProgram, inputs: Inputs) -> float:
-        return difference(eager(inputs), program.run_fp32(inputs))
+        return difference(eager(inputs), program.observe(inputs))
 
     example = first.interface.gather(*batch)
     try:

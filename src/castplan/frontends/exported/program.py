@@ -3,28 +3,29 @@
 import copy
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from castplan.base.log import caught
 from castplan.frontends import huggingface
+from castplan.frontends.exported.lowering import Lowering, named, unique_bytes
 from castplan.fx import nodes
 from castplan.fx.clean import clean
 from castplan.fx.describe import describe
 from castplan.fx.direct_calls import call_directly
 from castplan.fx.execute import Executor
 from castplan.fx.gelu import fuse_gelu
-from castplan.fx.lowering import Lowering, named, unique_bytes
 from castplan.fx.module import ConvertedModule, compile_graph, new_module
 from castplan.fx.portable import Exportable
-from castplan.fx.prefixes import Resuming, Snapshots
-from castplan.kernels import packed, prepacked
-from castplan.planning.plan import Fingerprints, Plan
+from castplan.fx.prefixes import Resuming, new_snapshots
+from castplan.planning.edits import Edits
+from castplan.planning.plan import Fingerprints
 from castplan.torchlib.interface import Interface
-from castplan.torchlib.program import Call, Inputs, Probe, Run
+from castplan.torchlib.program import Inputs, Probe, Run
 from castplan.torchlib.python_model import class_names, fingerprints_of
 from castplan.torchlib.resizing import without_ones
 from castplan.torchlib.state import seeded
@@ -34,7 +35,9 @@ _LEAST_SNAPSHOT_BYTES = 16 << 20
 
 
 class CapturedProgram:
-    """Implements `frontends.program.Program`. It reads the original's weights and never writes to them."""
+    """Implements `Program`. It reads the original's weights and never writes to them."""
+
+    entries = ("forward",)
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class CapturedProgram:
         self.written_weights = [weight for node, weight in self._cleaned.weights.items() if node in self._written]
         check_no_overlap(self.written_weights, self._cleaned.weights.values())
         self._lowering = Lowering(self._cleaned, self.graph, self._index, device)
-        self._snapshots = Snapshots(max(self.weight_bytes(None) // 8, _LEAST_SNAPSHOT_BYTES))
+        self._snapshots = new_snapshots(max(self.weight_bytes(None) // 8, _LEAST_SNAPSHOT_BYTES))
 
     @cached_property
     def fingerprints(self) -> Fingerprints:
@@ -65,56 +68,42 @@ class CapturedProgram:
         return fingerprints_of(parameters, self.graph)
 
     @property
-    def packable(self) -> Collection[int]:
-        return self._lowering.packable
+    def layers(self) -> Collection[int]:
+        return self._lowering.layers
 
-    @property
-    def prepackable(self) -> Collection[int]:
-        return self._lowering.prepackable
-
-    def run_fp32(self, inputs: Inputs, probe: Probe | None = None) -> Any:
+    def observe(self, inputs: Inputs, probe: Probe | None = None) -> Any:
         weights = [self._for_one_run(weight, weight.tensor.dtype) for weight in self._cleaned.weights.values()]
         return self._run(Executor(self._cleaned.graph, self._index, probe).run, weights, inputs)
 
-    def runner(self, plan: Plan, emulate: bool, probe: Probe | None = None, is_trial: bool = False) -> Run:
-        lowered = self._lowering.lower(plan)
-        executor = (
-            Resuming(lowered.graph, lowered.contents, emulate, self._snapshots, len(self._cleaned.graph.nodes))
-            if is_trial
-            else Executor(lowered.graph, probe=probe, emulate=emulate)
-        )
+    def runner(self, edits: Edits, emulate: bool, probe: Probe | None = None) -> Run:
+        lowered, length = self._lowering.lower(edits), len(self._cleaned.graph.nodes)
+        whole = cache(lambda: Executor(lowered.graph, probe=probe, emulate=emulate))
+        resuming = cache(lambda: Resuming(lowered.graph, lowered.contents, emulate, self._snapshots, length))
 
-        def run(inputs: Inputs) -> Any:
+        def run(inputs: Inputs, trial_batch: int | None) -> Any:
             state = [self._for_one_run(*stored) for stored in lowered.weights]
-            state += [pack.packed for _, pack in lowered.packs]
+            state += [pack.weight.packed for pack in lowered.packs]
             pairs = zip(inputs, lowered.input_dtypes, strict=True)
             cast = [value.to(dtype) if dtype else value for value, dtype in pairs]
-            start = partial(executor.resume, id(inputs)) if isinstance(executor, Resuming) else executor.run
+            start = whole().run if trial_batch is None else partial(resuming().resume, trial_batch)
             return self._run(start, state, cast)
 
         return run
 
-    def packed_kernel(self, op: int, call: Call) -> Callable[[], Any]:
-        packable = self._lowering.packable[op]
-        return partial(packed.KERNEL, call.args[packable.position], self._lowering.pack(packable.packing)[1].packed)
-
-    def prepacked_kernel(self, call: Call, dtype: torch.dtype) -> Callable[[], Any]:
-        return prepacked.prepacked_kernel(call, dtype)
-
-    def rewrite(self, plan: Plan) -> ConvertedModule:
-        lowered, interface = self._lowering.lower(plan), self.interface
-        if plan.policy.io == "low":
+    def build(self, edits: Edits) -> ConvertedModule:
+        lowered, interface, policy = self._lowering.lower(edits), self.interface, edits.plan.policy
+        if policy.io == "low":
             pairs = zip(interface.slots, lowered.input_dtypes, strict=True)
             slots = (replace(slot, dtype=dtype, any_float=True) if dtype else slot for slot, dtype in pairs)
             interface = replace(interface, slots=tuple(slots))
-        code = compile_graph(call_directly(lowered.graph) if plan.policy.target == "native" else lowered.graph)
+        code = compile_graph(call_directly(lowered.graph) if policy.goal.has_kernels else lowered.graph)
         return new_module(code, interface, self._lowering.own_weights(lowered), named(lowered.packs), self.device)
 
-    def converted(self, plan: Plan, example: Inputs, outputs: Any) -> Exportable:
+    def converted(self, edits: Edits, example: Inputs, outputs: Any) -> Exportable:
         copies = {weight: weight.tensor.detach().clone() for weight in self.written_weights}
         state = {name: tensor for weight, tensor in copies.items() for name in weight.names}
         example = without_ones(self.interface.sizes, list(example))
-        return Exportable(self.rewrite(plan), state, example, outputs, self.had_cache)
+        return Exportable(self.build(edits), state, example, outputs, self.had_cache)
 
     def call(self, module: nn.Module, inputs: Inputs) -> Callable[[], Any]:
         args, kwargs = self.interface.batch_of(inputs).map(torch.clone)
@@ -129,13 +118,14 @@ class CapturedProgram:
         try:
             with huggingface.cache_off(self._model):
                 return copy.deepcopy(self._model).requires_grad_(False)
-        except (RuntimeError, TypeError):  # it holds a lock, a handle or a tensor that is not a leaf
+        except (RuntimeError, TypeError):
+            caught("The model cannot be copied. It may hold a lock, a handle or a tensor that is not a leaf.")
             return None
 
-    def weight_bytes(self, plan: Plan | None) -> int:
-        if plan is None:
+    def weight_bytes(self, edits: Edits | None) -> int:
+        if edits is None:
             return unique_bytes([(weight, weight.tensor.dtype) for weight in self._cleaned.weights.values()])
-        return self._lowering.lower(plan).weight_bytes
+        return self._lowering.lower(edits).weight_bytes
 
     def _run(self, start: Callable[..., Any], state: list[Any], inputs: Inputs) -> Any:
         pairs = zip(self._cleaned.inputs, inputs, strict=True)

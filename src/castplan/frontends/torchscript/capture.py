@@ -116,7 +116,7 @@ def _run_original(module: Any, model: nn.Module | None, frozen: Frozen, inputs: 
 
 
 def _check_same(program: ScriptProgram, expected: Any, inputs: Inputs) -> None:
-    error = difference(expected, program.run_fp32(inputs))
+    error = difference(expected, program.observe(inputs))
     if error > SAME:
         raise CastplanError(
             f"The frozen TorchScript graph does not compute what the model does (error {figure(error)} in FP32). "

@@ -17,9 +17,10 @@ from castplan.frontends.torchscript._compat import Block, Node
 from castplan.frontends.torchscript._compat import Value as IrValue
 from castplan.frontends.torchscript.frozen import Frozen
 from castplan.frontends.torchscript.running import Seen
-from castplan.planning.graph import Graph, Op, Operand, OpKey, Origin, Trait, Value
-from castplan.planning.rules import FILL, plain_name, rule_named_by
+from castplan.planning.graph import Graph, Op, Operand, OpKey, Origin, Trait, Value, plain_name
+from castplan.planning.rules import Kind
 from castplan.planning.selectors import names_op
+from castplan.torchlib.aten import classified, kind_of
 from castplan.torchlib.weights import Weight
 
 # These read no elements. The rewrite answers the one that asks for a dtype.
@@ -33,7 +34,7 @@ _INDEX_ARGUMENTS = ("index", "indices", "offsets", "repeats", "batch_sizes")
 _BUILDERS = ("prim::TupleConstruct", "prim::DictConstruct", ir.LIST)
 
 
-class Read(NamedTuple):
+class Use(NamedTuple):
     """Where an operand comes in: input `position` of `node`, or item `item` of the list there."""
 
     node: Node
@@ -46,12 +47,12 @@ class Read(NamedTuple):
 class Index:
     values: dict[IrValue, int] = field(default_factory=dict)
     weights: dict[int, Weight] = field(default_factory=dict)
-    ops: dict[Node, list[int]] = field(default_factory=dict)  # a branch or a loop has one for each result
-    reads: list[list[Read]] = field(default_factory=list)  # by op
-    outputs: list[Read] = field(default_factory=list)
-    identities: set[Node] = field(default_factory=set)  # casts and dropouts that hand back their input
-    shared: set[int] = field(default_factory=set)  # roots that may have aliases which the graph does not show
-    unproven: set[int] = field(default_factory=set)  # ops that touch a tensor whose dtype was never seen
+    ops: dict[Node, list[int]] = field(default_factory=dict)  # A branch or a loop has one for each result.
+    reads: list[list[Use]] = field(default_factory=list)  # For each op, one for each operand.
+    outputs: list[Use] = field(default_factory=list)
+    identities: set[Node] = field(default_factory=set)  # Casts and dropouts that hand back their input.
+    shared: set[int] = field(default_factory=set)  # Roots that may have aliases which the graph does not show.
+    unproven: set[int] = field(default_factory=set)  # Ops that touch a tensor whose dtype was never seen.
 
 
 def describe(
@@ -62,9 +63,11 @@ def describe(
     for method in methods:
         builder.add_method(frozen.graphs[method])
     outputs = tuple(read.operand.value for read in builder.index.outputs)
-    running = {path: () for op in builder.ops for path in sorted(op.modules)}  # a frozen module has no children
+    running = {path: () for op in builder.ops for path in sorted(op.modules)}  # A frozen module has no children.
     ops = (
-        replace(op, pin=next((pin for pin in pins if pin in op.modules or names_op(pin, op.key.name)), None))
+        classified(
+            replace(op, pin=next((pin for pin in pins if pin in op.modules or names_op(pin, op.key.name)), None))
+        )
         for op in builder.ops
     )
     return Graph(tuple(builder.values), tuple(ops), outputs, {**running, **classes}), builder.index
@@ -166,11 +169,11 @@ class _Builder:
         is_unproven = node.output() not in self._seen and any(word in node.kind() for word in ("complex", "real"))
         return views if all(map(self._is_fp32, views)) and not is_unproven else []
 
-    def _reads(self, node: Node, position: int, argument: str) -> list[Read]:
+    def _reads(self, node: Node, position: int, argument: str) -> list[Use]:
         value = node.inputsAt(position)
         items = enumerate(value.node().inputs()) if _is_argument_list(value.node()) else [(None, value)]
         return [
-            Read(node, position, item, Operand(self.index.values[each], argument))
+            Use(node, position, item, Operand(self.index.values[each], argument))
             for item, each in items
             if each in self.index.values
         ]
@@ -178,8 +181,8 @@ class _Builder:
     def _op(self, node: Node) -> None:
         is_seen = all(value in self._seen for value in node.outputs() if ir.is_tensor(value))
         _refuse_training(node, is_seen)
-        is_fill = rule_named_by(node.kind()) is FILL and self._dtypes(node.outputsAt(0)) == {torch.float32}
-        arguments = {} if is_fill else ir.arguments_of(node)  # a fill takes only a shape from its tensor argument
+        is_fill = kind_of(node.kind()) is Kind.FILL and self._dtypes(node.outputsAt(0)) == {torch.float32}
+        arguments = {} if is_fill else ir.arguments_of(node)  # A fill takes only a shape from its tensor argument.
         reads = [read for position, name in enumerate(arguments) for read in self._reads(node, position, name)]
         made = list(filter(self._is_fp32, node.outputs()))
         if not reads and not made:
@@ -209,7 +212,7 @@ class _Builder:
                 number = self._add(node, reads, made[:1], [], Trait.NONE if is_plain else Trait.OTHER_PRECISION)
                 self._opaque[number] = [*_tensors_read(reads), *made]
 
-    def _add(self, node: Node, reads: list[Read], made: list[IrValue], writes: list[int], traits: Trait) -> int:
+    def _add(self, node: Node, reads: list[Use], made: list[IrValue], writes: list[int], traits: Trait) -> int:
         module = ir.module_of(node)
         key = OpKey(module, node.kind(), self._ordinals[module, node.kind()])
         self._ordinals[module, key.name] += 1
@@ -275,12 +278,12 @@ class _Builder:
             self.ops[number] = replace(self.ops[number], writes=tuple(sorted(writes)))
 
 
-def value_read(read: Read) -> IrValue:
+def value_read(read: Use) -> IrValue:
     value = read.node.inputsAt(read.position)
     return value if read.item is None else value.node().inputsAt(read.item)
 
 
-def _tensors_read(reads: Sequence[Read]) -> list[IrValue]:
+def _tensors_read(reads: Sequence[Use]) -> list[IrValue]:
     return [value_read(read) for read in reads]
 
 

@@ -10,7 +10,7 @@ import torch
 from castplan.base.errors import CaptureError, summary
 from castplan.frontends.torchscript import _compat, ir
 from castplan.frontends.torchscript._compat import Graph, Object, Value
-from castplan.planning.rules import plain_name
+from castplan.planning.graph import plain_name
 from castplan.torchlib.weights import Kind, Weight, identity
 
 Path = tuple[str, ...]

@@ -20,7 +20,7 @@ from castplan.frontends.torchscript import _compat, ir
 from castplan.frontends.torchscript._compat import Block, Node, Value
 from castplan.frontends.torchscript.frozen import attribute_at, attribute_paths
 from castplan.fx import nodes
-from castplan.planning.rules import plain_name
+from castplan.planning.graph import plain_name
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 

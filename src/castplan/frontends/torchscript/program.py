@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from castplan.base.log import caught
 from castplan.frontends.torchscript import _compat, building, ir
 from castplan.frontends.torchscript.describe import describe
 from castplan.frontends.torchscript.frozen import Frozen
@@ -15,19 +16,19 @@ from castplan.frontends.torchscript.rewrite import Rewriter
 from castplan.frontends.torchscript.running import Runnable, Seen, watch_values
 from castplan.frontends.torchscript.source import ExportableScript
 from castplan.frontends.torchscript.storing import Storing
-from castplan.planning.plan import Fingerprints, Plan
-from castplan.planning.rules import Kind, rule_named_by
+from castplan.planning.edits import Edits
+from castplan.planning.plan import Fingerprints
 from castplan.torchlib._compat import pytree
+from castplan.torchlib.aten import kind_of
 from castplan.torchlib.program import Call, Inputs, OpFailure, Probe, Run
 from castplan.torchlib.python_model import fingerprints_of
 from castplan.torchlib.weights import Copies, memory_of
 
 
 class ScriptProgram:
-    """Implements `frontends.program.Program`. Inputs are a method's name and then its arguments."""
+    """Implements `Program`. Inputs are a method's name and then its arguments."""
 
-    packable: Collection[int] = ()
-    prepackable: Collection[int] = ()
+    layers: Collection[int] = ()
 
     def __init__(
         self,
@@ -41,7 +42,7 @@ class ScriptProgram:
     ) -> None:
         self.device = device
         self.notes: list[str] = []
-        self._module, self._frozen, self._methods = module, frozen, methods
+        self._module, self._frozen, self.entries = module, frozen, methods
         self.graph, self._index = describe(frozen, methods, seen, classes, pins)
         self._low_copies = Copies()
         self._probe = Probe()
@@ -53,19 +54,19 @@ class ScriptProgram:
     def fingerprints(self) -> Fingerprints:
         return fingerprints_of(dict(self._module.named_parameters(remove_duplicate=False)), self.graph)
 
-    def run_fp32(self, inputs: Inputs, probe: Probe | None = None) -> Any:
+    def observe(self, inputs: Inputs, probe: Probe | None = None) -> Any:
         self._probe = probe or Probe()
         return self._fp32(inputs[0], probe is not None)(inputs)
 
-    def runner(self, plan: Plan, emulate: bool, probe: Probe | None = None, is_trial: bool = False) -> Run:
-        storing = self._storing(plan)
+    def runner(self, edits: Edits, emulate: bool, probe: Probe | None = None) -> Run:
+        storing = self._storing(edits)
         current: list[int | None] = [None]
 
         @cache
         def runnable(method: str, marked: bool) -> Runnable:
             source = self._frozen.graphs[method]
             graph, copies = ir.copy_of(source)
-            rewriter = self._rewriter(plan, storing, graph, copies, partial(building.load_as_constant, graph), emulate)
+            rewriter = self._rewriter(edits, storing, graph, copies, partial(building.load_as_constant, graph), emulate)
             probes, after = ir.Probes(graph), ir.successors(graph)
             rewriter.rewrite(source)
             for node, (op, *_) in self._index.ops.items():
@@ -78,27 +79,22 @@ class ScriptProgram:
             _compat.remove_dead_code(graph)
             return Runnable(self._frozen, graph, probes, self.device)
 
-        def run(inputs: Inputs) -> Any:
+        def run(inputs: Inputs, trial_batch: int | None) -> Any:
             try:
                 return runnable(inputs[0], False)(inputs)
-            except OpFailure:  # again, to learn which op it was
+            except OpFailure:
+                caught("The run failed. It is repeated with a probe before each op, to learn which one it was.")
                 return runnable(inputs[0], True)(inputs, lambda: current[0])
 
         return run
 
-    def packed_kernel(self, op: int, call: Call) -> Callable[[], Any]:
-        raise AssertionError("nothing is packable")
+    def build(self, edits: Edits) -> torch.jit.ScriptModule:
+        storing = self._storing(edits)
+        rewriter = partial(self._rewriter, edits, storing)
+        return building.build(Frozen(self._module), self._frozen, self.entries, storing, rewriter, self.device)
 
-    def prepacked_kernel(self, call: Call, dtype: torch.dtype) -> Callable[[], Any]:
-        raise AssertionError("nothing is prepackable")
-
-    def rewrite(self, plan: Plan) -> torch.jit.ScriptModule:
-        storing = self._storing(plan)
-        rewriter = partial(self._rewriter, plan, storing)
-        return building.build(Frozen(self._module), self._frozen, self._methods, storing, rewriter, self.device)
-
-    def converted(self, plan: Plan, example: Inputs, outputs: Any) -> ExportableScript:
-        return ExportableScript(self.rewrite(plan), self._frozen.state, example, self.device)
+    def converted(self, edits: Edits, example: Inputs, outputs: Any) -> ExportableScript:
+        return ExportableScript(self.build(edits), self._frozen.state, example, self.device)
 
     def call(self, module: nn.Module, inputs: Inputs) -> Callable[[], Any]:
         return partial(getattr(module, inputs[0]), *pytree.tree_map_only(torch.Tensor, torch.clone, inputs[1:]))
@@ -109,19 +105,19 @@ class ScriptProgram:
     def original(self) -> nn.Module | None:
         return copy.deepcopy(self._module)
 
-    def weight_bytes(self, plan: Plan | None) -> int:
-        if plan is None:
+    def weight_bytes(self, edits: Edits | None) -> int:
+        if edits is None:
             tensors = [weight.tensor for weight in self._frozen.weights.values()]
         else:
-            tensors = list(self.rewrite(plan).state_dict().values())
+            tensors = list(self.build(edits).state_dict().values())
         return sum({(memory_of(tensor), tensor.dtype): tensor.nbytes for tensor in tensors}.values())
 
-    def _storing(self, plan: Plan) -> Storing:
+    def _storing(self, edits: Edits) -> Storing:
         elsewhere: Any = self._read_elsewhere
-        return Storing(self.graph, self._index, plan, self._frozen.weights, elsewhere, self._low_copies)
+        return Storing(self.graph, self._index, edits, self._frozen.weights, elsewhere, self._low_copies)
 
-    def _rewriter(self, plan: Plan, *rest: Any) -> Rewriter:
-        return Rewriter(self.graph, self._index, plan, *rest)
+    def _rewriter(self, edits: Edits, *rest: Any) -> Rewriter:
+        return Rewriter(self.graph, self._index, edits, *rest)
 
     def _fp32_runnable(self, method: str, probed: bool) -> Runnable:
         graph, copies = ir.copy_of(self._frozen.graphs[method])
@@ -131,7 +127,7 @@ class ScriptProgram:
             watch_values(graph, probes, {value: partial(self._on_value, number) for value, number in values.items()})
         for node, ops in self._index.ops.items():
             if probed and node in copies:
-                is_heavy = rule_named_by(node.kind()).kind is Kind.HEAVY
+                is_heavy = kind_of(node.kind()).is_heavy
                 shown = [*copies[node].inputs(), copies[node].outputsAt(0)] if is_heavy else []
                 function = ir.operator_of(node) if is_heavy else tuple
                 probes.add(after[copies[node]], shown, partial(self._on_ops, ops, function))

@@ -1,4 +1,4 @@
-"""Writes a plan into a copy of a method's graph as ordinary casts."""
+"""Places a plan's edits in a copy of a method's graph, as ordinary casts."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,16 +10,18 @@ import torch
 from castplan.base.errors import CastplanError
 from castplan.frontends.torchscript import _compat, ir
 from castplan.frontends.torchscript._compat import Block, Node, Value
-from castplan.frontends.torchscript.describe import CASTS, Index, Read, value_read
+from castplan.frontends.torchscript.describe import CASTS, Index, Use, value_read
 from castplan.frontends.torchscript.storing import Storing
-from castplan.planning.formats import FP32
+from castplan.planning.edits import Edits, Read
 from castplan.planning.graph import Graph, Origin
-from castplan.planning.plan import Decision, Plan
-from castplan.planning.rules import ATTENTION, CONVOLUTION, FILL, MATMUL, Role, role_of, rule_named_by
-from castplan.planning.scaling import scale_of
-from castplan.planning.storage import reads_as
+from castplan.planning.plan import Decision
+from castplan.planning.precisions import FP32
+from castplan.planning.rules import Kind, Role
+from castplan.torchlib._compat import operator_name
+from castplan.torchlib.aten import role_of
+from castplan.torchlib.casting import EMULATED, Emit, read_as, scaled_back
 
-# For what is only known to be an FP32 tensor when the graph runs, and for masks.
+# For what is only known to be an FP32 tensor when the graph runs.
 _CASTS = """
 def item(x: Tensor, old: int, new: int) -> Tensor:
     return x.to(new) if x.dtype == old else x
@@ -30,17 +32,19 @@ def optional(x: Optional[Tensor], old: int, new: int) -> Optional[Tensor]:
 def each(xs: List[Tensor], old: int, new: int) -> List[Tensor]:
     return [item(x, old, new) for x in xs]
 
-def mask(x: Tensor, new: int, floor: float) -> Tensor:
-    return x.clamp_min(floor).to(new).masked_fill(x == float("-inf"), float("-inf"))
-
-def optional_mask(x: Optional[Tensor], new: int, floor: float) -> Optional[Tensor]:
-    return x if x is None else (mask(x, new, floor) if x.is_floating_point() else x)
+def optional_mask(x: Optional[Tensor]) -> Optional[Tensor]:
+    return x if x is None else ({saturated} if x.is_floating_point() else x)
 """
 
 
 @cache
-def _casts() -> Any:
-    return torch.jit.CompilationUnit(_CASTS)
+def _casts(dtype: str) -> Any:
+    def as_source(operator: Any, *arguments: Any) -> str:
+        spelled = ('float("-inf")' if each == -math.inf else str(each) for each in arguments)
+        return f"torch.ops.{operator.overloadpacket}({', '.join(spelled)})"
+
+    source = _CASTS.format(saturated=read_as(as_source, "x", Read(dtype, saturates=True)))
+    return torch.jit.CompilationUnit(source)
 
 
 class Rewriter:
@@ -50,19 +54,20 @@ class Rewriter:
         self,
         graph: Graph,
         index: Index,
-        plan: Plan,
+        edits: Edits,
         storing: Storing,
         target: _compat.Graph,
         copies: Mapping[Any, Any],
         load: Callable[[str, torch.Tensor], Value],
         emulate: bool = False,
     ) -> None:
-        self._graph, self._index, self._plan, self._storing = graph, index, plan, storing
+        self._graph, self._index, self._plan, self._storing = graph, index, edits.plan, storing
+        self._reads = edits.reads
         self._target, self._copies, self._load, self._emulate = target, copies, load, emulate
-        self._current: dict[Value, Value] = {}  # where a value's readers must now look
+        self._current: dict[Value, Value] = {}  # Where each value's readers must now look.
         self._after = ir.successors(target)
-        self._returned: dict[Node, list[Read]] = {}
-        for read in index.outputs if plan.policy.io == "keep" else ():
+        self._returned: dict[Node, list[Use]] = {}
+        for read in index.outputs if edits.plan.policy.io == "keep" else ():
             self._returned.setdefault(read.node, []).append(read)
 
     def rewrite(self, source: _compat.Graph) -> None:
@@ -118,7 +123,7 @@ class Rewriter:
         given = ir.arguments_of(node)
         if node.kind() not in CASTS or "device" not in given:
             self._redirect(node.output(), self.value_for(node.inputsAt(0)))
-        elif "dtype" in given:  # it may still have to move the tensor
+        elif "dtype" in given:  # It may still have to move the tensor.
             self._set(
                 node,
                 "dtype",
@@ -128,7 +133,7 @@ class Rewriter:
     def _control_flow(self, node: Node, casts: dict[Any, Value]) -> None:
         copy = self._copies[node]
         if node.kind() == ir.LOOP:
-            self._forget(casts)  # a later trip sees the writes of an earlier one
+            self._forget(casts)  # A later trip sees the writes of an earlier one.
         places = {node: (copy, casts)}
         for block, copied in zip(node.blocks(), copy.blocks(), strict=True):
             places[block.returnNode()] = copied.returnNode(), dict(casts)
@@ -142,13 +147,13 @@ class Rewriter:
 
     def _op(self, node: Node, number: int, casts: dict[Any, Value]) -> None:
         op, decision, copy = self._graph.ops[number], self._decision(number), self._copies[node]
-        rule, given = rule_named_by(op.key.name), ir.arguments_of(node)
-        emulates = self._emulate and decision.dtype != FP32 and rule in (MATMUL, CONVOLUTION, ATTENTION)
+        given, is_fill = ir.arguments_of(node), op.kind is Kind.FILL
+        emulates = self._emulate and decision.dtype != FP32 and op.kind in EMULATED
         replacements = self._storing.replacements.get(node, {})
         lists: dict[int, list[Value]] = {}
-        for read in self._index.reads[number]:
+        for read, how in zip(self._index.reads[number], self._reads[number], strict=True):
             if read.operand.argument not in replacements:
-                value = self._operand(copy, read, number, casts)
+                value = self._operand(copy, value_read(read), how, casts)
                 value = self._cast(copy, value, FP32) if emulates else value
                 if read.item is None:
                     copy.replaceInput(read.position, value)
@@ -166,31 +171,25 @@ class Rewriter:
 
         if decision.dtype != FP32 and not emulates:
             self._cast_containers(node, decision, skipped=set(lists))
-        states_dtype = "dtype" in given and (rule is FILL or ir.constant_of(given["dtype"]) is not None)
-        if op.results and states_dtype and number not in self._index.unproven and (rule is FILL or decision.lowered):
+        states_dtype = "dtype" in given and (is_fill or ir.constant_of(given["dtype"]) is not None)
+        if op.results and states_dtype and number not in self._index.unproven and (is_fill or decision.lowered):
             self._set(node, "dtype", _dtype(decision.dtype))
         results = {value: self._copies[value] for value in node.outputs()}
-        if op.contract and decision.lowered:  # a contract says what a low kernel takes, not what it gives
+        if op.contract and decision.lowered:  # A contract says what a low kernel takes, not what it gives.
             tracked = (value for value in results if value in self._index.values)
             results |= {value: self._cast(self._after[copy], results[value], decision.dtype) for value in tracked}
         for value, result in results.items() if emulates or decision.rescaled else ():
             after = self._after[copy]
             result = self._cast(after, result, decision.dtype) if emulates else result
-            if decision.rescaled:
-                result = self._times(after, self._cast(after, result, FP32), 1 / math.prod(decision.scales))
-            results[value] = result
+            results[value] = scaled_back(self._emitter(after), result, decision.scales) if decision.rescaled else result
         self._settle(node, results)
 
-    def _operand(self, copy: Node, read: Read, number: int, casts: dict[Any, Value]) -> Value:
-        op, decision, value = self._graph.ops[number], self._plan.ops[number], value_read(read)
-        scale = scale_of(op, read.operand, decision.scales)
-        if scale != 1 and self._storing.is_scaled(value):
+    def _operand(self, copy: Node, value: Value, read: Read, casts: dict[Any, Value]) -> Value:
+        if read.scale != 1 and self._storing.is_scaled(value):
             return self.value_for(value)
-        if scale != 1:
-            return self._cast(copy, self._times(copy, self._read(copy, value, FP32, casts), scale), decision.dtype)
-        if role_of(op, read.operand) is Role.MASK and self._home(value) == FP32 != decision.dtype:
-            return self._saturated(copy, "mask", self.value_for(value), decision.dtype)
-        return self._read(copy, value, reads_as(op, read.operand, decision), casts)
+        if read.scale != 1 or (read.saturates and self._home(value) == FP32):
+            return read_as(self._emitter(copy), self._read(copy, value, FP32, casts), read)
+        return self._read(copy, value, read.dtype, casts)
 
     def _cast_containers(self, node: Node, decision: Decision, skipped: set[int]) -> None:
         copy = self._copies[node]
@@ -198,10 +197,12 @@ class Rewriter:
             function = {"Optional[Tensor]": "optional", "List[Tensor]": "each"}.get(str(value.type()))
             if function is None or position in skipped or node.kind() == "aten::batch_norm":
                 continue
-            if name == "attn_mask":
-                cast = self._saturated(copy, "optional_mask", copy.inputsAt(position), decision.dtype)
-            else:
-                cast = self._call(copy, function, copy.inputsAt(position), torch.float32, _dtype(decision.dtype))
+            is_mask = role_of(node.kind(), name) is Role.MASK
+            constants = () if is_mask else (torch.float32, _dtype(decision.dtype))
+            graph = getattr(_casts(decision.dtype), "optional_mask" if is_mask else function).inlined_graph
+            arguments = [copy.inputsAt(position), *(ir.insert_constant(self._target, copy, each) for each in constants)]
+            with self._target.insert_point_guard(copy):
+                cast = self._target.insertGraph(graph, arguments)[0]
             copy.replaceInput(position, cast)
 
     def _settle(self, node: Node, results: Mapping[Value, Value]) -> None:
@@ -216,11 +217,6 @@ class Rewriter:
 
     def _decision(self, number: int) -> Decision:
         decision = self._plan.ops[number]
-        if decision.lowered and self._graph.ops[number].is_declared_fp32:
-            raise CastplanError(
-                f"The plan lowers {self._graph.ops[number]}, which a contract now holds in FP32. "
-                "Convert without the plan."
-            )
         if decision.lowered and (number in self._index.unproven or decision.dtype == FP32):
             why = (
                 "no sample reached it, so its dtypes are unknown" if decision.dtype != FP32 else "it has no such kernel"
@@ -252,16 +248,8 @@ class Rewriter:
     def _cast(self, before: Node, value: Value, dtype: str) -> Value:
         return ir.insert(self._target, before, "aten::to", value, _dtype(dtype))
 
-    def _times(self, before: Node, value: Value, factor: float) -> Value:
-        return ir.insert(self._target, before, "aten::mul", value, factor)
-
-    def _saturated(self, before: Node, function: str, mask: Value, dtype: str) -> Value:
-        return self._call(before, function, mask, _dtype(dtype), torch.finfo(_dtype(dtype)).min / 2)
-
-    def _call(self, before: Node, function: str, value: Value, *constants: Any) -> Value:
-        arguments = [value, *(ir.insert_constant(self._target, before, each) for each in constants)]
-        with self._target.insert_point_guard(before):
-            return self._target.insertGraph(getattr(_casts(), function).inlined_graph, arguments)[0]
+    def _emitter(self, before: Node) -> Emit:
+        return lambda operator, *arguments: ir.insert(self._target, before, operator_name(operator) or "", *arguments)
 
 
 def _dtype(name: str) -> torch.dtype:

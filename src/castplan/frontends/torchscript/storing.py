@@ -9,12 +9,11 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from castplan.frontends.torchscript import ir
 from castplan.frontends.torchscript._compat import Node, Value
 from castplan.frontends.torchscript.describe import QUERIES, Index
-from castplan.planning.formats import FP32
+from castplan.planning.edits import Edits
 from castplan.planning.graph import Graph
-from castplan.planning.plan import Plan
-from castplan.planning.rules import CONVOLUTION, rule_named_by
-from castplan.planning.scaling import folded_weights, scale_of
-from castplan.planning.storage import root_dtypes
+from castplan.planning.precisions import FP32
+from castplan.planning.rules import Kind
+from castplan.torchlib.aten import kind_of
 from castplan.torchlib.weights import Copies, Weight
 
 
@@ -28,20 +27,16 @@ class Storing:
         self,
         graph: Graph,
         index: Index,
-        plan: Plan,
+        edits: Edits,
         weights: Mapping[Value, Weight],
         read_elsewhere: Collection[Weight],
         copies: Copies,
     ) -> None:
         """`read_elsewhere` are the weights that methods with no samples read too."""
         self._index, self._weights, self._copies = index, weights, copies
-        self.homes = root_dtypes(graph, plan.ops, plan.policy.io)
-        self.scales: dict[Weight, float] = {}
-        for op, decision in zip(graph.ops, plan.ops, strict=True):
-            own = folded_weights(graph, op, decision) if decision.rescaled else ()
-            for operand in (each for each in op.operands if each.value in own):
-                self.scales[index.weights[operand.value]] = scale_of(op, operand, decision.scales)
-                self.homes[operand.value] = decision.dtype
+        plan = edits.plan
+        self.homes = {**edits.homes, **{root: read.dtype for root, read in edits.scaled_weights.items()}}
+        self.scales = {index.weights[root]: read.scale for root, read in edits.scaled_weights.items()}
         self._dtypes = {weight: getattr(torch, self.homes[root]) for root, weight in index.weights.items()}
 
         self.folded_away: set[Node] = set()
@@ -68,7 +63,7 @@ class Storing:
     def _is_foldable(self, layer: Node, norm: Node, read_elsewhere: Collection[Weight]) -> bool:
         own, theirs = ir.arguments_of(norm), ir.arguments_of(layer)
         is_transposed = "transpose" in layer.kind() or ("transposed" in theirs and ir.constant_of(theirs["transposed"]))
-        if rule_named_by(layer.kind()) is not CONVOLUTION or is_transposed:
+        if kind_of(layer.kind()) is not Kind.CONVOLUTION or is_transposed:
             return False
         parameters = (*(own[name] for name in list(own)[1:]), theirs["weight"], theirs["bias"])
         readers = [use.user for use in layer.output().uses() if use.user.kind() not in QUERIES]

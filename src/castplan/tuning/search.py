@@ -7,22 +7,26 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from castplan.base.errors import CastplanError, ToleranceError, figure
+from castplan.base.log import caught, log
 from castplan.base.progress import Progress
 from castplan.metrics.outputs import Comparison
 from castplan.planning.halving import fewest_pins
 from castplan.planning.plan import Plan
 from castplan.planning.planner import Planner
 from castplan.planning.ranges import Reason
-from castplan.planning.rules import LOOKUP, Kind, rule_for
+from castplan.planning.rules import Kind
 from castplan.torchlib.program import OpFailure
+from castplan.torchlib.timing import Clock
 from castplan.tuning.judge import Judge, Verdict
 
 # A search that stopped right at the tolerance would miss it on half of all new data.
 AIM = 0.75
-# A native plan is free to give way, so it leaves more room: bfloat16's error was seen to double on new prompts.
-_NATIVE_AIM = 0.5
-_CLEAR = 0.75  # of the tolerance; real kernels were seen to exceed emulation by up to 15%
+# A timed plan is free to give way, so it leaves more room. bfloat16's error can double on new inputs.
+_TIMED_AIM = 0.5
+# Real kernels can exceed emulation by 15%, so emulation settles the matter only below this share of the tolerance.
+_CLEAR = 0.75
 _SEARCH_BATCHES = 4
+_NOMINAL_SECONDS = 60  # Roughly what the trials of an effort of 1 take on two cores.
 _FEWEST_TRIALS, _MOST_TRIALS = 64, 4000
 
 Build = Callable[[Mapping[int, Reason]], Plan]
@@ -32,17 +36,27 @@ Build = Callable[[Mapping[int, Reason]], Plan]
 class Tuned:
     plan: Plan
     verdict: Verdict
-    held_out: tuple[int, ...]  # batches that took no part in the search
+    held_out: tuple[int, ...]  # The batches that took no part in the search.
     notes: tuple[str, ...] = ()
-    # For native: each whole-model candidate's speed over FP32's, and the one that this is.
+    # For a timed target, each whole-model candidate's speed over FP32's, and the name of the one that won.
     speedups: Mapping[str, float] = field(default_factory=dict)
     chosen: str | None = None
-    module: nn.Module | None = None  # if the result is more than the rewritten graph
+    module: nn.Module | None = None  # It is given if the result is more than the rewritten graph.
 
 
-def tune(planner: Planner, judge: Judge, progress: Progress, build: Build | None = None, seconds: float = 60) -> Tuned:
-    """`seconds` is turned into a number of trials without a clock, so that the result is reproducible."""
-    search = _Search(planner, judge, progress, build or planner.plan, seconds)
+@dataclass(frozen=True)
+class Bench:
+    """What a target tunes with."""
+
+    judge: Judge
+    clock: Clock
+    progress: Progress
+
+
+def tune(planner: Planner, bench: Bench, build: Build | None = None, effort: float = 1.0) -> Tuned:
+    """`effort` scales the number of trials. That number needs no clock, so that the result is reproducible."""
+    judge, progress = bench.judge, bench.progress
+    search = _Search(planner, judge, progress, build or planner.plan, effort)
     limit, count = planner.policy.limit, len(judge.observed.batches)
     while True:
         plan = search.run()
@@ -51,6 +65,7 @@ def tune(planner: Planner, judge: Judge, progress: Progress, build: Build | None
         except OpFailure as failure:
             search.note_broken(failure)
             continue
+        log.info("%r has error %s on all the batches.", plan, figure(verdict.error))
         failing = [number for number, each in enumerate(verdict.comparisons) if each.error > limit]
         if not failing:
             held_out = tuple(number for number in range(count) if number not in search.batches)
@@ -77,11 +92,11 @@ def verify(plan: Plan, judge: Judge, progress: Progress, all_real: bool = False)
 
 
 class _Search:
-    def __init__(self, planner: Planner, judge: Judge, progress: Progress, build: Build, seconds: float) -> None:
+    def __init__(self, planner: Planner, judge: Judge, progress: Progress, build: Build, effort: float) -> None:
         self._planner, self._judge, self._progress, self._build = planner, judge, progress, build
-        self._seconds = seconds
+        self._effort = effort
         self._broken: dict[int, Reason] = {}
-        self._trust = 1.0  # the share of the tolerance that emulation may use
+        self._trust = 1.0  # The share of the tolerance that emulation may use.
         self.emulate = judge.slow_kernels
         self.notes: list[str] = []
 
@@ -93,8 +108,8 @@ class _Search:
     def run(self) -> Plan:
         self.notes = []
         limit = self._planner.policy.limit
-        is_optional = self._planner.policy.target == "native" and not self._planner.forced
-        enough, share = (_NATIVE_AIM, _NATIVE_AIM) if is_optional else (1, AIM)
+        is_optional = self._planner.policy.goal.is_timed and not self._planner.forced
+        enough, share = (_TIMED_AIM, _TIMED_AIM) if is_optional else (1, AIM)
         if limit == math.inf or (unpinned := self._measure(frozenset())).error <= enough * limit * self._trust:
             return self._plan({})
 
@@ -107,10 +122,12 @@ class _Search:
 
             def trial(pins: frozenset[int]) -> float:
                 advance()
-                return self._measure(pins, stop_above=aim).error
+                error = self._measure(pins, stop_above=aim).error
+                log.info("A trial with %d pins has error %s, for an aim of %s.", len(pins), figure(error), figure(aim))
+                return error
 
             pins = fewest_pins(trial, groups, aim, self._budget())
-        self._seconds /= 2  # in case the plan fails its check and the search runs again
+        self._effort /= 2  # The plan may fail its check, and then the search runs again.
         self._explain(unpinned, pins)
         return self._plan(pins)
 
@@ -133,6 +150,7 @@ class _Search:
                 f"force_low selects {self._planner.graph.ops[failure.op]}, which fails in "
                 f"{self._planner.policy.dtype} ({failure}). Narrow the selector."
             ) from failure.__cause__
+        caught("%s stays FP32.", self._planner.graph.ops[failure.op])
         self._broken[failure.op] = Reason("no-kernel", f"fails in {self._planner.policy.dtype} ({failure})")
 
     def _plan(self, pins: Mapping[int, float | None]) -> Plan:
@@ -151,17 +169,17 @@ class _Search:
         before = self._plan({}).ops
         lowered = [op for op, decision in enumerate(before) if decision.lowered and op not in self._planner.forced]
         after = self._plan(dict.fromkeys(lowered)).ops
-        changed = [op for op in lowered if (before[op].dtype, before[op].kernel) != (after[op].dtype, after[op].kernel)]
-        rules = {op: rule_for(graph.ops[op]) for op in changed}
-        heavy = [op for op in changed if rules[op].kind is Kind.HEAVY or rules[op] is LOOKUP]
+        changed = [op for op in lowered if before[op].precision != after[op].precision]
+        rules = {op: graph.ops[op].rule for op in changed}
+        heavy = [op for op in changed if rules[op].is_heavy or rules[op] is Kind.LOOKUP]
         return [sorted(heavy, key=lambda op: -flops.get(op, 0)), sorted(set(changed) - set(heavy))]
 
     def _budget(self) -> int:
-        """From rough costs on two cores: the FLOPs, the elements cast and the Python work for each op."""
+        """The number of trials, from rough costs for the FLOPs, the elements cast and each op's Python work."""
         observed, ops = self._judge.observed, len(self._planner.graph.ops)
         elements = sum(observed.profile.elements.values()) / len(observed.batches)
         runs = sum(observed.facts[number].flops / 1e11 + elements / 2e9 + ops * 1e-4 for number in self.batches)
-        return int(min(max(self._seconds / (runs + ops * 3e-4), _FEWEST_TRIALS), _MOST_TRIALS))
+        return int(min(max(_NOMINAL_SECONDS * self._effort / (runs + ops * 3e-4), _FEWEST_TRIALS), _MOST_TRIALS))
 
     def _reason(self, error: float | None) -> Reason:
         if error is None:

@@ -1,0 +1,36 @@
+"""Linear layers over float16 weights that are packed for FBGEMM. Activations and sums stay FP32."""
+
+from typing import Any
+
+import torch
+
+from castplan.kernels.kernel import Epilogue, Kernel
+from castplan.planning.precisions import Precision
+from castplan.torchlib.layers import Geometry
+
+quantized = torch.ops.quantized
+
+
+class FbgemmFloat16(Kernel):
+    name = "packed-float16"
+    needs = "a linear layer on an x86 CPU"
+    operators = ("quantized::linear_dynamic_fp16",)
+    prepares_bias = True
+    # On a prompt it ties with oneDNN's FP32 kernel, and with half the bytes it decodes twice as fast.
+    few_rows_allowance = 1.2
+
+    def supports(self, geometry: Geometry, precision: Precision, device: torch.device) -> bool:
+        return not geometry and device.type == "cpu" and torch.backends.quantized.engine in ("x86", "fbgemm")
+
+    def prepare(self, weight: Any, bias: Any, geometry: Geometry) -> Any:
+        return quantized.linear_prepack_fp16.default(
+            weight.float().contiguous(), None if bias is None else bias.clone()
+        )
+
+    def restore(self, prepared: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+        matrix, bias = quantized.linear_unpack_fp16(prepared)
+        return matrix.half(), bias
+
+    def run(self, activation: Any, prepared: Any, bias: Any, geometry: Geometry, epilogue: Epilogue) -> Any:
+        result = quantized.linear_dynamic_fp16.default(activation, prepared)
+        return result if bias is None else result.add_(bias)

@@ -1,0 +1,63 @@
+"""The edits of a plan as ATen ops, and the emulation of low kernels.
+
+Each function here makes its ops through `emit(operator, *arguments)`, which runs one or adds it to a graph.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from castplan.planning.edits import Read
+from castplan.planning.precisions import FP32, LOW_FORMATS
+from castplan.planning.rules import Kind
+from castplan.torchlib._compat import pytree
+
+aten = torch.ops.aten
+
+Emit = Callable[..., Any]
+
+LOW = tuple(getattr(torch, name) for name in LOW_FORMATS)
+# An RNN rounds its state at every step, so only its real kernel shows its error.
+EMULATED = (Kind.MATMUL, Kind.CONVOLUTION, Kind.ATTENTION)
+_PIECE = 1 << 22  # A linear layer with more elements than this is emulated in pieces.
+
+
+def run_now(operator: Any, *arguments: Any) -> Any:
+    return arguments[0].to(arguments[1]) if operator is aten.to.dtype else operator(*arguments)  # The method is faster.
+
+
+def cast(emit: Emit, tensor: Any, dtype: str) -> Any:
+    return emit(aten.to.dtype, tensor, getattr(torch, dtype))
+
+
+def read_as(emit: Emit, tensor: Any, read: Read) -> Any:
+    """`tensor` must be FP32 if it is to be scaled."""
+    if read.scale != 1:
+        tensor = emit(aten.mul.Tensor, tensor, read.scale)
+    if not read.saturates:
+        return cast(emit, tensor, read.dtype)
+    # A huge negative stays finite and -inf stays -inf, because they differ on a row that is masked throughout.
+    finite = emit(aten.clamp_min.default, tensor, -LOW_FORMATS[read.dtype].largest / 2)
+    infinite = emit(aten.eq.Scalar, tensor, -math.inf)
+    return emit(aten.masked_fill.Scalar, cast(emit, finite, read.dtype), infinite, -math.inf)
+
+
+def scaled_back(emit: Emit, result: Any, scales: tuple[float, float]) -> Any:
+    return emit(aten.mul.Tensor, cast(emit, result, FP32), 1 / math.prod(scales))
+
+
+def emulated(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """What a low kernel that sums in FP32 gives, at the speed of the FP32 kernel."""
+    tensors = (leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
+    dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+    if len(dtypes) != 1 or (low := dtypes.pop()) not in LOW:  # Mixed dtypes must fail as they would in the real kernel.
+        return function(*args, **kwargs)
+    if function is aten.linear.default and args[1].dim() == 2 and args[1].numel() > _PIECE and not kwargs:
+        # An output layer can be half of a model, and its FP32 copy would double the memory that converting takes.
+        x, *parameters = (each for each in args if each is not None)
+        pieces = zip(*(each.split(max(_PIECE // x.shape[-1], 1)) for each in parameters), strict=True)
+        return torch.cat([function(x.float(), *(each.float() for each in piece)).to(low) for piece in pieces], -1)
+    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype == low else x, (args, kwargs))
+    return function(*args, **kwargs).to(low)
