@@ -6,6 +6,7 @@ import io
 import random
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -222,3 +223,19 @@ def test_progress_goes_to_standard_error_only_when_asked(capsys):
 def test_importing_castplan_imports_no_extra():
     code = "import sys, castplan; castplan.convert; sys.exit('transformers' in sys.modules or 'PIL' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_the_log_tells_of_trials_and_of_caught_exceptions(caplog):
+    model = Cancelling()
+    model.lock = threading.Lock()  # So it cannot be copied, which `native` tries.
+    with caplog.at_level("DEBUG", "castplan"):
+        castplan.convert(model, noise(4, 16))
+        castplan.convert(model, noise(4, 16), target="native", tolerance=0)
+    assert any(record.message.startswith("A trial with") for record in caplog.records)
+    assert any("cannot be copied" in record.message and record.exc_info[0] is TypeError for record in caplog.records)
+
+
+def test_the_page_of_a_model_with_a_pin_of_its_own():
+    model = Mlp()
+    castplan.keep_fp32(model, "head")
+    assert "a pin on the model" in castplan.convert(model, noise(4, 16)).report.to_html()

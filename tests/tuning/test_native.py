@@ -1,4 +1,4 @@
-"""Which kernel wins depends on the machine, so these tests hold for any choice, or give it by a plan."""
+"""The results of `native`, with the real clock or with kernels that a plan gives. test_choices.py has its choices."""
 
 import copy
 import dataclasses
@@ -6,6 +6,7 @@ import platform
 
 import pytest
 import torch
+from machines import Machine
 from models import Cancelling, Mlp, Wrapped, noise, scaled
 from oracle import error_of, watch
 from torch import nn
@@ -22,17 +23,19 @@ def test_holds_the_tolerance_and_its_plan_reproduces_it(dtype, tmp_path):
     result = castplan.convert(model, samples, target="native", dtype=dtype)
     assert max(error_of(result.module, model, x) for x in samples) <= 1e-2
     assert all(decision.reason for decision in result.plan.ops if not decision.lowered)
-    kernels = watch(result.module, samples[0])
-    assert kernels.count("linear_dynamic_fp16") == sum(op.kernel == PACKED for op in result.plan.ops)
-    if dtype == "bfloat16":
-        assert not kernels.count("linear_dynamic_fp16")
+    kernels, layers = watch(result.module, samples[0]), [op for op in result.plan.ops if op.key.name == "aten::linear"]
+    names = {"addmm": "default", "linear_dynamic_fp16": PACKED, "_linear_pointwise": PREPACKED}
+    ran = [(names[name], floats[0].dtype) for name, floats, _ in kernels.calls if name in names]
+    assert ran == [(op.kernel, getattr(torch, op.dtype)) for op in layers]
 
     result.plan.save(tmp_path / "plan.json")
     again = castplan.convert(model, samples, plan=tmp_path / "plan.json")
     assert torch.equal(again.module(samples[0]), result.module(samples[0]))
 
 
-def test_pins_and_ranges_hold_for_packed_weights_too():
+def test_pins_and_ranges_hold_for_packed_weights_too(monkeypatch):
+    Machine(monkeypatch, packed=3)
+
     def forward(m, x):
         return m.huge(x), m.pinned(x)
 
@@ -41,12 +44,13 @@ def test_pins_and_ranges_hold_for_packed_weights_too():
     assert error_of(module, model, torch.randn(8, 768)) < 1e-5
 
 
-def test_a_tolerance_that_no_low_kernel_holds():
+def test_a_tolerance_that_no_low_kernel_holds(monkeypatch):
+    Machine(monkeypatch, packed=2, float16=3)
     model = Mlp(768)
     result = castplan.convert(model, noise(8, 768), target="native", tolerance=1e-7)
     assert error_of(result.module, model, torch.randn(8, 768)) == 0
     assert str(result.report).startswith("Nothing could be lowered")
-    assert result.report.notes
+    assert "none of them holds the tolerance" in str(result.report)
 
 
 def test_force_low_holds_even_where_it_is_slower():
@@ -174,11 +178,17 @@ def test_float16_and_bfloat16_in_one_plan(tmp_path):
         assert error_of(module, model, samples[0]) < 2e-2
 
 
-def test_compiled_code_is_checked_and_the_report_says_whether_it_won():
+@pytest.mark.parametrize(("gain", "verdict"), [(2, "The result is compiled"), (1, "The compiled code is not used")])
+def test_compiled_code_is_kept_only_if_it_is_faster(gain, verdict, monkeypatch):
+    machine = Machine(monkeypatch)
+    compare = machine.compare
+    machine.compare = lambda calls, *args, **kwargs: (
+        {"compiled": 1, "plain": gain} if "compiled" in calls else compare(calls, *args, **kwargs)
+    )
     model, samples = Mlp(64), noise(8, 64, count=1)
     result = castplan.convert(model, samples, target="native", compile=True)
     assert error_of(result.module, model, torch.randn(8, 64)) <= 1e-2
-    verdict = "The result is compiled" if result.report.chosen == "compiled" else "The compiled code is not used"
     assert verdict in str(result.report)
+    assert any(hasattr(module, "_orig_mod") for module in result.module.modules()) == (gain > 1)
     with pytest.raises(castplan.CastplanError, match='is for target="native"'):
         castplan.convert(model, samples, compile=True)

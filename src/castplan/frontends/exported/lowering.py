@@ -139,7 +139,9 @@ class Lowering:
 
 
 def named(packs: list[Pack]) -> list[tuple[str, PreparedWeight]]:
-    return [(f"{pack.name}_packed{number}", pack.weight) for number, pack in enumerate(packs)]
+    """They are numbered kernel by kernel, as in the state dicts that users have stored."""
+    numbers = {pack: number for number, pack in enumerate(sorted(packs, key=lambda pack: pack.weight.kernel))}
+    return [(f"{pack.name}_packed{numbers[pack]}", pack.weight) for pack in packs]
 
 
 def unique_bytes(weights: list[Stored]) -> int:

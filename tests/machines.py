@@ -1,0 +1,30 @@
+"""Clocks of machines that do not exist, so that the tuner's choices can be tested on any CPU.
+
+The kernels really run. Only their time is made up, from the work that reaches them.
+"""
+
+import torch
+from oracle import watch
+
+
+class Machine:
+    """`speeds` are against the FP32 matmul, by the dtype or the name of the kernel. Anything left out is slow."""
+
+    def __init__(self, monkeypatch, cast_seconds=1e-12, **speeds):
+        self.device, self.speeds, self.cast_seconds = torch.device("cpu"), {"float32": 1} | speeds, cast_seconds
+        monkeypatch.setattr("castplan.api.conversion.Clock", lambda device: self)
+
+    def once(self, function):
+        return 1e-6 + sum(self._seconds(*call) for call in watch(function).calls)
+
+    def compare(self, functions, seconds, rounds):
+        return {name: self.once(function) for name, function in functions.items()}
+
+    def _seconds(self, name, floats, result):
+        if name in ("_to_copy", "to"):
+            return result.numel() * self.cast_seconds
+        dtype = str(floats[0].dtype).removeprefix("torch.") if floats else ""
+        if name in ("addmm", "mm"):
+            return result.numel() * floats[-1].shape[0] * 1e-9 / self.speeds.get(dtype, 0.1)
+        kernel = {"linear_dynamic_fp16": "packed", "_linear_pointwise": f"prepacked_{dtype}"}.get(name)
+        return result.numel() * floats[0].shape[-1] * 1e-9 / self.speeds.get(kernel, 0.1) if kernel else 0
