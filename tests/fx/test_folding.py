@@ -1,5 +1,7 @@
 """The rewritten graph does no work twice, and none that depends on weights alone."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from models import Wrapped, noise
@@ -101,3 +103,21 @@ def test_a_spelled_out_gelu_becomes_one_op(is_gelu):
     module, x = castplan.convert(model, noise(4, 8)).module, torch.randn(4, 8)
     assert watch(module, x).dtypes("gelu") == ({torch.float16} if is_gelu else set())
     assert error_of(module, model, x) < 2e-3
+
+
+def test_float16_weights_stay_float16_under_fp32_arithmetic(tmp_path):
+    layers = nn.Conv2d(3, 64, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.Flatten(), nn.Linear(256, 64)
+    model, samples = nn.Sequential(*layers).eval(), noise(2, 3, 4, 4)
+    plan = castplan.convert(model, samples).plan
+    kernels = dict.fromkeys(["aten::conv2d", "aten::linear"], "widened-float16")
+    ops = tuple(replace(op, dtype="float32", kernel=kernels.get(op.key.name, "default")) for op in plan.ops)
+    replace(plan, ops=ops, policy=replace(plan.policy, target="onnxruntime")).save(tmp_path / "plan.json")
+    assert '"version": 2' in (tmp_path / "plan.json").read_text()
+    result = castplan.convert(model, samples, plan=tmp_path / "plan.json")
+    assert not watch(result.module, samples[0]).count("native_batch_norm")
+    for module in (result.module, castplan.apply(model, result.plan)):
+        assert {weight.dtype for weight in module.parameters() if weight.dim() > 1} == {torch.float16}
+        assert watch(module, samples[0]).dtypes("convolution", "addmm") == {torch.float32}
+        assert 0 < error_of(module, model, samples[0]) < 1e-3
+    with pytest.raises(castplan.CastplanError, match="saves only in the onnx format"):
+        result.save(tmp_path / "m.pt")

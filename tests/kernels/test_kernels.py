@@ -8,7 +8,7 @@ from oracle import relative_error
 
 from castplan.kernels.kernel import Epilogue
 from castplan.kernels.registry import KERNELS, PreparedWeight
-from castplan.planning.precisions import DEFAULT, KERNEL_PRECISIONS
+from castplan.planning.precisions import KERNEL_PRECISIONS, PLAIN
 
 GEOMETRIES = {"linear": (), "convolution": ((1, 0), (2, 1), (1, 1), 1)}
 ROUNDING = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -22,7 +22,7 @@ CASES = [
 
 
 def test_plans_can_name_each_kernel_and_no_other():
-    assert {DEFAULT, *KERNELS} == set(KERNEL_PRECISIONS)
+    assert {*PLAIN, *KERNELS} == set(KERNEL_PRECISIONS)
 
 
 @pytest.mark.parametrize(("kernel", "precision", "geometry"), CASES)

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from castplan.api.options import DEFAULT_TOLERANCE, policy_from, saved_plan
 from castplan.api.saving import Expected, Saved, save
+from castplan.base.characters import printable
 from castplan.base.errors import CastplanError
 from castplan.base.files import PathLike
 from castplan.base.log import log
@@ -61,7 +62,9 @@ class Conversion:
         with isolated():
             saved = save(self._converted, self.plan, self._expected, Path(path), format, options)
         for note in saved.notes:
-            print(f"{saved.path}: {note}", file=sys.stderr)
+            print(printable(f"{saved.path}: {note}"), file=sys.stderr)
+        if saved.how_to_load:
+            print(printable("\n    ".join([f"{saved.path}: Load it with:", *saved.how_to_load])), file=sys.stderr)
         return saved
 
     def to_relax(self) -> Any:
@@ -130,7 +133,7 @@ def convert(
         if plan is None:
             select(program.graph, policy)  # A mistyped selector should fail before the long steps.
         observed = Observed(program, captured.batches, bars)
-        slow_kernels = not policy.goal.is_timed and program.device.type == "cpu"
+        slow_kernels = not policy.goal.has_kernels and program.device.type == "cpu"
         judge = Judge(observed, partial(output_error, observed, metric), slow_kernels)
         bench = Bench(judge, Clock(program.device), bars)
         tuned = TUNERS[policy.target](policy, bench) if plan is None else check_saved(plan, bench)
@@ -155,7 +158,7 @@ def _result(captured: Captured, judge: Judge, tuned: Tuned, metric: Metric, deta
     meaning = edits(program.graph, plan)
     converted = program.converted(meaning, captured.example, first[1])
     # If no plan was faster, return a copy of the original model, which keeps any fused paths that it has.
-    is_unchanged = plan.policy.goal.is_timed and not (plan.lowers_anything or plan.is_device_specific)
+    is_unchanged = plan.policy.goal.has_kernels and not (plan.lowers_anything or plan.is_device_specific)
     better = tuned.module or (program.original() if is_unchanged else None)
     module = converted.module if better is None else better
     report = report_of(program, meaning, observed.profile, tuned, details)

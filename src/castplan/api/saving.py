@@ -1,7 +1,7 @@
 """Saving: write a draft, reload it, compare it with FP32, and only then give it its name."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,17 @@ from castplan.torchlib._compat import defining_module
 from castplan.torchlib.devices import parse_device
 from castplan.torchlib.program import Converted, Inputs
 
+_HOLD_PREPARED_WEIGHTS = ("torchscript", "pt2")
+
 
 @dataclass(frozen=True)
 class Saved:
     path: Path
     format: str
     errors: Mapping[str, float]  # of the reloaded file against FP32, by how it was run
-    notes: tuple[str, ...]  # what whoever loads the file needs to know
+    notes: tuple[str, ...]  # What whoever loads the file needs to know.
+    load_options: dict[str, Any] = field(default_factory=dict)  # What the stock loader must be given, if anything.
+    how_to_load: tuple[str, ...] = ()  # Lines of Python that load the file.
 
     @property
     def error(self) -> float | None:
@@ -52,11 +56,7 @@ def save(
 ) -> Saved:
     format = format_for(path, name)
     write = format.writer(options)
-    if plan.is_device_specific:
-        raise CastplanError(
-            f'A {format.name} file cannot hold weights packed for this CPU. Convert with target="generic" to get a '
-            "file, or save the plan and pass it to convert() or apply() where the model is served."
-        )
+    check_format(plan, format.name)
     options = dict(options)
     device = parse_device(options.pop("device", None) or converted.device)
     source = converted.source_for(format.name)
@@ -69,14 +69,29 @@ def save(
         first = cases([expected.first, *expected.cases])[0]
         resized = [] if format.fixes_sizes else [Case(*pair, expected.metric) for pair in source.other_sizes()]
         log.info("Writing %s as %s", path, format.name)
-        job = Job(source, draft, device, cases(expected.cases) + resized, first, plan.policy.limit)
+        job = Job(source, draft, device, cases(expected.cases) + resized, first, plan)
         written = write(job, **options)
         notes = [*source.notes(), *written.notes]
         with Worker() as worker:
             errors = _verify(path, format.name, job, written, _with_operators(worker, written.operators, notes), notes)
         for companion in written.companions:
             companion.replace(path.with_name(companion.name))
-    return Saved(path, format.name, errors, tuple(notes))
+    lines = (f"path = {str(path)!r}", *written.how_to_load) if written.how_to_load else ()
+    return Saved(path, format.name, errors, tuple(notes), dict(written.load_options), lines)
+
+
+def check_format(plan: Plan, format: str) -> None:
+    goal = plan.policy.goal
+    if goal.format not in (None, format):
+        raise CastplanError(
+            f'A result for target="{goal.name}" is tuned in that runtime, so it saves only in the {goal.format} '
+            f'format, not as {format}. For every format, convert with target="generic".'
+        )
+    if plan.is_device_specific and format not in _HOLD_PREPARED_WEIGHTS:
+        raise CastplanError(
+            f"A {format} file cannot hold weights packed for this CPU. Save it as TorchScript (.pt), or convert with "
+            'the target for that format or with target="generic".'
+        )
 
 
 def _with_operators(worker: Worker, operators: Sequence[str], notes: list[str]) -> Worker:
@@ -99,7 +114,8 @@ def _verify(
     """The draft's error in each runtime of its format. Raises if any is above the tolerance."""
     if not written.cases:
         return {}
-    draft, options, errors = written.stand_in or job.path, dict(written.options), {}
+    draft, errors = written.stand_in or job.path, {}
+    options = {"load_options": dict(written.load_options), **written.options}
     for runtime in runtimes_for(format, draft, options):
         try:
             session = runtime.open(draft, options, worker)

@@ -110,7 +110,7 @@ class PlanMode(TorchFunctionMode):
         _thread.is_settled = True
         try:
             step = steps.get(name)
-            if step and step.kernel != DEFAULT and (layer := layer_of(name, args, kwargs)):
+            if step and step.kernel in KERNELS and (layer := layer_of(name, args, kwargs)):
                 result = run_kernel(KERNELS[step.kernel], step.precision, layer)
                 if result is not None:
                     return result

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from castplan.metrics.outputs import Metric, compare
+from castplan.planning.plan import Plan
 from castplan.torchlib.samples import Batch
 
 S = TypeVar("S")
@@ -21,6 +22,7 @@ class Case:
     reference: Any
     metric: Metric
     method: str = "forward"
+    number: int | None = None  # Which of the samples it is, for a caller that keeps the references itself.
 
     def error(self, outputs: Any) -> float:
         """`outputs` may be in any containers, or a flat list, if its leaves are in the reference's order."""
@@ -34,7 +36,12 @@ class Job(Generic[S]):
     device: torch.device  # what the file is for
     cases: Sequence[Case]  # a few that are affordable on slow kernels, the worst first
     first: Case  # the first sample, for a format that fixes sizes
-    limit: float  # the tolerance, or inf
+    plan: Plan
+
+    @property
+    def limit(self) -> float:
+        """The tolerance, or infinity."""
+        return self.plan.policy.limit
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,8 @@ class Written:
     companions: Sequence[Path] = ()  # other files in the scratch folder that belong beside it
     operators: Sequence[str] = ()  # the custom operators that must be registered before it is loaded
     options: Mapping[str, Any] = field(default_factory=dict)  # for opening it in a runtime
+    load_options: Mapping[str, Any] = field(default_factory=dict)  # What the stock loader must be given.
+    how_to_load: Sequence[str] = ()  # Lines of Python that load the file, whose path is in the variable `path`.
     stand_in: Path | None = None  # the file to verify instead, if the draft is for a device that is not here
     # Given FP32's outputs and the file's, this puts back the outputs that the format cannot hold.
     complete: Callable[[Any, Any], Any] = lambda reference, outputs: outputs

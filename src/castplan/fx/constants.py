@@ -88,7 +88,7 @@ def _expressions(graph: fx.Graph, weights: Mapping[fx.Node, Stored]) -> dict[fx.
     keys = {node: f"{weight.names} {dtype}" for node, (weight, dtype) in weights.items() if node not in private}
     for node in graph.nodes:
         is_constant = is_pure(node) and all(source in keys for source in node.all_input_nodes)
-        if is_constant and nodes.base_of(node) not in private:
+        if is_constant and nodes.base_of(node) not in private and not node.meta.get(nodes.WIDENS):
             text = repr((node.target, fx.map_arg((node.args, node.kwargs), keys.__getitem__)))
             keys[node] = hashlib.sha256(text.encode()).hexdigest()
     return keys

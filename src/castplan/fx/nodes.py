@@ -17,6 +17,7 @@ from castplan.torchlib.python_model import is_library_file
 ATTRIBUTE = "castplan_attribute"  # what a get_attr node stands for: a nested fx.Graph, or any object
 ASKED_FP32 = "castplan_asked_fp32"
 AUTOCAST_OFF = "castplan_autocast_off"
+WIDENS = "castplan_widens"  # It marks the cast up of a low weight, which must not be folded into that weight.
 OP = "castplan_op"  # in a rewritten graph, the index of the op
 VALUE = "castplan_value"  # and of the value that an op gives
 SOURCE = "castplan_source"  # among the marks: the `file.py:12` of an op that is being interpreted

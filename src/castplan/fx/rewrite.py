@@ -15,7 +15,7 @@ from castplan.fx.describe import Index
 from castplan.fx.simplify import simplify
 from castplan.planning.edits import Edits, Read, keeps_own_weights
 from castplan.planning.graph import Graph, Origin
-from castplan.planning.precisions import FP32, LOW_FORMATS
+from castplan.planning.precisions import FP32, LOW_FORMATS, WIDENED
 from castplan.planning.rules import Kind
 from castplan.torchlib.casting import cast, read_as, scaled_back
 from castplan.torchlib.weights import Weight
@@ -86,9 +86,9 @@ class Rewriter:
         layer, norm = (self.plan.ops[self.index.ops[node]] for node in (fold.layer, fold.norm))
         if layer.dtype != norm.dtype or layer.rescaled or keeps_own_weights(layer):
             return False
-        if layer.dtype == FP32:  # Only a gain in speed justifies changing an FP32 layer.
+        if layer.precision.weights == FP32:  # Only a gain in speed justifies changing an FP32 layer.
             return self.plan.policy.goal.is_timed and math.isfinite(fold.peak)
-        return fold.peak <= LOW_FORMATS[layer.dtype].largest
+        return fold.peak <= LOW_FORMATS[layer.precision.weights].largest
 
 
 class _Block:
@@ -155,6 +155,8 @@ class _Block:
         if fold := self.rewriter.folds.get(node):
             folded = batch_norm.folded(fold.layer, fold.norm, self._copies.__getitem__, self._emit)
             parameters = [each if decision.dtype == FP32 else cast(self._emit, each, decision.dtype) for each in folded]
+            if decision.kernel == WIDENED:
+                parameters[0] = self._widened(cast(self._emit, parameters[0], decision.precision.weights))
             arguments = (read(nodes.first_input(node), "input"), *parameters, *node.args[3:])
             copied = self._emit(node.target, *arguments, **{k: v for k, v in node.kwargs.items() if k != "bias"})
         else:
@@ -214,9 +216,19 @@ class _Block:
         home = self.rewriter.home(source)
         if home is None or (home == read.dtype and not self.rewriter.may_differ_from_home(source)):
             return self._copies[source]
+        if (
+            read.dtype == FP32 != home
+            and self.rewriter.graph.origin(self.rewriter.index.values[source]) is Origin.WEIGHT
+        ):
+            return self._widened(self._copies[source])
         if (source, read) not in self._casts:
             self._casts[source, read] = read_as(self._emit, self._copies[source], read)
         return self._casts[source, read]
+
+    def _widened(self, weight: fx.Node) -> fx.Node:
+        widened = cast(self._emit, weight, FP32)
+        widened.meta[nodes.WIDENS] = True
+        return widened
 
     def _emit(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
         return self.target.call_function(target, args, kwargs)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from castplan.base.errors import CastplanError
 from castplan.planning.graph import Graph, Operand, Origin
 from castplan.planning.plan import Decision, Plan
-from castplan.planning.precisions import FP32, Precision
+from castplan.planning.precisions import FP32, PLAIN, WIDENED, Precision
 from castplan.planning.rules import Role
 
 
@@ -52,7 +52,10 @@ def edits(graph: Graph, plan: Plan) -> Edits:
     for op, decision, op_reads in zip(graph.ops, plan.ops, reads, strict=True):
         for operand, read in zip(op.operands, op_reads, strict=True):
             root = graph.values[operand.value].root
-            if not (keeps_own_weights(decision) and graph.origin(root) is Origin.WEIGHT):
+            is_weight = graph.origin(root) is Origin.WEIGHT
+            if is_weight and decision.kernel == WIDENED and operand.role.is_data:
+                wanted[root].add(decision.precision.weights)
+            elif not (is_weight and keeps_own_weights(decision)):
                 wanted[root].add(read.source_dtype)
             if read.scale != 1 and is_own_weight(graph, operand):
                 scaled_weights[root] = read
@@ -84,7 +87,7 @@ def reads_for(roles: tuple[Role, ...], precision: Precision, scales: tuple[float
 
 def keeps_own_weights(decision: Decision) -> bool:
     """Whether the op's kernel rounds the FP32 weights itself, so that it has no say in how they are stored."""
-    return decision.precision.weights != decision.precision.arithmetic
+    return decision.kernel not in PLAIN and decision.precision.weights != decision.precision.arithmetic
 
 
 def may_be_stored_low(graph: Graph, root: int, io: str) -> bool:

@@ -12,7 +12,7 @@ from castplan.base.files import PathLike, replacing
 from castplan.planning import plan_file
 from castplan.planning.graph import OpKey
 from castplan.planning.policy import Policy
-from castplan.planning.precisions import DEFAULT, FP32, FULL, SPELLINGS, Precision
+from castplan.planning.precisions import DEFAULT, FP32, FULL, PLAIN, SPELLINGS, Precision
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ class Plan:
 
     @property
     def is_device_specific(self) -> bool:
-        """True if it uses kernels that no file can hold."""
-        return any(decision.kernel != DEFAULT for decision in self.ops)
+        """Whether it uses kernels that prepare their weights for this kind of device."""
+        return any(decision.kernel not in PLAIN for decision in self.ops)
 
     def __repr__(self) -> str:
         lowered = sum(decision.lowered for decision in self.ops)

@@ -15,7 +15,7 @@ from castplan.planning.policy import Policy
 from castplan.planning.precisions import DEFAULT, FP32, LOW_FORMATS, SPELLINGS
 
 FORMAT = "castplan-plan"
-VERSION = 1
+VERSION = 2  # The newest. A plan is written in the oldest version that can say what it means.
 LARGEST_FILE = 64 << 20  # In bytes. 10,000 ops take about 2 MB.
 
 _RESTORE = "Restore the file, or make the plan again."
@@ -81,7 +81,7 @@ def encode(policy: Policy, fingerprints: Mapping[str, str], ops: Sequence[Op], w
     return (
         "{\n"
         f'  "format": "{FORMAT}",\n'
-        f'  "version": {VERSION},\n'
+        f'  "version": {policy.goal.plan_version},\n'
         f'  "policy": {json.dumps(asdict(policy))},\n'
         f'  "fingerprints": {json.dumps(fingerprints)},\n'
         f'  "ops": [{block([json.dumps(msgspec.to_builtins(op)) for op in ops])}],\n'
@@ -107,7 +107,7 @@ def decode(content: bytes) -> tuple[Policy, File]:
     dtypes = (FP32, *LOW_FORMATS) if policy.goal.is_timed else (FP32, policy.dtype)
     for op in data.ops:
         _check_one_of(op.dtype, f"the dtype of {op.key}", dtypes)
-        kernels = [kernel for kernel, dtype in SPELLINGS if dtype == op.dtype] if policy.goal.has_kernels else [DEFAULT]
+        kernels = [kernel for kernel in policy.goal.kernels if (kernel, op.dtype) in SPELLINGS]
         _check_one_of(op.kernel, f"the kernel of {op.key}", kernels)
         if not all(2.0**-60 <= scale <= 2.0**60 and math.frexp(scale)[0] == 0.5 for scale in op.scales or ()):
             raise CastplanError(f"the scales of {op.key} must be two powers of two, such as [1, 0.125]. {_RESTORE}")

@@ -39,9 +39,12 @@ FLOAT16_WEIGHTS = Precision("float16 weights", FLOAT16.name, FP32, FP32, FULL)
 UNIFORM = {FP32: FULL} | {name: Precision(name, name, name, name, FLOAT16_WEIGHTS) for name in LOW_FORMATS}
 
 DEFAULT = "default"  # The op as the model wrote it, on operands of its dtype.
-# The precisions of each kernel. Every kernel but the default one is a file in castplan.kernels.
+WIDENED = "widened-float16"  # The op as the model wrote it, in FP32, after a cast of its float16 weights.
+PLAIN = (DEFAULT, WIDENED)  # These need nothing but ordinary casts, which any format can hold.
+# The precisions of each kernel. Every kernel but the plain ones is a file in castplan.kernels.
 KERNEL_PRECISIONS = {
     DEFAULT: [*UNIFORM.values()],
+    WIDENED: [FLOAT16_WEIGHTS],
     "prepacked": [*UNIFORM.values()],
     "packed-float16": [FLOAT16_WEIGHTS],
 }

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from castplan.planning.precisions import DEFAULT, KERNEL_PRECISIONS, PLAIN, WIDENED
+
 
 @dataclass(frozen=True)
 class Target:
@@ -9,14 +11,28 @@ class Target:
     # A timed target lowers an op only where that is faster, and may mix the low formats. The other kind lowers all
     # that it can, for the smallest model.
     is_timed: bool
-    has_kernels: bool  # Whether its plans may name kernels other than the default one.
-    folding_growth: float  # The share by which constant folding may add to the weights.
+    kernels: tuple[str, ...]  # The kernels that its plans may name.
+    folding_growth: float = 0.002  # The share by which constant folding may add to the weights.
+    # A target for a runtime other than torch is tuned on files of this format, and saves as nothing else.
+    format: str | None = None
+    plan_version: int = 1  # The oldest version of the plan format that knows it.
 
+    @property
+    def has_kernels(self) -> bool:
+        """Whether it is for kernels that prepare their weights in torch."""
+        return any(kernel not in PLAIN for kernel in self.kernels)
+
+
+_IN_TORCH = tuple(kernel for kernel in KERNEL_PRECISIONS if kernel != WIDENED)
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("generic", is_timed=False, has_kernels=False, folding_growth=0.002),
-        Target("native", is_timed=True, has_kernels=True, folding_growth=0.1),
+        Target("generic", is_timed=False, kernels=(DEFAULT,)),
+        Target("native", is_timed=True, kernels=_IN_TORCH, folding_growth=0.1),
+        # Freezing folds a cast into its weight, so a package gains nothing from widened ones.
+        Target("aoti", is_timed=True, kernels=(DEFAULT,), format="aoti", plan_version=2),
+        Target("onnxruntime", is_timed=True, kernels=PLAIN, format="onnx", plan_version=2),
+        Target("openvino", is_timed=True, kernels=PLAIN, format="openvino", plan_version=2),
     )
 }

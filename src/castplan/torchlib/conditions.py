@@ -66,9 +66,9 @@ def parse(text: str, inputs: Any = range(sys.maxsize)) -> Condition:
                 return follow(path)
             case ast.Attribute(path, name):
                 return getattr(follow(path), name)
-            case ast.Subscript(path, ast.Constant(int(key) | str(key))):
+            case ast.Subscript(path, ast.Constant(key)):
                 owner = follow(path)
-                return SIZE[owner, int(key)] if isinstance(owner, int) else owner[key]
+                return SIZE[owner, key] if isinstance(owner, int) else owner[key]
         raise LookupError(ast.unparse(node))
 
     def read(node: ast.expr) -> Condition:

@@ -21,7 +21,6 @@ from castplan.kernels.registry import KERNELS, PreparedWeight
 from castplan.planning.edits import Edits, keeps_own_weights
 from castplan.planning.graph import Graph
 from castplan.planning.plan import Plan
-from castplan.planning.precisions import DEFAULT
 from castplan.torchlib.layers import Layer
 from castplan.torchlib.weights import Copies, Weight, memory_of
 
@@ -66,7 +65,7 @@ class Lowering:
         return find_layers(self._cleaned, self._index)
 
     def lower(self, edits: Edits) -> Lowered:
-        kernels = {op: self._kernel(edits.plan, op) for op, each in enumerate(edits.plan.ops) if each.kernel != DEFAULT}
+        kernels = {op: self._kernel(edits.plan, op) for op, each in enumerate(edits.plan.ops) if each.kernel in KERNELS}
         rewritten = Rewriter(self._cleaned, self._graph, self._index, self._foldable, edits).rewrite()
         graph, packs = rewritten.graph, []
         weights = self._folder.fold(graph, rewritten.weights, edits.plan.policy.goal.folding_growth)

@@ -15,7 +15,7 @@ from castplan.frontends.torchscript.storing import Storing
 from castplan.planning.edits import Edits, Read
 from castplan.planning.graph import Graph, Origin
 from castplan.planning.plan import Decision
-from castplan.planning.precisions import FP32
+from castplan.planning.precisions import FP32, PLAIN
 from castplan.planning.rules import Kind, Role
 from castplan.torchlib._compat import operator_name
 from castplan.torchlib.aten import role_of
@@ -217,9 +217,11 @@ class Rewriter:
 
     def _decision(self, number: int) -> Decision:
         decision = self._plan.ops[number]
-        if decision.lowered and (number in self._index.unproven or decision.dtype == FP32):
+        if decision.lowered and (number in self._index.unproven or decision.kernel not in PLAIN):
             why = (
-                "no sample reached it, so its dtypes are unknown" if decision.dtype != FP32 else "it has no such kernel"
+                "no sample reached it, so its dtypes are unknown"
+                if decision.kernel in PLAIN
+                else "it has no such kernel"
             )
             raise CastplanError(
                 f"TorchScript cannot lower {self._graph.ops[number]}: {why}. Add a sample that runs it, or leave it "
