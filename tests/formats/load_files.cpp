@@ -1,4 +1,4 @@
-// Loads a TorchScript file and an AOTInductor package with libtorch alone, and prints what each gives.
+// Loads an AOTInductor package and TorchScript files with libtorch alone, and prints what each gives.
 #include <ATen/ops/linspace.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/csrc/jit/serialization/import.h>
@@ -13,8 +13,10 @@ static void show(const at::Tensor& tensor) {
   std::printf("\n");
 }
 
-int main(int, char** argv) {
+int main(int argc, char** argv) {
   const auto input = at::linspace(-2, 2, 7 * 16).reshape({7, 16});
-  show(torch::jit::load(argv[1]).forward({input}).toTensor());
-  show(torch::inductor::AOTIModelPackageLoader(argv[2]).run({input})[0]);
+  show(torch::inductor::AOTIModelPackageLoader(argv[1]).run({input})[0]);
+  for (int i = 2; i < argc; ++i) {
+    show(torch::jit::load(argv[i]).forward({input}).toTensor());
+  }
 }

@@ -1,3 +1,4 @@
+import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -7,6 +8,7 @@ import torch
 from loaders import load
 from models import Mlp, noise
 from oracle import relative_error
+from plans import PACKED, PREPACKED, native_plan
 from torch.utils import cpp_extension
 
 import castplan
@@ -19,16 +21,23 @@ def test_cpp_gets_the_outputs_that_python_gets(tmp_path, monkeypatch):
     model = Mlp()
     result = castplan.convert(model, noise(4, 16))
     script, package = result.save(tmp_path / "m.pt").path, result.save(tmp_path / "m.pt2", "aoti").path
+    scripts = [script]
+    if platform.machine() == "x86_64":
+        kernels = {"body.0": PREPACKED, "body.2": PACKED, "head": PACKED}
+        plan = native_plan(
+            model, noise(4, 16), lambda op: {"dtype": "float32", "kernel": kernels.get(op.key.module, "default")}
+        )
+        scripts.append(castplan.convert(model, noise(4, 16), plan=plan).save(tmp_path / "native.pt").path)
 
     libraries = cpp_extension.library_paths()[0]
     command = ["c++", "-std=c++20", Path(__file__).with_name("load_files.cpp"), "-o", tmp_path / "load"]
     command += [f"-I{path}" for path in cpp_extension.include_paths()]
     command += [f"-L{libraries}", f"-Wl,--no-as-needed,-rpath,{libraries}"]  # the package looks for libtorch.so
     subprocess.run([*command, "-ltorch", "-ltorch_cpu", "-lc10"], check=True)
-    printed = subprocess.run([tmp_path / "load", script, package], check=True, capture_output=True, text=True).stdout
+    printed = subprocess.run([tmp_path / "load", package, *scripts], check=True, capture_output=True, text=True).stdout
 
     x = torch.linspace(-2, 2, 7 * 16).reshape(7, 16)
-    for line, module in zip(printed.splitlines(), (load(script), load(package, "aoti")), strict=True):
+    for line, module in zip(printed.splitlines(), (load(package, "aoti"), *map(load, scripts)), strict=True):
         outputs = torch.tensor([float(word) for word in line.split()]).reshape(7, 4)
         assert torch.equal(outputs, module(x))
         assert 0 < relative_error(model(x), outputs) < 1e-2

@@ -9,11 +9,11 @@ import torch
 from machines import Machine
 from models import Cancelling, Mlp, Wrapped, noise, scaled
 from oracle import error_of, watch
+from plans import PACKED, PREPACKED, Linears, Residual, native_plan
 from torch import nn
 
 import castplan
 
-PACKED, PREPACKED = "packed-float16", "prepacked"
 needs_packing = pytest.mark.skipif(platform.machine() != "x86_64", reason="packed weights need an x86 CPU")
 
 
@@ -68,19 +68,6 @@ def test_with_nothing_to_gain_the_result_is_a_copy_of_the_model(tmp_path):
     assert result.save(tmp_path / "m.pt2").error == 0
 
 
-class Linears(nn.Module):
-    """Each spelling of a linear layer."""
-
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(16, 16)
-        self.matrix, self.bias = nn.Parameter(torch.randn(16, 32) / 4), nn.Parameter(torch.randn(32))
-
-    def forward(self, x):
-        h = torch.addmm(self.bias, self.layer(self.layer(x)).flatten(0, 1), self.matrix)
-        return h @ self.matrix.t()
-
-
 @pytest.fixture
 def packed():
     model, samples = Linears(), noise(2, 3, 16)
@@ -110,34 +97,12 @@ def test_a_packed_module_is_copied_and_reloaded(packed):
 
 
 @needs_packing
-def test_a_packed_module_says_why_it_cannot_be_saved_or_moved(packed, tmp_path):
+def test_a_packed_module_says_why_it_cannot_be_exported_or_moved(packed, tmp_path):
     result = packed[1]
     for action in (lambda: result.save(tmp_path / "m.pt2"), lambda: result.module.to("meta")):
         with pytest.raises(castplan.CastplanError, match=r'packed.*target="generic"'):
             action()
     assert not list(tmp_path.iterdir())
-
-
-class Residual(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
-        self.dense, self.squeeze = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 1, groups=4)
-        self.head = nn.Sequential(nn.Linear(8, 8), nn.GELU())
-
-    def forward(self, x):
-        h = self.stem(x)
-        out = self.dense(h)
-        out += h
-        out = out.relu_()
-        out = self.squeeze(out.mean((2, 3), keepdim=True)) + out  # it broadcasts, so it cannot be fused
-        return out, self.head(out.view(out.shape[0], 8, -1).mean(-1))
-
-
-def native_plan(model, samples, change):
-    plan = castplan.convert(model, samples, dtype="bfloat16", tolerance=0.1).plan
-    ops = tuple(dataclasses.replace(op, **change(op)) for op in plan.ops)
-    return dataclasses.replace(plan, ops=ops, policy=dataclasses.replace(plan.policy, target="native"))
 
 
 @needs_packing

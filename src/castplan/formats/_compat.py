@@ -2,7 +2,7 @@
 
 import typing
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
@@ -23,10 +23,12 @@ def define(weights: nn.Module, source: str) -> torch.jit.ScriptModule:
     return torch.jit._recursive.wrap_cpp_module(module._c)
 
 
-def compile_package(program: ExportedProgram, file: typing.Any, checks: Callable[[Shapes], str]) -> Shapes:
+def compile_package(
+    program: ExportedProgram, file: typing.Any, checks: Callable[[Shapes], str], options: Mapping[str, bool]
+) -> Shapes:
     """`checks(shapes)` is C++ that defines `castplan_check_inputs`, given the sizes that the compiler fixed.
 
-    Returns those sizes.
+    `options` are Inductor's. Returns those sizes.
     """
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
     from torch._inductor.virtualized import V
@@ -41,12 +43,13 @@ def compile_package(program: ExportedProgram, file: typing.Any, checks: Callable
         call = "#define __check_inputs_outputs(in, out) (castplan_check_inputs(in), __check_inputs_outputs(in, out))"
         getattr(wrapper.prefix, "splice_aot", wrapper.prefix.splice)(f"{checks(inserted[-1])}\n{call}\n")
 
-    # Inductor would skip the rounding between fused ops. Its caches do not know about our checks, which hold the
-    # real lower bounds: its own would refuse every size of 1.
-    options = {"emulate_precision_casts": True, "fx_graph_cache": False, "aot_inductor.check_lowerbound": False}
+    # Inductor's caches do not know about our checks. Those hold the real lower bounds, and its own would refuse every
+    # size of 1.
+    configs = {**options, "fx_graph_cache": False, "aot_inductor.check_lowerbound": False}
     CppWrapperCpu.generate_input_output_runtime_checks = with_ours  # type: ignore[method-assign, assignment]
     try:
-        torch._inductor.aoti_compile_and_package(program, package_path=file, inductor_configs=options)
+        with torch.no_grad():  # Inductor freezes weights only without gradients.
+            torch._inductor.aoti_compile_and_package(program, package_path=file, inductor_configs=configs)
     finally:
         CppWrapperCpu.generate_input_output_runtime_checks = stock  # type: ignore[method-assign]
     if not inserted:

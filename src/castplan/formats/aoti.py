@@ -1,11 +1,15 @@
 """An AOTInductor package, for `torch._inductor.aoti_load_package` and C++'s `AOTIModelPackageLoader`."""
 
+import os
+import sys
 from dataclasses import replace
+from functools import partial
 
 from torch.export.passes import move_to_device_pass
 
 from castplan.base.errors import CastplanError, summary
 from castplan.base.files import ArchiveFile
+from castplan.base.tools import host_compiler
 from castplan.formats._compat import compile_package
 from castplan.formats.aoti_checks import fits, input_checks, narrower_than_model
 from castplan.formats.job import Job, Written
@@ -21,6 +25,8 @@ def write(job: Job[Exportable]) -> Written:
             f"AOTInductor compiles for a device that is present, and this machine has no {job.device}. Save a .pt2 "
             "with that device, and compile it there with torch._inductor.aoti_compile_and_package."
         )
+    if sys.platform == "linux" and "CXX" not in os.environ:  # Otherwise Inductor looks for another compiler.
+        host_compiler().require("An AOTInductor package")
     interface = job.source.interface
     if numbers := [slot.name for slot in interface.slots if not slot.dtype and not slot.is_fixed]:
         raise CastplanError(f"An AOTInductor package takes only tensors, unlike {numbers[0]}. Save a .pt2 or a .pt.")
@@ -29,7 +35,7 @@ def write(job: Job[Exportable]) -> Written:
     archive = job.path.with_name("package.pt2")  # Torch insists on this suffix.
     try:
         with quiet(), ArchiveFile(archive) as file:
-            shapes = compile_package(program, file, lambda shapes: input_checks(interface, shapes))
+            shapes = compile_package(program, file, partial(input_checks, interface), _options(job))
     except (OSError, CastplanError):
         raise
     except Exception as error:  # The compiler runs the user's fake kernels, and its errors share no base class.
@@ -42,6 +48,20 @@ def write(job: Job[Exportable]) -> Written:
     archive.replace(job.path)
     notes = ["The package is machine code. Load it with this version of torch, on this kind of processor."]
     notes += [f"{guard.message}: the compiler fixed that size, although the model does not." for guard in narrower]
+    if job.plan.policy.target == "aoti" and job.source.is_stateful:
+        notes.append("The model writes to its own state, so its weights are not frozen, and it may be slower for that.")
     if fixed := [f"{slot.name}={slot.fixed!r}" for slot in interface.slots if slot.is_fixed]:
         notes.append(f"It is compiled for {', '.join(fixed)}, and its loader ignores any other value.")
-    return written_for_torch(replace(job, cases=fitting), custom_operators(program), notes)
+    loader = "torch._inductor.aoti_load_package(path)"
+    return written_for_torch(replace(job, cases=fitting), loader, custom_operators(program), notes)
+
+
+def _options(job: Job[Exportable]) -> dict[str, bool]:
+    return {
+        # Inductor would skip the rounding between fused ops. An FP32 plan has none, and is compiled as stock code is.
+        "emulate_precision_casts": job.plan.lowers_anything,
+        # Frozen weights are folded and laid out for this CPU's kernels, which only a plan timed with them can expect.
+        "freezing": job.plan.policy.target == "aoti" and not job.source.is_stateful,
+        # Both kinds of folding would take a model's state for a constant.
+        "joint_graph_constant_folding": not job.source.is_stateful,
+    }

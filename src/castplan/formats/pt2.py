@@ -37,7 +37,7 @@ def write(job: Job[Exportable]) -> Written:
             f"torch.export.save failed ({summary(error)}). Check the free space, and that every argument that "
             "is not a tensor is a number, a string or None."
         ) from error
-    written = written_for_torch(job, custom_operators(program))
+    written = written_for_torch(job, "torch.export.load(path).module()", custom_operators(program))
     if is_present(job.device):
         archive.replace(job.path)
         return written

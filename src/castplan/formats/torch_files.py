@@ -7,10 +7,13 @@ from castplan.formats.job import Job, Written
 from castplan.torchlib.devices import is_present
 
 
-def written_for_torch(job: Job[Any], operators: Sequence[str], notes: Sequence[str] = ()) -> Written:
+def written_for_torch(job: Job[Any], loader: str, operators: Sequence[str], notes: Sequence[str] = ()) -> Written:
+    """`loader` is the Python expression that loads the file at `path`."""
     notes = [*notes, *job.source.flattening()]
     device = job.device if is_present(job.device) else job.source.device
     if device != job.device:
         notes.append(f"This machine has no {job.device}, so the file was verified on {device}, not where it will run.")
     options = {"device": str(device), "stateful": job.source.is_stateful}
-    return Written(job.cases, notes, operators=operators, options=options)
+    return Written(
+        job.cases, notes, operators=operators, options=options, how_to_load=("import torch", f"model = {loader}")
+    )

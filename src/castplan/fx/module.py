@@ -1,8 +1,8 @@
 """The module that a conversion returns."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -47,15 +47,6 @@ class ConvertedModule(nn.Module):
             outputs = self._code.forward(*state, *inputs)
         return self._interface.output_structure.unflatten(outputs)
 
-    def _twin(self, interface: Interface, overrides: Mapping[str, torch.Tensor]) -> "ConvertedModule":
-        """The same code and weights behind another interface, with `overrides` in place of some weights."""
-        current = (getattr(owner, name) for owner, name in self._state)
-        weights = [
-            Weight(names, overrides.get(names[0], tensor).detach().to(tensor.device), kind)
-            for (names, kind), tensor in zip(self._layout, current, strict=True)
-        ]
-        return new_module(self._code, interface, weights, (), self._device)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self._interface.signature,), vars(self)
 
@@ -94,6 +85,28 @@ class ConvertedModule(nn.Module):
             _replace_device(self._code, self._device, device)
             self._device = device
         return super()._apply(fn, recurse)
+
+
+class Parts(NamedTuple):
+    """What a converted module is made of, in the order that `new_module` takes it."""
+
+    code: fx.GraphModule  # It takes the weights, then the prepared weights, then the inputs.
+    interface: Interface
+    weights: Sequence[Weight]
+    packs: Sequence[tuple[str, nn.Module]]  # The prepared weights, each with its path in the module.
+    device: torch.device
+
+
+def parts_of(module: ConvertedModule) -> Parts:
+    """The weights are those that the module holds now, and share their memory."""
+    plain, prepared = module._state[: len(module._layout)], module._state[len(module._layout) :]
+    weights = [
+        Weight(names, getattr(owner, name).detach(), kind)
+        for (names, kind), (owner, name) in zip(module._layout, plain, strict=True)
+    ]
+    paths = {each: path for path, each in module.named_modules()}
+    packs = [(paths[pack], pack) for pack, _ in prepared]
+    return Parts(module._code, module._interface, weights, packs, module._device)
 
 
 def new_module(

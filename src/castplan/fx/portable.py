@@ -4,6 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import repeat
 from typing import Any
 
@@ -16,7 +17,7 @@ from castplan.base.log import caught, tolerating
 from castplan.fx import nodes
 from castplan.fx._compat import set_guards, tracing
 from castplan.fx.calling import free_sizes
-from castplan.fx.module import ConvertedModule
+from castplan.fx.module import ConvertedModule, new_module, parts_of
 from castplan.torchlib._compat import leaves_with_paths, pytree
 from castplan.torchlib.conditions import spell
 from castplan.torchlib.interface import Interface
@@ -41,15 +42,15 @@ class Exportable:
 
     @property
     def device(self) -> torch.device:
-        return self.module._device
+        return parts_of(self.module).device
 
     @property
     def is_stateful(self) -> bool:
         return bool(self.initial_state)
 
-    @property
+    @cached_property
     def interface(self) -> Interface:
-        return self.module._interface
+        return parts_of(self.module).interface
 
     def source_for(self, format: str) -> "Exportable":
         return self
@@ -65,7 +66,7 @@ class Exportable:
             args, kwargs = self.batch(inputs)
             invalid = tolerating("A resized sample is not a valid input, so it is left out.", RuntimeError, IndexError)
             with invalid, seeded(self.device):
-                leaves = pytree.tree_leaves(self.module._twin(self.plain_interface(), state)(*args, **kwargs))
+                leaves = pytree.tree_leaves(self._twin(state)(*args, **kwargs))
                 if not any(isinstance(leaf, torch.Tensor) and leaf.isnan().any() for leaf in leaves):
                     found.append((self.batch(inputs), self.interface.output_structure.unflatten(leaves)))
         return found
@@ -81,7 +82,12 @@ class Exportable:
 
     def exported(self, fixed_to: Batch | None = None, fix_ones: bool = False) -> ExportedProgram:
         """With free sizes, or with those of `fixed_to`. `fix_ones` fixes the sizes that are 1 in the example."""
-        twin = self.module._twin(self.plain_interface(), self.initial_state)
+        if parts_of(self.module).packs:
+            raise CastplanError(
+                "This native result has weights packed for the CPU, and only the torchscript format can hold those. "
+                'Save a .pt, or convert with target="generic" for the other formats.'
+            )
+        twin = self._twin(self.initial_state)
         batch = self.batch(self.example) if fixed_to is None else fixed_to
         batch = batch.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
         shapes = free_sizes(twin, batch) if fixed_to is None else None
@@ -95,7 +101,7 @@ class Exportable:
                 continue
             # The graph is valid where the original's Python was found to be, whatever this trace assumed.
             set_guards(program, self._guards() if fixed_to is None else [])
-            _restore_sources(program.graph_module, self.module._code)
+            _restore_sources(program.graph_module, parts_of(self.module).code)
             return program
         raise CastplanError(
             f"torch.export cannot capture the converted graph ({summary(failure)}). The result still runs in "
@@ -130,6 +136,15 @@ class Exportable:
             sizes=Sizes(interface.sizes.simple_limits()),
             output_structure=pytree.tree_structure(_plain(self.outputs)),
         )
+
+    def _twin(self, state: Mapping[str, torch.Tensor]) -> ConvertedModule:
+        """The same code and weights behind the interface of a saved file, with `state` in place of some weights."""
+        parts = parts_of(self.module)
+        weights = [
+            replace(weight, tensor=state.get(weight.names[0], weight.tensor).detach().to(weight.tensor.device))
+            for weight in parts.weights
+        ]
+        return new_module(*parts._replace(interface=self.plain_interface(), weights=weights))
 
     def _guards(self) -> list[str]:
         sizes, arguments = self.interface.sizes, self.plain_interface().by_argument(self.example)

@@ -28,7 +28,7 @@ class FbgemmFloat16(Kernel):
         )
 
     def restore(self, prepared: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
-        matrix, bias = quantized.linear_unpack_fp16(prepared)
+        matrix, bias = quantized.linear_unpack_fp16.default(prepared)
         return matrix.half(), bias
 
     def run(self, activation: Any, prepared: Any, bias: Any, geometry: Geometry, epilogue: Epilogue) -> Any:

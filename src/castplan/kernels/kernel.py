@@ -23,7 +23,9 @@ class Epilogue(NamedTuple):
 class Kernel:
     """A subclass in a file of this package is found by itself. Its name needs a row in `KERNEL_PRECISIONS`.
 
-    `prepare` and `run` must do nothing but call torch, because a graph gets them by tracing with `fx.Proxy`.
+    `prepare`, `restore` and `run` must do nothing but call operator overloads and tensor methods, because graphs and
+    files get them by tracing with `fx.Proxy`. The operator that reads the prepared weight takes the activation as its
+    first tensor, and gives a result of the activation's dtype.
     """
 
     name: str

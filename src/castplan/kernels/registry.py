@@ -41,6 +41,7 @@ class PreparedWeight(nn.Module):
     def __init__(self, kernel: str, matrix: torch.Tensor, bias: torch.Tensor | None, geometry: Geometry) -> None:
         super().__init__()
         self.kernel, self.geometry = kernel, geometry
+        self.shape, self.has_bias = tuple(matrix.shape), bias is not None
         self.packed = KERNELS[kernel].prepare(matrix, bias, geometry)
         formats = {getattr(torch, each.weights) for each in KERNELS[kernel].precisions}
         dtype = matrix.dtype if matrix.dtype in formats else formats.pop()

@@ -9,22 +9,33 @@ from castplan.base.errors import CastplanError, summary
 from castplan.formats.job import Job, Written
 from castplan.formats.torch_files import written_for_torch
 from castplan.formats.torchscript.module import script
-from castplan.fx.portable import Exportable, custom_operators
+from castplan.fx.module import parts_of
+from castplan.fx.portable import Exportable
 from castplan.torchlib.devices import is_present
 
 
 def write(job: Job[Any]) -> Written:
+    notes, loader = [], "torch.jit.load(path)"
     if isinstance(job.source, Exportable):
-        program = job.source.exported()
-        module, operators = script(job.source, program), custom_operators(program)
+        has_prepared_weights = bool(parts_of(job.source.module).packs)
+        if has_prepared_weights and job.device.type != "cpu":
+            raise CastplanError(
+                f"This native result has weights packed for the CPU, so it cannot be saved for {job.device}. "
+                'Convert on that device, or with target="generic".'
+            )
+        if has_prepared_weights:
+            notes.append(
+                "It is tuned for this kind of CPU, and packs its weights as it loads. It cannot move to a GPU."
+            )
+        module, operators = script(job.source)
     else:  # The model came from TorchScript.
         module, operators = job.source.scripted(), job.source.custom_operators()
 
-    notes = []
     if is_present(job.device):
         module = module if job.device == job.source.device else _copy(module).to(job.device)
     else:
         notes.append(f'Load it with map_location="{job.device}". The graph follows its weights to any device.')
+        loader = f'torch.jit.load(path, map_location="{job.device}")'
     with job.path.open("wb") as file:
         try:
             file.write(module.save_to_buffer())
@@ -33,7 +44,7 @@ def write(job: Job[Any]) -> Written:
                 f"torch.jit.save failed ({summary(error)}). A method that calls into Python, such as one marked "
                 "@torch.jit.ignore, cannot be saved: mark it @torch.jit.unused, or make it scriptable."
             ) from error
-    return written_for_torch(job, operators, notes)
+    return written_for_torch(job, loader, operators, notes)
 
 
 def _copy(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:

@@ -1,19 +1,22 @@
 """Builds a ScriptModule from generated source. Tracing would drop the size guards and the control flow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
+from torch import nn
 
 from castplan.base.errors import CastplanError, summary
 from castplan.formats import guards
 from castplan.formats._compat import define
+from castplan.formats.torchscript.prepared import attribute_name, prepared_module
+from castplan.formats.torchscript.stand_ins import STAND_IN, StandIns
 from castplan.formats.torchscript.statements import Writer, literal
 from castplan.formats.unsupported import unsupported
 from castplan.fx import nodes
 from castplan.fx.clean import clean
-from castplan.fx.portable import Exportable
+from castplan.fx.portable import Exportable, custom_operators
+from castplan.kernels.registry import PreparedWeight
 from castplan.torchlib.interface import Interface
 from castplan.torchlib.weights import weight_tree, weights_of
 
@@ -27,8 +30,13 @@ GUARD_TEMPLATES = {
 }
 
 
-def script(source: Exportable, program: ExportedProgram) -> torch.jit.ScriptModule:
+def script(source: Exportable) -> tuple[torch.jit.ScriptModule, list[str]]:
+    """The module, and the custom operators that it calls."""
+    stand_ins = StandIns(source)
+    program = stand_ins.source.exported()
     cleaned, interface = clean(program, weights_of(program)), source.plain_interface()
+    stand_ins.swap_back(cleaned.graph)
+    tree = weight_tree(cleaned.weights.values())
     writer = Writer(source.device, taken=set(interface.arguments))
     examples = [nodes.example_of(node) for node in cleaned.inputs]
     parameters, inputs = _take_arguments(writer, interface, examples)
@@ -37,14 +45,15 @@ def script(source: Exportable, program: ExportedProgram) -> torch.jit.ScriptModu
     weights = [writer.assign(_attribute(weight.names[0])) for weight in cleaned.weights.values()]
     tensors = [name for name, slot in zip(inputs, interface.slots, strict=True) if slot.dtype]
     writer.line(f"{writer.device_name} = {[*weights, *tensors][0]}.device")
-    results = writer.block(cleaned.graph, [*weights, *inputs])
+    prepared = [writer.assign(_attribute(path)) for path in _add_prepared(tree, stand_ins.weights)]
+    results = writer.block(cleaned.graph, [*prepared, *weights, *inputs])
     types = map(_type_of, map(nodes.example_of, cleaned.graph.output_node().args[0]))  # type: ignore[arg-type]
     structure = interface.output_structure.unflatten([_Leaf(*leaf) for leaf in zip(results, types, strict=True)])
     writer.line(f"return {_built(structure)}")
 
     header = f"def forward(self, {', '.join(parameters)}) -> {_type_of(structure)}:"
     try:
-        return define(weight_tree(cleaned.weights.values()), "\n".join([header, *writer.lines, ""]))
+        module = define(tree, "\n".join([header, *writer.lines, ""]))
     except Exception as error:  # TorchScript's compiler raises errors of many kinds
         cause = summary(error)
         if node := writer.blamed_for(str(error)):
@@ -52,6 +61,17 @@ def script(source: Exportable, program: ExportedProgram) -> torch.jit.ScriptModu
         raise CastplanError(
             f"TorchScript cannot hold this model's arguments or results ({cause}). Save a .pt2."
         ) from error
+    return module, [name for name in custom_operators(program) if name != STAND_IN]
+
+
+def _add_prepared(tree: nn.Module, weights: Sequence[PreparedWeight]) -> list[str]:
+    """Returns the path of each weight in the tree."""
+    name = "prepared"
+    while hasattr(tree, name):
+        name += "_"
+    if weights:
+        tree.add_module(name, prepared_module(weights))
+    return [f"{name}.{attribute_name(position)}" for position in range(len(weights))]
 
 
 class _Leaf:

@@ -67,6 +67,8 @@ class Writer:
         for node in graph.nodes:
             if node.op == "call_function":
                 names[node] = self._call(node, names)
+            elif node.op == "call_method":
+                names[node] = self.assign(self._method(node, names))
         outputs = graph.output_node().args[0]
         return [self._code(each, names) for each in (outputs if isinstance(outputs, tuple | list) else [outputs])]
 
@@ -95,6 +97,10 @@ class Writer:
             code = f"{kind}({code})"
         elif node.target is torch.ops.aten.view.dtype:
             raise unsupported("torchscript", node, "a saved view(dtype) is read back as view(size)")
+        elif node.target is torch.ops.aten.addmm.default and not node.kwargs:
+            # TorchScript's optimiser would split addmm into a product and a sum, which is slower and rounds twice.
+            bias, left, right = (self._code(each, names) for each in args)
+            code = f"torch.ops.aten.linear({left}, {right}.t(), {bias})"
         elif schema_of(node) and not any(source.op == "get_attr" for source in node.all_input_nodes):
             code = self._operator(node, names)
         else:
@@ -102,6 +108,11 @@ class Writer:
         variable = self.assign(code)
         self._origins[variable] = node
         return variable
+
+    def _method(self, node: fx.Node, names: dict[fx.Node, Any]) -> str:
+        receiver, *arguments = (self._code(each, names) for each in node.args)
+        arguments += [f"{name}={self._code(value, names)}" for name, value in node.kwargs.items()]
+        return f"{receiver}.{node.target}({', '.join(arguments)})"
 
     def _operator(self, node: fx.Node, names: dict[fx.Node, Any]) -> str:
         schema, given = schema_of(node), nodes.arguments_of(node)
