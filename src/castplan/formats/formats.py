@@ -53,6 +53,7 @@ class Format:
 
 
 _LIBRARY_MARKS = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ")  # Linux, macOS and Windows
+_XML_MARKS = (b"<?xml", b"<net")
 _ONNX_MARK = b"\x08"  # protobuf's first field, the IR version
 
 FORMATS = {
@@ -61,6 +62,7 @@ FORMATS = {
         Format("pt2", ".pt2"),
         Format("torchscript", ".pt", member=r"[^/]*/constants\.pkl"),
         Format("onnx", ".onnx", needs=("onnx", "onnxruntime", "onnxscript"), starts_with=(_ONNX_MARK,)),
+        Format("openvino", ".xml", needs=("openvino", "onnx", "onnxscript"), starts_with=_XML_MARKS),
         Format("aoti", member=".*data/aotinductor/.*"),
         Format("tvm", needs=("tvm",), fixes_sizes=True, starts_with=_LIBRARY_MARKS),
     )

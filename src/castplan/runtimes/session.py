@@ -24,6 +24,10 @@ class BaseSession:
         """What the file declares that it takes, as a flat list, or None if it does not say."""
         raise NotImplementedError
 
+    def low_arithmetic(self) -> list[str]:
+        """The names of the low dtypes in which the device really computes, in this runtime."""
+        return []
+
     def bind(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
         """A function that makes this call. Work that is not to be timed is done before it is returned."""
         raise NotImplementedError

@@ -41,6 +41,7 @@ RUNTIMES = (
     Runtime("aoti", ("aoti",), "on this machine", "reloaded", is_torch=True),
     Runtime("onnx_runtime", ("onnx",), "in ONNX Runtime"),
     Runtime("strict_rounding", ("onnx",), "with strict rounding", is_simulation=True),
+    Runtime("openvino", ("openvino",), "in OpenVINO"),
     Runtime("tvm_host", ("tvm",), "on this machine", "on this host", suits=is_for_this_cpu),
     Runtime("qemu", ("tvm",), "under qemu", "under qemu as {cpu}", is_simulation=True, suits=_needs_qemu),
 )
@@ -77,6 +78,10 @@ class Session:
     @property
     def first_overflow(self) -> str | None:
         return self._use("first_overflow")
+
+    def low_arithmetic(self) -> list[str]:
+        """The names of the low dtypes in which the device really computes, in this runtime."""
+        return self._use("low_arithmetic")
 
     def arrange(self, inputs: Sequence[torch.Tensor | None]) -> Batch:
         """The call that gives the file one value for each of `inputs`. None leaves an optional one out."""

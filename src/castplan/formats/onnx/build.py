@@ -1,7 +1,7 @@
 """Turns the converted program into an ONNX model."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import onnx_ir as ir
@@ -11,6 +11,8 @@ from onnx_ir.passes import common as passes
 from torch.export import ExportedProgram
 
 from castplan.base.errors import CastplanError, summary
+from castplan.formats.onnx.attention import attention
+from castplan.formats.onnx.opsets import lowest_opset
 from castplan.formats.onnx.size_guards import enforce_sizes
 from castplan.formats.onnx.widen import widen_split_ops
 from castplan.formats.unsupported import unsupported
@@ -20,17 +22,24 @@ from castplan.fx.portable import Exportable, nodes_of
 from castplan.metrics.outputs import named_outputs
 from castplan.planning.graph import plain_name
 
-OPSET = 20  # the first with GELU as one op
+_TRANSLATIONS: dict[Any, Any] = {torch.ops.aten.scaled_dot_product_attention.default: attention}
 
 
-def build(source: Exportable) -> ir.Model:
-    program = source.exported()
-    widen_split_ops(program)
+def build(source: Exportable, program: ExportedProgram, low_scores: Collection[str]) -> ir.Model:
+    """`program` is exported from `source`, and is changed. `low_scores` names the attention that is low throughout."""
+    widen_split_ops(program, spared=low_scores)
     inputs = _identifiers(slot.name for slot in source.interface.slots if not slot.is_fixed)
     outputs = _identifiers((name for name, leaf in named_outputs(source.outputs) if leaf is not None), taken=inputs)
     try:
         with quiet(), free_lengths(("lstm", "gru")):
-            exported = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False, dynamo=True)
+            exported = torch.onnx.export(
+                program,
+                opset_version=lowest_opset(program),
+                custom_translation_table=_TRANSLATIONS,
+                optimize=False,
+                verbose=False,
+                dynamo=True,
+            )
     except torch.onnx.OnnxExporterError as error:
         raise _explained(error, program) from error
     assert exported is not None

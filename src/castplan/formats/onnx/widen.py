@@ -1,5 +1,6 @@
 """Keeps the meaning of a low op that ONNX splits into parts: low operands and result, FP32 in between."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -21,8 +22,11 @@ _SPLIT = ("addcmul", "lerp", "embedding_bag", "bilinear")
 _SPLIT_RULES = (Kind.ATTENTION, Kind.ACTIVATION, Kind.BATCH_NORM, Kind.FUSED_NORM)
 
 
-def widen_split_ops(program: ExportedProgram) -> None:
+def widen_split_ops(program: ExportedProgram, spared: Collection[str]) -> None:
+    """`spared` names the ops of the outermost graph whose parts may all be low."""
     for node in nodes_of(program.graph_module):
+        if node.graph is program.graph and node.name in spared:
+            continue
         if _is_split(node) and any(_is_low(source) for source in node.all_input_nodes):
             _widen(node)
     for module in program.graph_module.modules():

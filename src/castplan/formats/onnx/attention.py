@@ -1,0 +1,68 @@
+"""Attention in ONNX: two matmuls around a softmax, all in the dtype of the operands, as runtimes expect it."""
+
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript import opset18 as op
+from onnxscript.function_libs.torch_lib.tensor_typing import TFloat
+from onnxscript.onnx_types import TensorType
+
+
+def attention(
+    query: TFloat,
+    key: TFloat,
+    value: TFloat,
+    attn_mask: TensorType | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> TFloat:
+    """The translation of `scaled_dot_product_attention`. The exporter reads this signature, and passes `ir.Value`s."""
+    return _attend(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+
+
+def _attend(query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale: Any, shares_heads: bool) -> Any:
+    dtype, rank = query.dtype, len(key.shape)
+    if shares_heads:
+        key, value = _with_heads_of(query, key), _with_heads_of(query, value)
+    if scale is None and isinstance(query.shape[-1], int):
+        scale = query.shape[-1] ** -0.5
+    if scale is None:
+        scale = op.Reciprocal(op.Sqrt(op.Cast(_size(query, -1), to=ir.DataType.FLOAT)))
+    # The query is scaled first, because the unscaled scores could overflow.
+    if isinstance(scale, ir.Value):
+        query = op.Mul(query, op.Cast(scale, to=dtype))
+    elif scale != 1:
+        query = op.Mul(query, _constant(scale, dtype))
+    scores = op.MatMul(query, op.Transpose(key, perm=[*range(rank - 2), rank - 1, rank - 2]))
+
+    may_hide_a_row = mask is not None and mask.dtype == ir.DataType.BOOL
+    if is_causal:
+        rows, columns = (op.Range(0, _size(each, -2), 1) for each in (query, key))
+        mask = op.GreaterOrEqual(op.Unsqueeze(rows, [1]), columns)
+    if is_causal or may_hide_a_row:  # Half of the range is left, so that adding a score cannot overflow.
+        scores = op.Add(scores, op.Where(mask, _constant(0, dtype), _constant(float(dtype.min) / 2, dtype)))
+    elif mask is not None:
+        scores = op.Add(scores, mask if mask.dtype == dtype else op.Cast(mask, to=dtype))
+    result = op.MatMul(op.Softmax(scores, axis=-1), value)
+    if may_hide_a_row:  # torch gives zeros for a query that may see no key.
+        sees_a_key = op.ReduceMax(op.Cast(mask, to=ir.DataType.INT32), [-1], keepdims=1)
+        result = op.Mul(result, op.Cast(sees_a_key, to=dtype))
+    return result
+
+
+def _with_heads_of(query: Any, shared: Any) -> Any:
+    """Repeats each head of a key or value for the heads of the query that share it."""
+    if query.shape[-3] == shared.shape[-3]:
+        return shared
+    heads = _size(query, -3)
+    return op.Gather(shared, op.Div(op.Range(0, heads, 1), op.Div(heads, _size(shared, -3))), axis=-3)
+
+
+def _size(tensor: Any, axis: int) -> Any:
+    return op.Gather(op.Shape(tensor), _constant(axis, ir.DataType.INT64))
+
+
+def _constant(number: float, dtype: ir.DataType) -> Any:
+    return op.Constant(value=ir.tensor(number, dtype))

@@ -1,0 +1,56 @@
+"""The OpenVINO format: an .xml with the graph, and a .bin with the weights."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import onnx_ir as ir
+
+from castplan.base.errors import CastplanError
+from castplan.formats.job import Job, Written
+from castplan.formats.onnx.build import build
+from castplan.formats.onnx.calling import calling_notes, flat_cases, leaves_like
+from castplan.formats.onnx.scores import low_attention
+from castplan.formats.openvino.marks import save_marked
+from castplan.formats.openvino.retype import retype_to_fp32
+from castplan.formats.openvino.translate import translate
+from castplan.fx.portable import Exportable
+
+_HELD_TO_FP32 = {"INFERENCE_PRECISION_HINT": "f32"}
+
+_FP32_NOTE = (
+    "The file computes in FP32. Its layers are marked so, but OpenVINO drops the mark from a few that it fuses. "
+    "Without the load options, those may round to bfloat16 on a CPU that has such arithmetic."
+)
+_BFLOAT16_NOTE = (
+    "The low layers compute in bfloat16 on a CPU that has such arithmetic, and in FP32 on other x86 CPUs. The "
+    "error differs between the two, so run castplan check on the CPU that will serve the file."
+)
+
+
+def write(job: Job[Exportable]) -> Written:
+    if job.path.suffix != ".xml":
+        raise CastplanError(f"OpenVINO needs a name that ends in .xml. Use {job.path.with_suffix('.xml').name}.")
+    program = job.source.exported()
+    source = build(job.source, program, low_scores=low_attention(program))  # Its fused kernel keeps scores in FP32.
+    notes = calling_notes(source.graph, job.source)
+    planned = retype_to_fp32(source)
+    # The translated model reads its weights from this folder until it is saved.
+    with tempfile.TemporaryDirectory(dir=job.path.parent) as scratch:
+        save_marked(translate(source, Path(scratch)), planned, job.path)
+
+    has_bfloat16 = ir.DataType.BFLOAT16 in planned.values()
+    load_options = {} if has_bfloat16 else dict(_HELD_TO_FP32)
+    weights = job.path.with_suffix(".bin")
+    notes += [f"The weights are in {weights.name}. Keep it beside the file."]
+    notes += [_BFLOAT16_NOTE if has_bfloat16 else _FP32_NOTE]
+    arguments = f'path, "CPU", {json.dumps(load_options)}' if load_options else 'path, "CPU"'
+    return Written(
+        flat_cases(job),
+        notes,
+        [weights],
+        load_options=load_options,
+        how_to_load=["import openvino", f"model = openvino.compile_model({arguments})"],
+        complete=leaves_like,
+        advice='OpenVINO rounds in other places than torch. Convert with target="openvino", which searches there.',
+    )

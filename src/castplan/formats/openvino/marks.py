@@ -1,0 +1,102 @@
+"""Saves an OpenVINO model with the mark "precise" on every layer that must not compute in bfloat16.
+
+On a CPU with bfloat16 arithmetic OpenVINO lowers every layer that lacks the mark. Its Python API cannot set the mark,
+so it is written into the XML.
+"""
+
+import math
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import onnx_ir as ir
+
+from castplan.base.openvino_import import import_openvino
+from castplan.formats.openvino._compat import drop_working_notes
+from castplan.formats.openvino.retype import Planned
+from castplan.formats.openvino.translate import layers_of, source_of, widens_a_weight
+
+openvino = import_openvino()
+
+_HOLD_NO_ARITHMETIC = ("Constant", "Parameter", "Result")
+
+
+def save_marked(model: Any, planned: Planned, path: Path) -> None:
+    _name_uniquely(model)
+    low = _low_layers(model, planned)
+    for layer in list(layers_of(model)):
+        if layer.get_friendly_name() not in low:
+            _shield_from_bias_fusion(layer)
+            _use_first_softmax(layer)
+    _name_uniquely(model)
+
+    marks = {}
+    for layer in layers_of(model):
+        drop_working_notes(layer)
+        if widens_a_weight(layer):
+            marks[layer.get_friendly_name()] = "decompression"
+        elif layer.get_type_name() not in _HOLD_NO_ARITHMETIC and layer.get_friendly_name() not in low:
+            marks[layer.get_friendly_name()] = "precise"
+    try:
+        openvino.save_model(model, path, compress_to_fp16=False)
+    except RuntimeError as error:
+        raise OSError(" ".join(str(error).split())) from error
+    tree = ElementTree.parse(path)
+    for element in tree.iter("layer"):
+        if mark := marks.get(element.attrib["name"]):
+            found = element.find("rt_info")
+            attributes = ElementTree.SubElement(element, "rt_info") if found is None else found
+            ElementTree.SubElement(attributes, "attribute", name=mark, version="0")
+    tree.write(path, encoding="utf-8", xml_declaration=True)
+
+
+def _name_uniquely(model: Any) -> None:
+    taken: set[str] = set()
+    for number, layer in enumerate(layers_of(model)):
+        name = layer.get_friendly_name()
+        name = f"{name} #{number}" if name in taken else name
+        layer.set_friendly_name(name)
+        taken.add(name)
+
+
+def _low_layers(model: Any, planned: Planned) -> set[str]:
+    """The names of the layers that the plan has in bfloat16."""
+    order = {name: position for position, name in enumerate(planned)}
+    low: set[str] = set()
+    for layer in reversed(list(layers_of(model))):
+        # A result that has several names took the later ones from ops that did nothing and were removed.
+        if names := [name for output in layer.outputs() for name in output.get_names() if name in order]:
+            is_low = planned[min(names, key=order.__getitem__)] == ir.DataType.BFLOAT16
+        else:  # This layer is a part of an ONNX op, which ends in the layers that read it.
+            readers = [port.get_node() for output in layer.outputs() for port in output.get_target_inputs()]
+            is_low = bool(readers) and all(reader.get_friendly_name() in low for reader in readers)
+        if is_low:
+            low.add(layer.get_friendly_name())
+    return low
+
+
+def _shield_from_bias_fusion(layer: Any) -> None:
+    """OpenVINO replaces a matmul and its bias with one new layer, which has no mark.
+
+    A clamp without bounds between them prevents that. All three still become one kernel, at a later stage.
+    """
+    if layer.get_type_name() != "MatMul" or not _is_weight(source_of(layer, 1)):
+        return
+    readers = list(layer.output(0).get_target_inputs())
+    if len(readers) != 1 or readers[0].get_node().get_type_name() not in ("Add", "Subtract"):
+        return
+    if any(_is_weight(value.get_node()) for value in readers[0].get_node().input_values()):
+        readers[0].replace_source_output(openvino.opset1.clamp(layer, -math.inf, math.inf).output(0))
+
+
+def _is_weight(layer: Any) -> bool:
+    return layer.get_type_name() == "Constant" or widens_a_weight(layer)
+
+
+def _use_first_softmax(layer: Any) -> None:
+    """OpenVINO replaces a later version of softmax with the first, and loses the mark."""
+    rank = layer.get_output_partial_shape(0).rank if layer.get_type_name() == "Softmax" else None
+    if rank is not None and rank.is_static:
+        first = openvino.opset1.softmax(layer.input_value(0), layer.get_attributes()["axis"] % rank.get_length())
+        first.set_friendly_name(layer.get_friendly_name())
+        layer.output(0).replace(first.output(0))
