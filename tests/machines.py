@@ -20,6 +20,17 @@ class Machine:
     def compare(self, functions, seconds, rounds):
         return {name: self.once(function) for name, function in functions.items()}
 
+    def compare_timers(self, timers, seconds, rounds):
+        """A file's speed is given by the first word of its candidate's name, or as `widened` for float16 weights."""
+        for timer in timers.values():
+            assert timer() > 0
+        keys = {"FP32": "float32", "torch": "torch", "float16 weights": "widened"}
+        return {name: 1 / self.speeds.get(keys.get(name, name.split()[0]), 1) for name in timers}
+
+    def fast_dtypes(self, ask):
+        assert set(ask()) <= {"float16", "bfloat16"}
+        return [dtype for dtype in ("float16", "bfloat16") if dtype in self.speeds]
+
     def _seconds(self, name, floats, result):
         if name in ("_to_copy", "to"):
             return result.numel() * self.cast_seconds

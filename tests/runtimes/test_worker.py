@@ -15,9 +15,9 @@ from oracle import relative_error
 
 import castplan
 from castplan.runtimes.table import Declared, runtimes_for
-from castplan.runtimes.timing import interleaved_rounds
 from castplan.runtimes.worker import RunError, Worker
 from castplan.torchlib.samples import Batch
+from castplan.torchlib.timing import in_rounds
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -133,7 +133,7 @@ def test_ctrl_c_leaves_no_child_behind(worker, acting_file, caplog):
         os.kill(process_id(caplog), 0)
 
 
-def test_rounds_rotate_and_stop_once_enough_time_is_measured():
+def test_rounds_rotate():
     order = []
 
     def timer(name, seconds):
@@ -141,6 +141,5 @@ def test_rounds_rotate_and_stop_once_enough_time_is_measured():
         return seconds
 
     timers = {"a": partial(timer, "a", 1.0), "b": partial(timer, "b", 2.0)}
-    assert interleaved_rounds(timers, rounds=9, seconds=12) == {"a": [1.0] * 4, "b": [2.0] * 4}
+    assert in_rounds(timers, seconds=0, fewest_rounds=4) == {"a": [1.0] * 4, "b": [2.0] * 4}
     assert "".join(order) == "abbaabba"
-    assert len(interleaved_rounds(timers, seconds=0)["a"]) == 3

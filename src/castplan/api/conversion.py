@@ -1,24 +1,26 @@
 """`convert`, from top to bottom."""
 
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from castplan.api.again import Again, writes_to
 from castplan.api.options import DEFAULT_TOLERANCE, policy_from, saved_plan
 from castplan.api.saving import Expected, Saved, save
 from castplan.base.characters import printable
-from castplan.base.errors import CastplanError
+from castplan.base.errors import CastplanError, ToleranceError, figure
 from castplan.base.files import PathLike
-from castplan.base.log import log
+from castplan.base.log import caught, log
 from castplan.base.progress import Progress
-from castplan.frontends.capture import capture
+from castplan.formats.formats import FORMATS
+from castplan.frontends.capture import capture, finder_of
 from castplan.metrics.outputs import Metric
 from castplan.planning.edits import edits
 from castplan.planning.plan import Plan
@@ -28,7 +30,9 @@ from castplan.report.details import Details
 from castplan.report.explaining import measure_later, title_of
 from castplan.report.report import Report
 from castplan.report.summary import op_ranges, report_of
+from castplan.runtimes.table import RUNTIMES
 from castplan.torchlib.program import Captured, Converted
+from castplan.torchlib.samples import read_batches
 from castplan.torchlib.selectors import Selectors
 from castplan.torchlib.state import isolated
 from castplan.torchlib.timing import Clock
@@ -37,9 +41,13 @@ from castplan.tuning.judge import Judge
 from castplan.tuning.objectives import output_error
 from castplan.tuning.observe import Observed
 from castplan.tuning.search import Bench, Tuned
+from castplan.tuning.slowness import slowness_warning
 from castplan.tuning.targets import TUNERS, check_saved
 
 _BATCHES_FOR_SAVING = 4
+_TIGHTER = (0.5, 0.25)  # The shares of the tolerance that a repeated search aims at.
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,19 +57,29 @@ class Conversion:
     report: Report = field(repr=False)
     _converted: Converted = field(repr=False)
     _expected: Expected = field(repr=False)
+    _again: Again | None = field(default=None, repr=False)
 
     def save(self, path: PathLike, format: str | None = None, **options: Any) -> Saved:
         """Write the model, reload it in a fresh process and compare it with FP32.
 
-        The format follows from the suffix (.pt2, .pt, .onnx), or is named: "aoti", "tvm". Every format takes
+        The format follows from the suffix (.pt2, .pt, .onnx, .xml), or is named: "aoti", "tvm". Every format takes
         `device`, to write for another one; "tvm" also takes `cpu`.
+
+        If a generic result misses the tolerance in the format's runtime, the search is repeated with more room, and
+        the file follows the new plan, which is the result's `plan`. That needs the FP32 model to be still alive.
 
         If any step fails, nothing is written and an older file at `path` stays whole. What the file's
         loader needs to know is printed to standard error, and is also in the result's `notes`.
         """
+        return with_room_to_save(self, lambda result: result.save_as_planned(path, format, **options))[1]
+
+    def save_as_planned(self, path: PathLike, format: str | None = None, **options: Any) -> Saved:
+        """Like `save`, but a file that misses the tolerance is an error at once."""
         with isolated():
             saved = save(self._converted, self.plan, self._expected, Path(path), format, options)
-        for note in saved.notes:
+            runs_in_torch = any(each.is_torch and saved.format in each.formats for each in RUNTIMES)
+            warning = slowness_warning(self.plan, Clock(self._converted.device)) if runs_in_torch else None
+        for note in (*saved.notes, *filter(None, [warning])):
             print(printable(f"{saved.path}: {note}"), file=sys.stderr)
         if saved.how_to_load:
             print(printable("\n    ".join([f"{saved.path}: Load it with:", *saved.how_to_load])), file=sys.stderr)
@@ -74,6 +92,32 @@ class Conversion:
         with isolated():
             source: Any = self._converted.source_for("tvm")
             return relax_module(source, source.call(self._expected.first[0])[1])
+
+
+def with_room_to_save(result: Conversion, save_files: Callable[[Conversion], T]) -> tuple[Conversion, T]:
+    """Each runtime rounds in its own way, so a plan that passes in torch with little room can miss in a file."""
+    tolerance = result.plan.policy.limit
+    for share in _TIGHTER:
+        try:
+            return result, save_files(result)
+        except ToleranceError as miss:
+            caught("A file missed the tolerance.")
+            search = result._again.search_for(result.module) if result._again else None
+            if search is None:
+                raise
+            aim = figure(share * tolerance)
+            print(f"{printable(str(miss))}\nSearching again, for a tolerance of {aim}.", file=sys.stderr)
+            try:
+                tighter = search(tolerance=share * tolerance)
+            except ToleranceError:
+                raise miss from None
+            if tighter.plan.fingerprints != result.plan.fingerprints:
+                raise CastplanError(f"{miss} The FP32 model has changed since it was converted.") from None
+        note = f"A file missed the tolerance in its own runtime, so the search was repeated for {aim}."
+        plan = replace(tighter.plan, policy=replace(tighter.plan.policy, tolerance=tolerance))
+        report = replace(tighter.report, tolerance=tolerance, notes=(*tighter.report.notes, note))
+        result = replace(tighter, plan=plan, report=report)
+    return result, save_files(result)
 
 
 def convert(
@@ -100,12 +144,13 @@ def convert(
             file. It is not changed.
         samples: Real inputs: one batch (a tensor, a tuple of arguments or a mapping of keyword arguments),
             or a list or other iterable of batches, which is read once.
-        dtype: float16 or bfloat16. "auto" is float16 for `generic`, and the faster one for `native`.
+        dtype: float16 or bfloat16. "auto" is float16 for `generic`, and the faster one for any other target.
         tolerance: The largest error allowed on any batch. None applies the rules with no search.
         metric: "auto", "l2", "logits", "detections", or a function of (reference outputs, outputs).
         keep_fp32: What must stay FP32: module paths or globs, module classes or instances, or op names.
         force_low: What must be low even if the rules or the numbers say otherwise; the same selectors.
-        target: "generic" for plain ATen ops that export, or "native" for this device's fastest kernels.
+        target: "generic" for the smallest model, which saves in every format. Or the fastest that is measured here
+            in one runtime: "native" for torch, "aoti", "onnxruntime" or "openvino".
         io: "keep" for inputs and outputs in their own dtypes, or "low" for low ones wherever the plan is.
         dynamic_shapes: As for `torch.export`. By default every size that the model does not fix is free.
         plan: A saved plan to apply and verify instead of searching.
@@ -123,9 +168,13 @@ def convert(
     metric = metric if policy.metric == CUSTOM_METRIC else policy.metric
     if compile and not policy.goal.has_kernels:
         raise CastplanError('compile=True is for target="native". To ship compiled code, save with format="aoti".')
+    if policy.goal.format and plan is None:
+        FORMATS[policy.goal.format].require()
     bars = Progress(progress)
 
     with isolated():
+        may_search_again = plan is None and not policy.goal.is_timed and not methods
+        samples = read_batches(samples, None) if may_search_again else samples
         with bars.stage("Capturing the model"):
             captured = capture(model, samples, dynamic_shapes, methods)
         program = captured.program
@@ -135,16 +184,21 @@ def convert(
         observed = Observed(program, captured.batches, bars)
         slow_kernels = not policy.goal.has_kernels and program.device.type == "cpu"
         judge = Judge(observed, partial(output_error, observed, metric), slow_kernels)
-        bench = Bench(judge, Clock(program.device), bars)
+        bench = Bench(judge, Clock(program.device), bars, metric, captured.example)
         tuned = TUNERS[policy.target](policy, bench) if plan is None else check_saved(plan, bench)
-        tuned = try_compiling(tuned, metric, bench) if compile else tuned
+        tuned = try_compiling(tuned, bench) if compile else tuned
         measure = (
             measure_later(model, dynamic_shapes, judge, tuned, metric, progress)
             if tuple(program.entries) == ("forward",)
             else None
         )
         details = Details(title_of(model), op_ranges(program.graph, observed.profile, tuned.plan), measure)
-        return _result(captured, judge, tuned, metric, details)
+        result = _result(captured, judge, tuned, metric, details)
+    if not may_search_again:
+        return result
+    options = {"dtype": dtype, "metric": metric, "io": io, "dynamic_shapes": dynamic_shapes, "progress": progress}
+    search = partial(convert, samples=samples, keep_fp32=policy.keep_fp32, force_low=policy.force_low, **options)
+    return replace(result, _again=Again(finder_of(model), search, writes_to(result.module)))
 
 
 def _result(captured: Captured, judge: Judge, tuned: Tuned, metric: Metric, details: Details) -> Conversion:

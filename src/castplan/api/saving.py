@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from castplan.base.errors import CastplanError, ToleranceError, figure
 from castplan.base.files import replacing
 from castplan.base.log import caught, log
@@ -14,10 +12,10 @@ from castplan.formats.formats import format_for
 from castplan.formats.job import Case, Job, Written
 from castplan.metrics.outputs import Metric
 from castplan.planning.plan import Plan
+from castplan.planning.targets import Target
 from castplan.runtimes.session import UnsupportedFileError
 from castplan.runtimes.table import runtimes_for
-from castplan.runtimes.worker import RunError, Worker
-from castplan.torchlib._compat import defining_module
+from castplan.runtimes.worker import RunError, Worker, with_operators
 from castplan.torchlib.devices import parse_device
 from castplan.torchlib.program import Converted, Inputs
 
@@ -32,6 +30,7 @@ class Saved:
     notes: tuple[str, ...]  # What whoever loads the file needs to know.
     load_options: dict[str, Any] = field(default_factory=dict)  # What the stock loader must be given, if anything.
     how_to_load: tuple[str, ...] = ()  # Lines of Python that load the file.
+    plan: Plan | None = field(default=None, repr=False)  # The plan that the file follows.
 
     @property
     def error(self) -> float | None:
@@ -56,7 +55,12 @@ def save(
 ) -> Saved:
     format = format_for(path, name)
     write = format.writer(options)
-    check_format(plan, format.name)
+    check_target(plan.policy.goal, format.name)
+    if plan.is_device_specific and format.name not in _HOLD_PREPARED_WEIGHTS:
+        raise CastplanError(
+            f"A {format.name} file cannot hold weights packed for this CPU. Save it as TorchScript (.pt), or convert "
+            'with the target for that format or with target="generic".'
+        )
     options = dict(options)
     device = parse_device(options.pop("device", None) or converted.device)
     source = converted.source_for(format.name)
@@ -73,39 +77,19 @@ def save(
         written = write(job, **options)
         notes = [*source.notes(), *written.notes]
         with Worker() as worker:
-            errors = _verify(path, format.name, job, written, _with_operators(worker, written.operators, notes), notes)
+            errors = _verify(path, format.name, job, written, with_operators(worker, written.operators, notes), notes)
         for companion in written.companions:
             companion.replace(path.with_name(companion.name))
     lines = (f"path = {str(path)!r}", *written.how_to_load) if written.how_to_load else ()
-    return Saved(path, format.name, errors, tuple(notes), dict(written.load_options), lines)
+    return Saved(path, format.name, errors, tuple(notes), dict(written.load_options), lines, plan)
 
 
-def check_format(plan: Plan, format: str) -> None:
-    goal = plan.policy.goal
+def check_target(goal: Target, format: str) -> None:
     if goal.format not in (None, format):
         raise CastplanError(
             f'A result for target="{goal.name}" is tuned in that runtime, so it saves only in the {goal.format} '
             f'format, not as {format}. For every format, convert with target="generic".'
         )
-    if plan.is_device_specific and format not in _HOLD_PREPARED_WEIGHTS:
-        raise CastplanError(
-            f"A {format} file cannot hold weights packed for this CPU. Save it as TorchScript (.pt), or convert with "
-            'the target for that format or with target="generic".'
-        )
-
-
-def _with_operators(worker: Worker, operators: Sequence[str], notes: list[str]) -> Worker:
-    """A worker that knows these custom operators: the given one if it can import them, or else this process."""
-    if not operators:
-        return worker
-    modules = sorted({module for name in operators if (module := defining_module(name)) and module != "__main__"})
-    origins = [*modules, *sorted(torch.ops.loaded_libraries)]
-    where = f" (from {', '.join(origins)})" if origins else ""
-    notes.append(f"Register these operators before loading the file: {', '.join(operators)}{where}.")
-    if worker.register(operators, modules):
-        return worker
-    notes.append("The file was verified in this process, because a fresh one cannot import those operators.")
-    return Worker(in_process=True)
 
 
 def _verify(

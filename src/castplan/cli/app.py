@@ -40,7 +40,13 @@ Tolerance = Annotated[
 Metric = Annotated[str, typer.Option(help="auto, l2, logits or detections.")]
 KeepFp32 = Annotated[list[str] | None, typer.Option(metavar="SELECTOR", help=f"Keep FP32. {_SELECTOR}")]
 ForceLow = Annotated[list[str] | None, typer.Option(metavar="SELECTOR", help=f"Force low. {_SELECTOR}")]
-Target = Annotated[str, typer.Option(help="generic, which exports, or native, the fastest on this device.")]
+Target = Annotated[
+    str | None,
+    typer.Option(
+        help="generic, for every format. Or the fastest here in one runtime: native, aoti, onnxruntime or openvino.  "
+        "[default: openvino for a .xml, otherwise generic]"
+    ),
+]
 Io = Annotated[str, typer.Option(help="keep the dtypes of inputs and outputs, or make them low.")]
 Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="A state dict to load into the model.")]
 PlanFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Apply and verify this plan; no search.")]
@@ -81,7 +87,7 @@ def convert(
             "--output",
             "-o",
             metavar="OUT",
-            help="A file to write: .pt2, .pt or .onnx, or any name with --format. May be repeated.",
+            help="A file to write: .pt2, .pt, .onnx, .xml, or any name with --format. May be repeated.",
         ),
     ] = None,
     dtype: Dtype = "auto",
@@ -89,13 +95,13 @@ def convert(
     metric: Metric = "auto",
     keep_fp32: KeepFp32 = None,
     force_low: ForceLow = None,
-    target: Target = "generic",
+    target: Target = None,
     io: Io = "keep",
     formats: Annotated[
         list[str] | None,
         typer.Option(
             "--format",
-            help="pt2, torchscript, onnx, aoti or tvm, where a suffix does not give it. Or give one for each -o.",
+            help="pt2, torchscript, onnx, openvino, aoti or tvm, where no suffix gives it. Or one for each -o.",
         ),
     ] = None,
     cpu: Annotated[str | None, typer.Option(help="For tvm: neoverse-n1, neoverse-v1.  [default: this host]")] = None,
@@ -159,7 +165,7 @@ def explain(
     metric: Metric = "auto",
     keep_fp32: KeepFp32 = None,
     force_low: ForceLow = None,
-    target: Target = "generic",
+    target: Target = None,
     io: Io = "keep",
     device: Annotated[str | None, typer.Option(help="Convert on this device, if this machine has it.")] = None,
     weights: Weights = None,
@@ -203,7 +209,7 @@ def _options(
     metric: str,
     keep_fp32: Sequence[str] | None,
     force_low: Sequence[str] | None,
-    target: str,
+    target: str | None,
     io: str,
     plan: Path | None,
     progress: bool | None,

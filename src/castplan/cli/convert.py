@@ -1,26 +1,22 @@
 """`castplan convert`, and `castplan explain`, which is a conversion that writes only the page."""
 
 import json
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from castplan.api.conversion import Conversion, convert
-from castplan.api.saving import Saved
-from castplan.base.characters import printable
-from castplan.base.errors import CastplanError, ToleranceError, figure
+from castplan.api.conversion import Conversion, convert, with_room_to_save
+from castplan.api.saving import Saved, check_target
+from castplan.base.errors import CastplanError, figure
 from castplan.base.files import replacing
-from castplan.base.log import caught
 from castplan.cli.subject import Subject, stdout_reserved
 from castplan.formats.formats import FORMATS, format_for
+from castplan.planning.policy import Policy
 from castplan.report.data import as_json_data
 from castplan.report.text import size
-
-_TIGHTER = (0.5, 0.25)  # shares of the tolerance
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,7 @@ class Job:
     page_output: Path | None = None
 
 
-class _Target(NamedTuple):
+class _Output(NamedTuple):
     path: Path
     format: str
     options: dict[str, str]
@@ -42,12 +38,15 @@ class _Target(NamedTuple):
 def run(job: Job, options: Mapping[str, Any], as_json: bool) -> str:
     """Returns what goes to standard output."""
     job.subject.check_destinations([*job.outputs, job.plan_output, job.page_output])
-    targets = _targets(job)
+    outputs = _outputs(job)
+    options = {**options, "target": options["target"] or _default_target(outputs, options["plan"])}
+    for file in outputs:
+        check_target(Policy(target=options["target"]).goal, file.format)
     with stdout_reserved(), ExitStack() as drafts:
         model, batches = job.subject.load()
         # They keep drafts' names until the models are saved, so a failure writes neither.
         plan, page = (path and drafts.enter_context(replacing(path)) for path in (job.plan_output, job.page_output))
-        result, saved = _convert_and_save(partial(convert, model, batches, **options), targets, options["plan"] is None)
+        result, saved = with_room_to_save(convert(model, batches, **options), partial(_save_all, outputs=outputs))
         if plan:
             result.plan.save(plan)
         if page:
@@ -61,6 +60,7 @@ def run(job: Job, options: Mapping[str, Any], as_json: bool) -> str:
                 "error": each.error,
                 "errors": dict(each.errors),
                 "notes": each.notes,
+                "load_options": each.load_options,
             }
             for each in saved
         ]
@@ -71,23 +71,28 @@ def run(job: Job, options: Mapping[str, Any], as_json: bool) -> str:
     return "\n".join([str(result.report), "", *(lines or ["Nothing was saved. Add -o model.pt2 to write a file."])])
 
 
-def _targets(job: Job) -> list[_Target]:
+def _outputs(job: Job) -> list[_Output]:
     """The files to write. Their formats and options are checked now, before the slow steps."""
     names: list[str | None] = list(job.formats)
     if len(names) != len(job.outputs):
         if len(names) > 1 or (names and not job.outputs):
             raise CastplanError("Give --format once, or once for each -o, and at least one -o.")
         names = [names[0] if names and path in _described_by_format(job) else None for path in job.outputs]
-    targets = []
+    outputs = []
     for path, name in zip(job.outputs, names, strict=True):
         format = format_for(path, name)
         options = {"device": job.subject.device} if job.subject.device else {}
         options |= {"cpu": job.cpu} if job.cpu and format.name == "tvm" else {}
         format.writer(options)
-        targets.append(_Target(path, format.name, options))
-    if job.cpu and not any("cpu" in target.options for target in targets):
+        outputs.append(_Output(path, format.name, options))
+    if job.cpu and not any("cpu" in output.options for output in outputs):
         raise CastplanError("--cpu is for TVM libraries. Add --format tvm -o model.so, or leave it out.")
-    return targets
+    return outputs
+
+
+def _default_target(files: Sequence[_Output], plan: Path | None) -> str:
+    """A file for OpenVINO is of use only there, so it may as well be tuned there."""
+    return "openvino" if {file.format for file in files} == {"openvino"} and plan is None else "generic"
 
 
 def _described_by_format(job: Job) -> list[Path]:
@@ -101,40 +106,11 @@ def _described_by_format(job: Job) -> list[Path]:
     return unnamed or packages
 
 
-def _convert_and_save(
-    conversion: Callable[..., Conversion], targets: Sequence[_Target], may_search: bool
-) -> tuple[Conversion, list[Saved]]:
-    """Each runtime rounds in its own way, so a plan that passes in torch with little room can miss in a file."""
-    result = conversion()
-    tolerance = result.plan.policy.limit
-    if not may_search:
-        return result, _save_all(result, targets)
-    for share in _TIGHTER:
-        try:
-            return result, _save_all(result, targets)
-        except ToleranceError as miss:
-            caught("A file missed the tolerance, so the search is repeated")
-            aim = figure(share * tolerance)
-            print(f"{printable(str(miss))}\nSearching again, for a tolerance of {aim}.", file=sys.stderr)
-            del result  # Its weights would double the memory of the search.
-            try:
-                result = conversion(tolerance=share * tolerance)
-            except ToleranceError:
-                raise miss from None
-        note = f"A file missed the tolerance in its own runtime, so the search was repeated for {aim}."
-        result = replace(
-            result,
-            plan=replace(result.plan, policy=replace(result.plan.policy, tolerance=tolerance)),
-            report=replace(result.report, tolerance=tolerance, notes=(*result.report.notes, note)),
-        )
-    return result, _save_all(result, targets)
-
-
-def _save_all(result: Conversion, targets: Sequence[_Target]) -> list[Saved]:
+def _save_all(result: Conversion, outputs: Sequence[_Output]) -> list[Saved]:
     saved: list[Saved] = []
-    for path, format, options in targets:
+    for path, format, options in outputs:
         try:
-            saved.append(result.save(path, format, **options))
+            saved.append(result.save_as_planned(path, format, **options))
         except CastplanError as error:
             done = f" Already written and verified: {', '.join(str(each.path) for each in saved)}." if saved else ""
             raise type(error)(f"{error}{done}") from error

@@ -18,6 +18,7 @@ from castplan.cli.subject import stdout_reserved
 from castplan.formats.formats import FORMATS
 from castplan.kernels.registry import KERNELS
 from castplan.planning.precisions import FLOAT16_WEIGHTS
+from castplan.planning.targets import TARGETS
 from castplan.report.text import size, table
 from castplan.torchlib.layers import Layer
 from castplan.torchlib.timing import interleaved, medians
@@ -67,7 +68,9 @@ def run(as_json: bool) -> str:
         lines += ["", f"{device.name}: {device.description}", *table(rows), f"  Here: {device.advice}"]
     if len(devices) == 1:
         lines += ["", f"GPU: {_why_no_gpu()}"]
-    lines += ["", "For a file that runs elsewhere: --target generic --dtype float16, whatever the speeds here.", ""]
+    lines += ["", "For the fastest file on machines like this one, name the runtime that will load it:"]
+    lines += table([(f"--target {each.name}", each.runtime) for each in TARGETS.values() if each.is_timed])
+    lines += ["For the smallest file, or for other machines: --target generic --dtype float16.", ""]
     lines += table([(n.name, n.purpose, "ok" if n.is_present else f"missing: {n.install_command}") for n in needs], "")
     return "\n".join(lines)
 

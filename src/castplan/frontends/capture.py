@@ -1,8 +1,10 @@
 """Chooses the frontend for a model."""
 
 import os
+import weakref
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,11 @@ def load(path: Path) -> ExportedProgram | torch.jit.ScriptModule:
     if not path.is_file():
         raise CastplanError(f"There is no model file {path}. Check the path.")
     return torchscript.load(path) if is_torchscript(path) else exported.load(path)
+
+
+def finder_of(model: Any) -> Callable[[], Any]:
+    """A function that gives the model again, or None once it is gone. It does not keep the model alive."""
+    return partial(load, Path(model).resolve()) if isinstance(model, str | os.PathLike) else weakref.ref(model)
 
 
 def capture(model: object, samples: object, dynamic_shapes: Any, methods: Mapping[str, object] | None) -> Captured:

@@ -36,6 +36,21 @@ def byte_costs(graph: Graph, profile: Profile) -> Costs:
     )
 
 
+def costs_of_no_gain(graph: Graph) -> Costs:
+    """With these, nothing is low unless it is forced to be."""
+    verdicts = dict.fromkeys(range(len(graph.ops)), "lowering it does not make the model faster on this device")
+    casts = dict.fromkeys(range(len(graph.values)), 1)
+    return Costs(casts, {}, dict.fromkeys(graph.aliases, 0), verdicts=verdicts)
+
+
+def costs_of_lookups_alone(graph: Graph, profile: Profile) -> Costs:
+    """With these, tables are low and all arithmetic is FP32."""
+    costs = byte_costs(graph, profile)
+    never = dict.fromkeys(range(len(graph.ops)), -sum(costs.casts.values()) - sum(costs.stored.values()))
+    savings = never | _lookup_savings(graph, costs.casts)
+    return Costs(costs.casts, savings, costs.stored, verdicts=costs_of_no_gain(graph).verdicts)
+
+
 def time_costs(
     graph: Graph, casts: Mapping[int, int], savings: Mapping[int, int], verdicts: Mapping[int, str]
 ) -> Costs:

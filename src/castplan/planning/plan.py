@@ -1,7 +1,9 @@
 """The plan: every op's precision, and the reason where that is FP32."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import UNSET
@@ -69,6 +71,11 @@ class Plan:
     def is_device_specific(self) -> bool:
         """Whether it uses kernels that prepare their weights for this kind of device."""
         return any(decision.kernel not in PLAIN for decision in self.ops)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """It is equal for plans of one graph that mean the same, whatever their reasons are."""
+        return hashlib.sha256(repr([(op.dtype, op.kernel, op.scales) for op in self.ops]).encode()).digest()
 
     def __repr__(self) -> str:
         lowered = sum(decision.lowered for decision in self.ops)

@@ -15,6 +15,7 @@ class Target:
     folding_growth: float = 0.002  # The share by which constant folding may add to the weights.
     # A target for a runtime other than torch is tuned on files of this format, and saves as nothing else.
     format: str | None = None
+    runtime: str = "torch"  # Where it runs, as a report calls that.
     plan_version: int = 1  # The oldest version of the plan format that knows it.
 
     @property
@@ -31,8 +32,8 @@ TARGETS = {
         Target("generic", is_timed=False, kernels=(DEFAULT,)),
         Target("native", is_timed=True, kernels=_IN_TORCH, folding_growth=0.1),
         # Freezing folds a cast into its weight, so a package gains nothing from widened ones.
-        Target("aoti", is_timed=True, kernels=(DEFAULT,), format="aoti", plan_version=2),
-        Target("onnxruntime", is_timed=True, kernels=PLAIN, format="onnx", plan_version=2),
-        Target("openvino", is_timed=True, kernels=PLAIN, format="openvino", plan_version=2),
+        Target("aoti", is_timed=True, kernels=(DEFAULT,), format="aoti", runtime="AOTInductor", plan_version=2),
+        Target("onnxruntime", is_timed=True, kernels=PLAIN, format="onnx", runtime="ONNX Runtime", plan_version=2),
+        Target("openvino", is_timed=True, kernels=PLAIN, format="openvino", runtime="OpenVINO", plan_version=2),
     )
 }

@@ -45,6 +45,8 @@ class ReportData:
     chosen: str | None
     notes: tuple[str, ...]
     details: Details = field(default_factory=Details, compare=False)  # for the HTML page
+    runtime: str | None = None  # Where `speedups` were measured, if that is not torch.
+    speedup_over_torch: float | None = None  # The result's speed in that runtime, over the FP32 model's in torch.
 
     @property
     def lowered_share(self) -> float:

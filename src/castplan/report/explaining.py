@@ -1,7 +1,6 @@
 """The measurements of the HTML page. They are made when it is first asked for, so a conversion pays nothing."""
 
 import os
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch import nn
 from castplan.base.errors import CastplanError
 from castplan.base.log import caught
 from castplan.base.progress import Progress
-from castplan.frontends.capture import capture, load
+from castplan.frontends.capture import capture, finder_of
 from castplan.metrics.outputs import Metric
 from castplan.planning.plan import Plan
 from castplan.report.ablation import Ablation
@@ -46,8 +45,7 @@ def measure_later(
     worst = max(numbers, key=lambda number: tuned.verdict.comparisons[number].error)
     extreme = sorted(numbers, key=lambda number: -observed.facts[number].records)[:_EXTREME_BATCHES]
     batches = [observed.program.call(_Arguments(), observed.batches[n])() for n in dict.fromkeys((worst, *extreme))]
-    find = partial(load, Path(model).resolve()) if isinstance(model, str | os.PathLike) else weakref.ref(model)
-    return partial(_measure, find, batches, dynamic_shapes, tuned.plan, metric, progress)
+    return partial(_measure, finder_of(model), batches, dynamic_shapes, tuned.plan, metric, progress)
 
 
 def _measure(

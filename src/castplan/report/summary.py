@@ -33,7 +33,7 @@ def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, de
         target=plan.policy.target,
         outputs=outputs,
         batches=len(verdict.comparisons),
-        verified_on=str(program.device) if verdict.real else "emulated",
+        verified_on=", in ".join(filter(None, (str(program.device), tuned.runtime))) if verdict.real else "emulated",
         emulated_batches=len(verdict.comparisons) - len(verdict.real),
         held_out_batches=len(tuned.held_out),
         held_out_error=max((verdict.comparisons[number].error for number in tuned.held_out), default=None),
@@ -48,6 +48,8 @@ def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, de
         size_limits=tuple(program.size_limits()),
         speedups=tuned.speedups,
         chosen=tuned.chosen,
+        runtime=tuned.runtime,
+        speedup_over_torch=tuned.speedup_over_torch,
         notes=tuple(notes),
         details=details,
     )

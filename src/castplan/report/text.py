@@ -7,7 +7,6 @@ from castplan.base.characters import printable
 from castplan.base.errors import figure
 from castplan.planning.graph import plain_name
 from castplan.planning.plan import Decision
-from castplan.planning.precisions import FP32
 from castplan.report.data import OutputReport, ReportData
 from castplan.torchlib.aten import kind_of
 
@@ -47,14 +46,17 @@ def _headline(report: ReportData) -> str:
 def facts(report: ReportData) -> list[tuple[str, str]]:
     share = f"{report.lowered_share:.1%} lowered" if report.heavy_flops else "none"
     if report.packed_flops:
-        share += f" ({report.packed_flops / report.heavy_flops:.1%} as packed float16 weights)"
+        share += f" ({report.packed_flops / report.heavy_flops:.1%} as float16 weights with FP32 arithmetic)"
     checked = f"{_count(report.batches, 'batch')}, metric {report.metric}, {_where(report)}"
     if report.held_out_error is not None:
         checked += f"; {figure(report.held_out_error)} on the {report.held_out_batches} kept out of the search"
+    where = f" in {report.runtime}" if report.runtime else ""
     speeds = [
-        f"{name}: {speedup:.2f}x FP32" + (" (chosen)" if name == report.chosen else "")
+        f"{name}: {speedup:.2f}x FP32{where}" + (" (chosen)" if name == report.chosen else "")
         for name, speedup in report.speedups.items()
     ]
+    if report.speedup_over_torch is not None:
+        speeds.append(f"the file runs at {report.speedup_over_torch:.2f}x the speed of FP32 in torch")
     weights = f"{size(report.weight_bytes)}, {report.weight_ratio:.2f} of FP32's {size(report.fp32_weight_bytes)}"
     return [
         ("Weights", weights),
@@ -117,7 +119,7 @@ def _listing(title: str, decisions: Sequence[Decision]) -> list[str]:
 def precision(decision: Decision) -> str:
     """`FP32`, `float16`, or with each factor's scale, `float16 x(1, 2^-4)`."""
     if not decision.rescaled:
-        return "FP32" if not decision.lowered else decision.dtype if decision.dtype != FP32 else decision.kernel
+        return "FP32" if not decision.lowered else decision.precision.name
     scales = ("1" if scale == 1 else f"2^{math.log2(scale):.0f}" for scale in decision.scales)
     return f"{decision.dtype} x({', '.join(scales)})"
 

@@ -16,6 +16,7 @@ from castplan.base.errors import CastplanError
 from castplan.base.log import caught, log, tolerating
 from castplan.runtimes.host import READY, Host
 from castplan.runtimes.session import UnsupportedFileError
+from castplan.torchlib._compat import defining_module
 
 # The child reads the runtimes' files under another package name, and any import of castplan fails there.
 _START = """
@@ -134,3 +135,17 @@ class _Child:
     def _output(self) -> str:
         self._printed.seek(0)
         return self._printed.read().decode(errors="replace").strip()
+
+
+def with_operators(worker: Worker, operators: Sequence[str], notes: list[str]) -> Worker:
+    """A worker that knows these custom operators: the given one if it can import them, or else this process."""
+    if not operators:
+        return worker
+    modules = sorted({module for name in operators if (module := defining_module(name)) and module != "__main__"})
+    origins = [*modules, *sorted(torch.ops.loaded_libraries)]
+    where = f" (from {', '.join(origins)})" if origins else ""
+    notes.append(f"Register these operators before loading the file: {', '.join(operators)}{where}.")
+    if worker.register(operators, modules):
+        return worker
+    notes.append("The file was verified in this process, because a fresh one cannot import those operators.")
+    return Worker(in_process=True)

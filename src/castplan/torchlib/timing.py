@@ -25,8 +25,6 @@ def in_rounds(
     """Ask each timer in turn, round after round, so that a slow spell of the machine falls on all alike."""
     times: dict[Name, list[float]] = {name: [] for name in timers}
     order = list(timers)
-    for name in order:
-        timers[name]()  # The first call compiles kernels and faults pages in.
     rounds, deadline = 0, time.perf_counter() + seconds
     while rounds < fewest_rounds or time.perf_counter() < deadline:
         for name in order:
@@ -39,6 +37,8 @@ def in_rounds(
 def interleaved(
     functions: Mapping[Name, Callable[[], object]], device: torch.device, seconds: float, fewest_rounds: int = 5
 ) -> dict[Name, list[float]]:
+    for function in functions.values():
+        function()  # The first call compiles kernels and faults pages in.
     timers = {name: partial(seconds_for, function, device) for name, function in functions.items()}
     return in_rounds(timers, seconds, fewest_rounds)
 
@@ -59,6 +59,16 @@ class Clock:
     def compare(self, functions: Mapping[Name, Callable[[], object]], seconds: float, rounds: int) -> dict[Name, float]:
         """The median time of each, from at least this many seconds and rounds."""
         return medians(interleaved(functions, self.device, seconds, rounds))
+
+    def compare_timers(
+        self, timers: Mapping[Name, Callable[[], float]], seconds: float, rounds: int
+    ) -> dict[Name, float]:
+        """The same for work that is timed elsewhere, such as in another process."""
+        return medians(in_rounds(timers, seconds, rounds))
+
+    def fast_dtypes(self, ask: Callable[[], list[str]]) -> list[str]:
+        """The low dtypes that a runtime says it computes in on this machine."""
+        return ask()
 
 
 def _wait_for(device: torch.device) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from castplan.base.errors import CastplanError, figure, summary
-from castplan.metrics.outputs import Metric, compare
+from castplan.metrics.outputs import compare
 from castplan.planning.edits import edits
 from castplan.planning.planner import assemble
 from castplan.planning.precisions import DEFAULT
@@ -33,7 +33,7 @@ class Compiled(nn.Module):
             return self.module(*args, **kwargs)  # type: ignore[operator]
 
 
-def try_compiling(tuned: Tuned, metric: Metric, bench: Bench) -> Tuned:
+def try_compiling(tuned: Tuned, bench: Bench) -> Tuned:
     observed, progress = bench.judge.observed, bench.progress
     program, plan = observed.program, tuned.plan
     # Inductor does its own packing, and cannot look into ours.
@@ -52,7 +52,7 @@ def try_compiling(tuned: Tuned, metric: Metric, bench: Bench) -> Tuned:
                     f"torch.compile fails on this model ({summary(error)}). Install a C++ compiler, "
                     "or leave compile out."
                 ) from error
-            comparisons.append(compare(observed.reference(number), outputs, metric))
+            comparisons.append(compare(observed.reference(number), outputs, bench.metric))
             advance()
 
     verdict = Verdict(comparisons, frozenset(range(len(comparisons))))

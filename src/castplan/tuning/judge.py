@@ -1,6 +1,5 @@
 """Measures a plan's error against FP32."""
 
-import hashlib
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -32,11 +31,14 @@ class Verdict:
 
 
 class Judge:
+    # Whether a plan whose real runs keep failing is given up, because a search on real runs would take too long.
+    may_give_up = False
+
     def __init__(self, observed: Observed, objective: Objective, slow_kernels: bool) -> None:
         """`slow_kernels` means that the plan's kernels were not chosen for this device."""
         self.observed = observed
         self.slow_kernels = slow_kernels
-        self._objective = objective
+        self.objective = objective
         self._work = [facts.convolution_flops + _MATMUL_SHARE * facts.flops for facts in observed.facts]
         self._known: dict[bytes, dict[tuple[int, bool], Comparison]] = {}
 
@@ -57,9 +59,8 @@ class Judge:
 
     def _compare(self, plan: Plan, cases: Iterable[Case]) -> Iterator[Comparison]:
         """Different pins often give the same plan, which is run only once."""
-        meaning = repr([(op.dtype, op.kernel, op.scales) for op in plan.ops])
-        known = self._known.setdefault(hashlib.sha256(meaning.encode()).digest(), {})
-        measure = cache(partial(self._objective, plan))
+        known = self._known.setdefault(plan.digest, {})
+        measure = cache(partial(self.objective, plan))
         for case in cases:
             if case[:2] not in known:
                 known[case[:2]] = measure()(case)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from castplan.base.errors import ToleranceError
 from castplan.base.log import caught, log
 from castplan.kernels.registry import KERNELS
-from castplan.planning.costs import Costs, time_costs
+from castplan.planning.costs import Costs, costs_of_no_gain, time_costs
 from castplan.planning.edits import edits
 from castplan.planning.plan import Decision, Plan
 from castplan.planning.planner import Offers, Planner, assemble
@@ -61,7 +61,7 @@ class _Candidates:
         self._policy, self._bench = policy, bench
         self._program = program = bench.judge.observed.program
         self._dtypes = list(LOW_FORMATS) if policy.dtype == "auto" else [policy.dtype]
-        rules_only = self._planner(self._dtypes[0], self._no_gain(), {})
+        rules_only = self._planner(self._dtypes[0], costs_of_no_gain(self._program.graph), {})
 
         def precisions(op: int) -> list[Precision]:
             may_round = (
@@ -77,7 +77,7 @@ class _Candidates:
         self._low_weights = set(filter(self._gains_from_low_weights, self._seconds))
 
     def all(self) -> tuple[dict[str, Tuned], list[str]]:
-        baseline = self._planner(self._dtypes[0], self._no_gain(), {})
+        baseline = self._planner(self._dtypes[0], costs_of_no_gain(self._program.graph), {})
         found = {_BASELINE: tune(baseline, self._bench)}
         notes = []
 
@@ -155,12 +155,6 @@ class _Candidates:
     def _planner(self, dtype: str, costs: Costs, offers: Offers) -> Planner:
         program, profile = self._program, self._bench.judge.observed.profile
         return Planner(program.graph, profile, replace(self._policy, dtype=dtype), program.fingerprints, costs, offers)
-
-    def _no_gain(self) -> Costs:
-        graph = self._program.graph
-        verdicts = dict.fromkeys(range(len(graph.ops)), "lowering it does not make the model faster on this device")
-        casts = dict.fromkeys(range(len(graph.values)), 1)
-        return Costs(casts, {}, dict.fromkeys(graph.aliases, 0), verdicts=verdicts)
 
     def _costs(self, dtype: str | None) -> Costs:
         """The costs are in nanoseconds. With no `dtype`, no op gains from a low kernel."""

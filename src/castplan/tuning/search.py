@@ -9,13 +9,13 @@ from torch import nn
 from castplan.base.errors import CastplanError, ToleranceError, figure
 from castplan.base.log import caught, log
 from castplan.base.progress import Progress
-from castplan.metrics.outputs import Comparison
+from castplan.metrics.outputs import Comparison, Metric
 from castplan.planning.halving import fewest_pins
 from castplan.planning.plan import Plan
 from castplan.planning.planner import Planner
 from castplan.planning.ranges import Reason
 from castplan.planning.rules import Kind
-from castplan.torchlib.program import OpFailure
+from castplan.torchlib.program import Inputs, OpFailure
 from castplan.torchlib.timing import Clock
 from castplan.tuning.judge import Judge, Verdict
 
@@ -26,6 +26,7 @@ _TIMED_AIM = 0.5
 # Real kernels can exceed emulation by 15%, so emulation settles the matter only below this share of the tolerance.
 _CLEAR = 0.75
 _SEARCH_BATCHES = 4
+_MOST_MISSES = 2
 _NOMINAL_SECONDS = 60  # Roughly what the trials of an effort of 1 take on two cores.
 _FEWEST_TRIALS, _MOST_TRIALS = 64, 4000
 
@@ -41,6 +42,8 @@ class Tuned:
     # For a timed target, each whole-model candidate's speed over FP32's, and the name of the one that won.
     speedups: Mapping[str, float] = field(default_factory=dict)
     chosen: str | None = None
+    runtime: str | None = None  # Where those speeds were measured, if that is not torch.
+    speedup_over_torch: float | None = None  # The result's speed there, over the FP32 model's in torch.
     module: nn.Module | None = None  # It is given if the result is more than the rewritten graph.
 
 
@@ -51,13 +54,17 @@ class Bench:
     judge: Judge
     clock: Clock
     progress: Progress
+    metric: Metric
+    example: Inputs  # It has the sizes that the graph was traced with.
 
 
 def tune(planner: Planner, bench: Bench, build: Build | None = None, effort: float = 1.0) -> Tuned:
     """`effort` scales the number of trials. That number needs no clock, so that the result is reproducible."""
     judge, progress = bench.judge, bench.progress
     search = _Search(planner, judge, progress, build or planner.plan, effort)
-    limit, count = planner.policy.limit, len(judge.observed.batches)
+    # What is measured in a file leaves room for new data too, since the search only emulates that file.
+    limit = planner.policy.limit * (AIM if judge.may_give_up and not planner.forced else 1)
+    count = len(judge.observed.batches)
     while True:
         plan = search.run()
         try:
@@ -73,7 +80,7 @@ def tune(planner: Planner, bench: Bench, build: Build | None = None, effort: flo
         if newcomers := [number for number in failing if number not in search.batches]:
             search.batches.insert(0, max(newcomers, key=lambda number: verdict.comparisons[number].error))
         else:
-            search.distrust_emulation()
+            search.distrust_emulation(plan, verdict.error)
 
 
 def verify(plan: Plan, judge: Judge, progress: Progress, all_real: bool = False) -> Verdict:
@@ -97,6 +104,7 @@ class _Search:
         self._effort = effort
         self._broken: dict[int, Reason] = {}
         self._trust = 1.0  # The share of the tolerance that emulation may use.
+        self._misses = 0
         self.emulate = judge.slow_kernels
         self.notes: list[str] = []
 
@@ -131,9 +139,18 @@ class _Search:
         self._explain(unpinned, pins)
         return self._plan(pins)
 
-    def distrust_emulation(self) -> None:
+    def distrust_emulation(self, plan: Plan, real_error: float) -> None:
         """The real kernels failed where emulation passed. Use them, or leave more room if they are too slow."""
-        if self._judge.can_search_on_real_kernels or self._trust < 0.3:
+        if self._judge.may_give_up:
+            # Each round writes a file, so go at once to what this error suggests, and stop after a few.
+            emulated = self._judge.worst(plan, self.batches, emulate=True).error
+            limit, self._misses = self._planner.policy.limit, self._misses + 1
+            if self._misses > _MOST_MISSES or not emulated:
+                raise ToleranceError(
+                    f"Its error is {figure(real_error)} in the runtime, and {figure(emulated)} in torch."
+                )
+            self._trust = emulated / min(real_error, 10 * limit) if limit else 0
+        elif self._judge.can_search_on_real_kernels or self._trust < 0.3:
             self.emulate, self._trust = False, 1.0
         else:
             self._trust *= 0.7

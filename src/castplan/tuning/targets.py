@@ -9,7 +9,9 @@ from castplan.planning.plan import Plan
 from castplan.planning.planner import Planner, adopt
 from castplan.planning.policy import Policy
 from castplan.planning.precisions import FLOAT16
+from castplan.planning.targets import TARGETS
 from castplan.torchlib.program import OpFailure
+from castplan.tuning.in_runtime import tune_in_runtime
 from castplan.tuning.native import tune_native
 from castplan.tuning.search import Bench, Tuned, tune, verify
 
@@ -23,6 +25,7 @@ def tune_generic(policy: Policy, bench: Bench) -> Tuned:
 
 
 TUNERS: dict[str, Callable[[Policy, Bench], Tuned]] = {"generic": tune_generic, "native": tune_native}
+TUNERS |= {name: tune_in_runtime for name, target in TARGETS.items() if target.format}
 
 
 def check_saved(saved: Plan, bench: Bench) -> Tuned:

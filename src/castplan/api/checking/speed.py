@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
 from typing import Any
 
 import torch
@@ -13,8 +12,7 @@ from torch import nn
 from castplan.api.checking.files import Ran
 from castplan.frontends import huggingface
 from castplan.runtimes.session import seconds_per_call
-from castplan.runtimes.timing import interleaved_rounds
-from castplan.torchlib.timing import seconds_for
+from castplan.torchlib.timing import Clock, seconds_for
 
 _FP32 = "FP32"
 
@@ -32,7 +30,7 @@ def measure_speed(model: Any, call_model: Callable[[], Any], device: torch.devic
     timers = {how: partial(ran.session.time, ran.calls[0]) for how, ran in real.items()}
     timers[_FP32] = partial(seconds_per_call, partial(seconds_for, call_model, device))  # This waits for a GPU.
     with huggingface.cache_off(model) if isinstance(model, nn.Module) else nullcontext():
-        seconds = {name: median(each) for name, each in interleaved_rounds(timers).items()}
+        seconds = Clock(device).compare_timers(timers, seconds=1.5, rounds=3)
     fp32 = seconds.pop(_FP32)
     speedups = {how: fp32 / each for how, each in seconds.items()}
     return Speed(fp32, seconds, speedups, not_timed=tuple(how for how in runs if how not in real))

@@ -1,0 +1,80 @@
+"""The targets for other runtimes. The files really run there, and a made-up clock says how fast."""
+
+import onnx
+import pytest
+import torch
+from loaders import load
+from machines import Machine
+from models import Cancelling, Mlp, Wrapped, noise, scaled
+from oracle import error_of, watch, weight_bytes
+from torch import nn
+
+import castplan
+
+
+def stored_dtypes(path):
+    matrices = (each for each in onnx.load(path).graph.initializer if len(each.dims) > 1)
+    return {onnx.helper.tensor_dtype_to_np_dtype(each.data_type).name for each in matrices}
+
+
+def test_with_no_faster_arithmetic_the_file_is_half_the_size_and_says_so(tmp_path, monkeypatch):
+    Machine(monkeypatch, widened=0.99, torch=0.5)
+    model = nn.Sequential(nn.Embedding(500, 128), Mlp(128)).eval()
+    result = castplan.convert(model, [torch.randint(500, (2, 9)) for _ in range(3)], target="onnxruntime")
+    saved, unseen = result.save(tmp_path / "m.onnx"), torch.randint(500, (5, 3))
+    assert saved.path.stat().st_size < 0.53 * weight_bytes(model)
+    assert 0 < error_of(load(saved.path), model, unseen) < 1e-3
+    assert watch(result.module, unseen).dtypes("addmm", "add", "native_layer_norm") == {torch.float32}
+    for words in ("0.99x FP32 in ONNX Runtime (chosen)", "1.98x the speed of FP32 in torch", "computes in FP32"):
+        assert words in str(result.report)
+
+    result.plan.save(tmp_path / "plan.json")
+    again = castplan.convert(model, unseen, plan=tmp_path / "plan.json")
+    assert torch.equal(again.module(unseen), result.module(unseen))
+    with pytest.raises(castplan.CastplanError, match="saves only in the onnx format, not as pt2"):
+        result.save(tmp_path / "m.pt2")
+
+
+def test_a_smaller_file_that_is_clearly_slower_loses(tmp_path, monkeypatch):
+    Machine(monkeypatch, widened=0.8)
+    saved = castplan.convert(Mlp(64), noise(4, 64), target="onnxruntime").save(tmp_path / "m.onnx")
+    assert stored_dtypes(saved.path) == {"float32"}
+
+
+def test_weights_that_float16_cannot_hold_stay_fp32(tmp_path, monkeypatch):
+    Machine(monkeypatch)
+    parts = {"huge": scaled(nn.Linear(64, 64), 1e7), "kept": nn.Linear(64, 64), "plain": nn.Linear(64, 64)}
+    model = Wrapped(lambda m, x: (m.huge(x), m.kept(x), m.plain(x)), **parts)
+    module = castplan.convert(model, noise(4, 64), target="onnxruntime", keep_fp32="kept").module
+    assert [getattr(module, name).weight.dtype for name in parts] == [torch.float32, torch.float32, torch.float16]
+
+
+def test_fast_arithmetic_is_used_where_it_holds_the_tolerance(tmp_path, monkeypatch):
+    Machine(monkeypatch, float16=3)
+    model, samples = Cancelling(), noise(4, 16)
+    result = castplan.convert(model, samples, target="onnxruntime")
+    dtypes = [floats[0].dtype for name, floats, _ in watch(result.module, samples[0]).calls if name == "addmm"]
+    assert dtypes == [torch.float16, torch.float32, torch.float16]
+    assert error_of(load(result.save(tmp_path / "m.onnx").path), model, torch.randn(7, 16)) <= 1e-2
+
+
+def test_a_dtype_that_the_runtime_cannot_load_is_left_out_with_a_note(monkeypatch):
+    Machine(monkeypatch, bfloat16=3)
+    report = castplan.convert(Mlp(64), noise(4, 64), target="onnxruntime", tolerance=5e-2).report
+    assert report.chosen == "float16 weights"
+    assert "The file with bfloat16 kernels is not used" in str(report)
+
+
+def test_a_tolerance_that_not_even_the_fp32_file_holds():
+    def strict(expected, outputs):
+        return 1.0
+
+    with pytest.raises(castplan.ToleranceError, match="the onnx file's error is 1.0e0"):
+        castplan.convert(Mlp(), noise(4, 16), target="onnxruntime", metric=strict)
+
+
+@pytest.mark.parametrize(("speed", "warns"), [(0.1, True), (2, False)])
+def test_saving_a_generic_file_says_if_it_will_be_slow_here(speed, warns, tmp_path, monkeypatch, capsys):
+    Machine(monkeypatch, float16=speed)
+    castplan.convert(Mlp(), noise(4, 16)).save(tmp_path / "m.pt")
+    assert ("slower than the FP32 model" in capsys.readouterr().err) == warns
