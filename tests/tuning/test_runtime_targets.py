@@ -69,7 +69,7 @@ def test_a_tolerance_that_not_even_the_fp32_file_holds():
     def strict(expected, outputs):
         return 1.0
 
-    with pytest.raises(castplan.ToleranceError, match="the onnx file's error is 1.0e0"):
+    with pytest.raises(castplan.ToleranceError, match=r"the onnx file's error is 1\.0e0"):
         castplan.convert(Mlp(), noise(4, 16), target="onnxruntime", metric=strict)
 
 

@@ -26,7 +26,7 @@ _HOLD_PREPARED_WEIGHTS = ("torchscript", "pt2")
 class Saved:
     path: Path
     format: str
-    errors: Mapping[str, float]  # of the reloaded file against FP32, by how it was run
+    errors: Mapping[str, float]  # The reloaded file's error against FP32, by how it was run.
     notes: tuple[str, ...]  # What whoever loads the file needs to know.
     load_options: dict[str, Any] = field(default_factory=dict)  # What the stock loader must be given, if anything.
     how_to_load: tuple[str, ...] = ()  # Lines of Python that load the file.

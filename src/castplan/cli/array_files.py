@@ -26,7 +26,7 @@ def _npy(path: Path) -> torch.Tensor:
 def _npz(path: Path) -> Mapping[str, torch.Tensor] | tuple[torch.Tensor, ...]:
     with path.open("rb") as file, numpy.load(file, allow_pickle=False) as archive:
         tensors = {name: _tensor(archive[name]) for name in archive.files}
-    if all(re.fullmatch(r"arr_\d+", name) for name in tensors):  # numpy.savez(path, x, y)
+    if all(re.fullmatch(r"arr_\d+", name) for name in tensors):  # numpy.savez(path, x, y) gives such names.
         return tuple(tensors[name] for name in sorted(tensors, key=lambda name: int(name[4:])))
     return tensors
 
@@ -62,7 +62,7 @@ def read_arrays(path: Path) -> Any:
 def unpacked_size(path: Path) -> int:
     if not zipfile.is_zipfile(path):
         return path.stat().st_size
-    with zipfile.ZipFile(path) as archive:  # zipfile never gives more than an entry declares
+    with zipfile.ZipFile(path) as archive:  # zipfile never gives more than an entry declares.
         return sum(entry.file_size for entry in archive.infolist())
 
 

@@ -24,8 +24,8 @@ from castplan.torchlib.layers import Layer
 from castplan.torchlib.timing import interleaved, medians
 from castplan.tuning.op_timing import kernel_call
 
-_WORTHWHILE = 1.15  # a smaller gain is within the noise of so short a measurement
-_SECONDS = 0.25  # for each workload
+_WORTHWHILE = 1.15  # A smaller gain is within the noise of so short a measurement.
+_SECONDS = 0.25  # Each workload is timed for this long.
 _FEW_ROWS, _MANY_ROWS, _CONVOLUTION = "linear, few rows", "linear, many rows", "convolution"
 _PACKED, _PACKING = "packed float16", KERNELS["packed-float16"]
 _HF_PACKAGES = ("transformers", "PIL", "soundfile")
@@ -35,7 +35,8 @@ _HF_PACKAGES = ("transformers", "PIL", "soundfile")
 class Device:
     name: str
     description: str
-    speedups: dict[str, dict[str, float | None]]  # by kernel and workload, over FP32; None if there is no such kernel
+    # Speeds over FP32's by kernel and workload, or None if there is no such kernel.
+    speedups: dict[str, dict[str, float | None]]
     advice: str
 
 
@@ -96,7 +97,7 @@ def _examined(device: torch.device) -> Device:
     else:
         description = "GPU"
 
-    scale = 1 if device.type == "cpu" else 4  # a GPU needs more work to show its arithmetic
+    scale = 1 if device.type == "cpu" else 4  # A GPU needs more work to show its arithmetic.
     noise = partial(torch.randn, device=device)
     matrix = noise(3072 * scale, 768 * scale)
     workloads: dict[str, tuple[Callable[..., object], torch.Tensor, torch.Tensor]] = {
@@ -132,7 +133,8 @@ def _call(
 def advice_for(speedups: Mapping[str, Mapping[str, float | None]]) -> str:
     """Arithmetic shows with many rows. With few, reading the weights is all that takes time."""
     gains = {kernel: speedups[kernel][_MANY_ROWS] or 0.0 for kernel in ("float16", "bfloat16")}
-    if gains["float16"] >= max(_WORTHWHILE, gains["bfloat16"] / _WORTHWHILE):  # it has three more bits, so wins a tie
+    # float16 has three more bits, so it wins a tie.
+    if gains["float16"] >= max(_WORTHWHILE, gains["bfloat16"] / _WORTHWHILE):
         return "--target native --dtype float16. Its float16 arithmetic is fast, so a generic result gains too."
     if gains["bfloat16"] >= _WORTHWHILE:
         return (

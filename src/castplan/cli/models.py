@@ -47,11 +47,11 @@ def _load(spec: str) -> tuple[nn.Module | ExportedProgram, Preprocessor | None]:
 
 
 def import_module(name: str) -> ModuleType:
-    if os.getcwd() not in sys.path:  # as `python -m` does; a console script does not
+    if os.getcwd() not in sys.path:  # `python -m` searches there, and a console script does not.
         sys.path.insert(0, os.getcwd())
     try:
         return importlib.import_module(name)
-    except (Exception, SystemExit) as error:  # the user's script may exit with 0, which would look like a pass
+    except (Exception, SystemExit) as error:  # The user's script may exit with 0, which would look like a pass.
         raise CastplanError(
             f'Cannot import "{name}": {summary(error)}.{user_line(error)}\n'
             "Give a module name without .py, and run from its folder or install it."
@@ -67,7 +67,7 @@ def _from_factory(module_name: str, name: str) -> nn.Module | ExportedProgram:
         raise CastplanError(f'The module "{module_name}" has no "{name}".{hint}') from None
     try:
         model = found if isinstance(found, nn.Module | ExportedProgram) else found()
-    except (Exception, SystemExit) as error:  # the factory is the user's code
+    except (Exception, SystemExit) as error:  # The factory is the user's code.
         raise CastplanError(
             f"{module_name}:{name} failed: {summary(error)}.{user_line(error)}\n"
             "It is called with no arguments and must return the model."

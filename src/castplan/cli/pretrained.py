@@ -32,7 +32,7 @@ def load_pretrained(name: str) -> tuple[nn.Module, "Preprocessor"]:
         known = (getattr(transformers, architecture, None) for architecture in config.architectures or ())
         model_class = next(filter(None, known), transformers.AutoModel)
         model = model_class.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
-    except Exception as error:  # transformers raises errors of many kinds
+    except Exception as error:  # transformers raises errors of many kinds.
         raise CastplanError(
             f"Cannot load hf:{name} ({summary(error)}). Check the name or folder, and the network. For a model "
             "with code of its own, write a function that loads it and pass package.module:function."
@@ -83,7 +83,7 @@ class Preprocessor:
         try:
             if self._loaded is None:
                 self._loaded = getattr(transformers, auto_class).from_pretrained(self._name, trust_remote_code=False)
-        except Exception as error:  # transformers raises errors of many kinds
+        except Exception as error:  # transformers raises errors of many kinds.
             raise CastplanError(
                 f"Cannot load the preprocessor of hf:{self._name} ({summary(error)}). Preprocess the samples "
                 "yourself and give them as .npz files."

@@ -12,7 +12,7 @@ from castplan.cli.array_files import ARRAY_READERS, read_arrays, unpacked_size
 from castplan.cli.pretrained import Preprocessor
 from castplan.cli.text_files import read_lines
 
-LARGEST_SAMPLE = 4 << 30  # bytes of one file, unpacked
+LARGEST_SAMPLE = 4 << 30  # The most bytes that one file may unpack to.
 
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif")
 _TEXT = (".txt", ".text", ".md", "")
@@ -70,7 +70,7 @@ def _preprocessed(path: Path, preprocessor: Preprocessor) -> list[Any]:
         return preprocessor.text(_reading(path, read_lines))
     except CastplanError:
         raise
-    except Exception as error:  # the preprocessor is the model's own code
+    except Exception as error:  # The preprocessor is the model's own code.
         raise CastplanError(
             f"The model's preprocessor refuses {path} ({summary(error)}). Leave that file out, or preprocess the "
             "samples yourself and give them as .npz files."
@@ -79,11 +79,11 @@ def _preprocessed(path: Path, preprocessor: Preprocessor) -> list[Any]:
 
 def _reading(path: Path, reader: Callable[[Path], Any]) -> Any:
     try:
-        _check_size(path, unpacked_size(path) if path.is_file() else 0)  # a pipe has no size, and is read once
+        _check_size(path, unpacked_size(path) if path.is_file() else 0)  # A pipe has no size, and is read once.
         return reader(path)
     except CastplanError:
         raise
-    except Exception as error:  # each library has errors of its own for a damaged file
+    except Exception as error:  # Each library has errors of its own for a damaged file.
         raise CastplanError(
             f"Cannot read {path} ({summary(error)}). It may be truncated, or not what its suffix says. Write it again."
         ) from error
@@ -102,7 +102,7 @@ def read_image(path: Path) -> Any:
 
     with Image.open(path) as stored:  # Pillow itself refuses more than 179 million pixels
         image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I;16"):  # converting would clip 16-bit grey to white
+        if image.mode.startswith("I;16"):  # Converting would clip 16-bit grey to white.
             image = Image.fromarray((numpy.asarray(image) >> 8).astype(numpy.uint8))
         return image.convert("RGB")
 
@@ -118,7 +118,8 @@ def read_sound(path: Path) -> tuple[numpy.ndarray, int]:
         _check_size(path, 4 * file.frames * file.channels)
         # libsndfile reads what there is of a cut file, and only its log says so.
         lengths = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
-        is_cut = lengths is not None and int(lengths[2]) < int(lengths[1]) < 2**31 - 2**13  # a stream claims more
+        # A streamed file claims an even greater length.
+        is_cut = lengths is not None and int(lengths[2]) < int(lengths[1]) < 2**31 - 2**13
         if is_cut or not file.frames:
             raise EOFError("the sound is empty or shorter than its header says")
         return file.read(dtype="float32", always_2d=True).mean(axis=1), file.samplerate

@@ -24,7 +24,7 @@ def read_lines(path: Path) -> list[str]:
         raise CastplanError(f"Line {line} of {path} is not valid {error.encoding}. Save the file as UTF-8.") from None
     if "\0" in text:
         raise CastplanError(f"{path} is binary, or UTF-16 with no byte order mark. Save it as UTF-8 text.")
-    text = text.replace("\ufeff", "")  # joining files leaves their marks inside
+    text = text.replace("\ufeff", "")  # Joining files leaves their marks inside.
     lines = [line.strip() for line in re.split(r"[\r\n]+", text) if line.strip()]
     if not lines:
         raise CastplanError(f"No samples: {path} is empty. Write one sample on each line.")

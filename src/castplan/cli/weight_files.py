@@ -17,9 +17,10 @@ def load_weights(model: object, path: Path) -> None:
     if not isinstance(model, nn.Module):
         raise CastplanError("--weights cannot change an exported program. Load them before exporting it.")
     state, own = _read(path), model.state_dict(keep_vars=True)
-    if all(name.startswith("module.") and name not in own for name in state):  # saved from DistributedDataParallel
+    # DistributedDataParallel adds that prefix.
+    if all(name.startswith("module.") and name not in own for name in state):
         state = {name.removeprefix("module."): tensor for name, tensor in state.items()}
-    given = {id(own[name]) for name in state.keys() & own.keys()}  # a tied weight is stored under one name only
+    given = {id(own[name]) for name in state.keys() & own.keys()}  # A tied weight is stored under one name only.
     problems = {
         "lacks": [name for name, tensor in own.items() if id(tensor) not in given],
         "has no place for": [name for name in state if name not in own],
@@ -41,7 +42,7 @@ def _read(path: Path) -> Mapping[str, torch.Tensor]:
     try:
         is_safetensors = path.suffix.lower() == ".safetensors"
         state: Any = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-    except Exception as error:  # each library has errors of its own for a damaged file
+    except Exception as error:  # Each library has errors of its own for a damaged file.
         raise CastplanError(
             f"Cannot read the weights {path} ({summary(error)}). It must hold tensors alone: write it with "
             "torch.save(model.state_dict(), path) or as .safetensors."

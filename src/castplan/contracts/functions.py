@@ -94,7 +94,7 @@ def _for_autograd_function(cls: Any, terms: Terms, reference: Callable[..., Any]
 
     first = inspect.Parameter("cls", inspect.Parameter.POSITIONAL_ONLY)
     around = _wrapped(apply, name, [first, *parameters[takes_context:]], terms, _without_first(reference))
-    inside = _wrapped(cls.forward, name, parameters, terms, None)  # torch.compile goes straight to forward
+    inside = _wrapped(cls.forward, name, parameters, terms, None)  # torch.compile goes straight to forward.
     cls.apply, cls.forward = classmethod(around), staticmethod(inside)
     return cls
 
@@ -146,7 +146,7 @@ def _wrapped(
     def body(*args: Any, **kwargs: Any) -> Any:
         if reference is None:
             return function(*args, **kwargs)
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # a tracer cannot see into the kernel
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # A tracer cannot see into the kernel.
             return reference.function(*args, **kwargs)
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)

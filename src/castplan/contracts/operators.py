@@ -37,7 +37,7 @@ class OperatorContract:
     terms: Terms
     arguments: list[str]
     reference: Reference | None
-    library: torch.library.Library  # the kernels stay registered while it lives
+    library: torch.library.Library  # The kernels stay registered while it lives.
 
 
 class _Thread(threading.local):
@@ -118,7 +118,7 @@ def _find(operator: Any) -> tuple[str, list[Any]]:
 
 def _enforce(contract: OperatorContract, overload: Any, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     schema = _compat.schema_of_operator(overload)
-    if schema.name in _thread.running:  # the kernel above autograd has done the work
+    if schema.name in _thread.running:  # The kernel above autograd has done the work.
         return kernel(keys, *args, **kwargs)
 
     given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs

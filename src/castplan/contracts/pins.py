@@ -108,7 +108,7 @@ def _operators_named(selector: str) -> list[str]:
 def _runners(model: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     """The modules whose forward does this module's work."""
     module, parent = model.get_submodule(path), path.rpartition(".")[0]
-    if isinstance(model.get_submodule(parent), nn.MultiheadAttention):  # it never calls its projection
+    if isinstance(model.get_submodule(parent), nn.MultiheadAttention):  # It never calls its projection.
         yield parent, model.get_submodule(parent)
     elif type(module).forward is nn.Module.forward and "forward" not in vars(module):
         for name, _ in module.named_children():
@@ -137,7 +137,7 @@ class _KeptWeights(Override):
     """`.half()` and `.to()` arrive here. The weights may move, but stay FP32."""
 
     method = MODULE_CAST
-    model_dtype: torch.dtype | None = None  # what the rest of the model was cast to, if that is low
+    model_dtype: torch.dtype | None = None  # What the rest of the model was cast to, if that is low.
 
     def __call__(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         def kept(tensor: torch.Tensor) -> torch.Tensor:
@@ -174,7 +174,7 @@ class _Pinned(Override):
 class _PinnedOps(Override):
     def __init__(self, module: nn.Module, ops: dict[str, str]) -> None:
         super().__init__(module)
-        self.ops = ops  # operator -> the selector that chose it
+        self.ops = ops  # Each operator, with the selector that chose it.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with _OpsInFp32(self.ops):

@@ -15,7 +15,7 @@ from castplan.contracts.terms import floats_in, map_floats
 from castplan.torchlib._compat import pytree
 from castplan.torchlib.state import SAME
 
-_ROUNDINGS = 8  # in a low dtype, a kernel and its reference may differ by this many steps
+_ROUNDINGS = 8  # In a low dtype, a kernel and its reference may differ by this many steps.
 
 
 class WrongReferenceError(CastplanError):
@@ -57,7 +57,7 @@ class Reference:
         untouched = None if _thread.checked is None else map_floats(torch.clone, (args, kwargs))
         try:
             result = kernel(*args, **kwargs)
-        except Exception as failure:  # the kernel is the user's code
+        except Exception as failure:  # The kernel is the user's code.
             if self._runs_on.get(device) or isinstance(failure, torch.OutOfMemoryError | CastplanError):
                 raise
             caught("%s does not run on %s, so its reference runs instead.", self._name, device)
@@ -81,7 +81,7 @@ class Reference:
         remedy = "Correct the reference, so that it takes the kernel's arguments and gives the kernel's results."
         try:
             actual = self.function(*args, **kwargs), floats_in((args, kwargs))
-        except Exception as error:  # the reference is the user's code
+        except Exception as error:  # The reference is the user's code.
             raise WrongReferenceError(f"The reference of {self._name} fails: {summary(error)}. {remedy}") from error
         wanted, got = pytree.tree_leaves(expected), pytree.tree_leaves(actual)
         problems = map(_difference, wanted, got) if len(wanted) == len(got) else ["the number of results differs"]

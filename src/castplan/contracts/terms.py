@@ -20,7 +20,7 @@ Kind = torch.dtype | str
 
 @dataclasses.dataclass(frozen=True)
 class Terms:
-    default: Kind | None  # for the arguments that are not named
+    default: Kind | None  # It applies to the arguments that are not named.
     named: Mapping[str, Kind]
 
     def __str__(self) -> str:
@@ -88,7 +88,7 @@ def map_floats(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
         if isinstance(tree, MutableMapping):
             rebuilt[key] = value
         else:
-            object.__setattr__(rebuilt, key, value)  # it may be frozen
+            object.__setattr__(rebuilt, key, value)  # It may be frozen.
     return rebuilt
 
 
@@ -135,7 +135,7 @@ class Casts:
             if original is tensor and made.dtype == dtype:
                 return made
         if tensor.dtype == dtype:
-            return tensor.to(dtype)  # a tracer records it, and a served model's weight gives its real value
+            return tensor.to(dtype)  # A tracer records it, and a served model's weight gives its real value.
         if torch.compiler.is_compiling():
             made, version = tensor.to(dtype), None
         else:
@@ -154,5 +154,5 @@ class Casts:
 def _versioned_cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if not torch.is_inference_mode_enabled():
         return tensor.to(dtype)
-    with torch.inference_mode(False), torch.no_grad():  # an inference tensor does not count its changes
+    with torch.inference_mode(False), torch.no_grad():  # An inference tensor does not count its changes.
         return tensor.to(dtype)

@@ -41,8 +41,8 @@ def with_cast_weights(module: nn.Module, cast: Callable[[torch.Tensor], torch.Te
         if twins[name] is not made:
             originals[name] = twins[name]
         elif made is not originals[name]:
-            originals[name].data.copy_(made.detach())  # batch norm updates its statistics without a trace
+            originals[name].data.copy_(made.detach())  # Batch norm updates its statistics without a trace.
     for original, twin, state in attributes:
         for name, value in vars(twin).items():
             if (name not in state or value is not state[name]) and not isinstance(original, nn.RNNBase):
-                vars(original)[name] = value  # an RNN only caches its weights, which are the twin's
+                vars(original)[name] = value  # An RNN only caches its weights, which are the twin's.

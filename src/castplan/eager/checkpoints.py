@@ -37,5 +37,5 @@ class Checkpoint:
         return tensor
 
     def _tensor(self, name: str) -> torch.Tensor:
-        with safe_open(self._files[name], "pt") as contents:  # an open file keeps every page that it has read
+        with safe_open(self._files[name], "pt") as contents:  # An open file keeps every page that it has read.
             return contents.get_tensor(name).clone()

@@ -11,8 +11,8 @@ import torch
 class Activity:
     """What one module ran itself, forward and backward."""
 
-    dtypes: set[torch.dtype] = field(default_factory=set)  # of the float tensors that reached its kernels
-    heavy_dtypes: set[torch.dtype] = field(default_factory=set)  # the same, for matmuls, convolutions and attention
+    dtypes: set[torch.dtype] = field(default_factory=set)  # The dtypes of the float tensors that reached its kernels.
+    heavy_dtypes: set[torch.dtype] = field(default_factory=set)  # The same, for matmuls, convolutions and attention.
     flops: int = 0
     low_flops: int = 0
     casts: Counter[tuple[torch.dtype, torch.dtype]] = field(default_factory=Counter)
@@ -35,7 +35,8 @@ OUTSIDE = "(outside the model)"
 
 @dataclass
 class Audit:
-    modules: dict[str, Activity] = field(default_factory=dict)  # by path, in the order in which they first ran
+    # The modules by path, in the order in which they first ran.
+    modules: dict[str, Activity] = field(default_factory=dict)
     first_nonfinite: Finding | None = None
     undone_floats: list[Finding] = field(default_factory=list)
     mixed_dtypes: list[Finding] = field(default_factory=list)

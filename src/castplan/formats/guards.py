@@ -21,9 +21,9 @@ class Guard(NamedTuple):
 
 
 class Language(NamedTuple):
-    size: Callable[..., Any]  # of (input, axis), or of the input alone if that is itself a number
+    size: Callable[..., Any]  # It takes (input, axis), or the input alone if that is itself a number.
     number: Callable[[float], Any]
-    apply: Callable[..., Any]  # of (primitive, *operands)
+    apply: Callable[..., Any]  # It takes (primitive, *operands).
 
 
 def guards_of(interface: Interface) -> list[Guard]:

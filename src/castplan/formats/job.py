@@ -32,10 +32,10 @@ class Case:
 @dataclass(frozen=True)
 class Job(Generic[S]):
     source: S
-    path: Path  # a draft in a scratch folder, which the format may fill as it likes
-    device: torch.device  # what the file is for
-    cases: Sequence[Case]  # a few that are affordable on slow kernels, the worst first
-    first: Case  # the first sample, for a format that fixes sizes
+    path: Path  # A draft in a scratch folder, which the format may fill as it likes.
+    device: torch.device  # What the file is for.
+    cases: Sequence[Case]  # A few samples that are affordable on slow kernels, the worst first.
+    first: Case  # The first sample, for a format that fixes sizes.
     plan: Plan
 
     @property
@@ -48,17 +48,17 @@ class Job(Generic[S]):
 class Written:
     """A draft that is written but not yet verified, and what the runtimes need to verify it."""
 
-    cases: Sequence[Case]  # those that the file can take; empty if nothing here can run it, and then a note says so
+    cases: Sequence[Case]  # The cases that the file can take. If nothing here can run it, a note says so instead.
     notes: Sequence[str] = ()
-    companions: Sequence[Path] = ()  # other files in the scratch folder that belong beside it
-    operators: Sequence[str] = ()  # the custom operators that must be registered before it is loaded
-    options: Mapping[str, Any] = field(default_factory=dict)  # for opening it in a runtime
+    companions: Sequence[Path] = ()  # Other files in the scratch folder that belong beside it.
+    operators: Sequence[str] = ()  # The custom operators that must be registered before it is loaded.
+    options: Mapping[str, Any] = field(default_factory=dict)  # The options with which a runtime opens it.
     load_options: Mapping[str, Any] = field(default_factory=dict)  # What the stock loader must be given.
     how_to_load: Sequence[str] = ()  # Lines of Python that load the file, whose path is in the variable `path`.
-    stand_in: Path | None = None  # the file to verify instead, if the draft is for a device that is not here
+    stand_in: Path | None = None  # The file to verify instead, if the draft is for a device that is not here.
     # Given FP32's outputs and the file's, this puts back the outputs that the format cannot hold.
     complete: Callable[[Any, Any], Any] = lambda reference, outputs: outputs
-    advice: str = (  # what to do if its error is too large
+    advice: str = (  # What to do if its error is too large.
         "If result.module was changed or moved, convert again; otherwise convert with a tighter tolerance to leave "
         "more room."
     )

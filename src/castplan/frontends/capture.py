@@ -53,7 +53,7 @@ def capture(model: object, samples: object, dynamic_shapes: Any, methods: Mappin
     if isinstance(model, ExportedProgram) or dynamic_shapes is not None:
         return exported.capture(model, samples, dynamic_shapes)
 
-    batches = read_batches(samples, None)  # they may have to serve both frontends
+    batches = read_batches(samples, None)  # They may have to serve both frontends.
     try:
         return exported.capture(model, batches, None)
     except CaptureError as refusal:

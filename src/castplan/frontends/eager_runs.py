@@ -36,7 +36,7 @@ def run_eagerly(model: nn.Module, batch: Batch, device: torch.device, written: I
             return model(*args, **kwargs)
     except references.WrongReferenceError:
         raise
-    except Exception as error:  # the model is the user's code
+    except Exception as error:  # The model is the user's code.
         raise CastplanError(
             f"The FP32 model itself fails on the samples: {summary(error)}.{user_line(error)}\n"
             "Check the samples' shapes and dtypes, and the order of the arguments."

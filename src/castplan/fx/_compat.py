@@ -33,12 +33,6 @@ def schema_of(node: fx.Node) -> Any:
     return node.target._schema if isinstance(node.target, OpOverload) else None
 
 
-def arguments_with_defaults(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    parameters = operator._schema.arguments
-    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
-    return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
-
-
 def unlifted(program: ExportedProgram) -> fx.GraphModule:
     """The program with its weights as attributes and its mutations as in-place ops."""
     with quiet():

@@ -45,8 +45,8 @@ class Cleaned:
 class _Autocast:
     """What the author's regions say at one point of the graph."""
 
-    is_off: bool = False  # the innermost region is a disabled one, for whichever device
-    devices: frozenset[str] = frozenset()  # those for which it is enabled
+    is_off: bool = False  # The innermost region is a disabled one, for whichever device.
+    devices: frozenset[str] = frozenset()  # The devices for which autocast is enabled.
 
     def entering(self, device: str, enabled: bool) -> "_Autocast":
         return _Autocast(not enabled, self.devices | {device} if enabled else self.devices - {device})
@@ -123,7 +123,7 @@ def _attribute(source: fx.GraphModule, node: fx.Node, graph: fx.Graph, autocast:
         remove_dead_code(branch)
         value = branch
     elif isinstance(value, fx.GraphModule) and not any(map(_is_inlined, node.users)):
-        value = copy.deepcopy(value)  # moving the result to another device edits it
+        value = copy.deepcopy(value)  # Moving the result to another device edits it.
     copied = graph.create_node("get_attr", "attribute")
     copied.meta = {**node.meta, nodes.ATTRIBUTE: value}
     return copied

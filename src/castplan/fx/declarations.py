@@ -21,7 +21,7 @@ _CUSTOM_FWD = torch.amp.custom_fwd(print, device_type="cpu").__code__
 @contextmanager
 def declarations_shown() -> Iterator[None]:
     with regions.plans_suspended(), _CustomFwd(), ExitStack() as stack:
-        if not torch.cuda.is_available():  # an enabled CUDA region would be recorded as a disabled one
+        if not torch.cuda.is_available():  # An enabled CUDA region would be recorded as a disabled one.
             stack.enter_context(replaced(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False))
             stack.enter_context(replaced(torch.cuda, "is_bf16_supported", _is_asked_by_autocast))
         yield

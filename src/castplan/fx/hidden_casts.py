@@ -44,5 +44,5 @@ def _autocast_dtype(node: fx.Node, devices: Collection[str]) -> torch.dtype | No
     result = next(iter(floats_in(example_of(node))), None) if devices else None
     if result is None or result.device.type not in devices or result.dtype not in _AUTOCAST_DTYPES:
         return None
-    is_heavy = kind_of(name_of(node)).is_heavy  # einsum and the like are made of ops that it casts
+    is_heavy = kind_of(name_of(node)).is_heavy  # einsum and the like are made of ops that it casts.
     return result.dtype if is_heavy or has_kernel(node.target, f"Autocast{result.device.type.upper()}") else None

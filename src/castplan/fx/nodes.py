@@ -14,13 +14,13 @@ from castplan.torchlib._compat import pytree
 from castplan.torchlib.python_model import is_library_file
 
 # Keys that castplan adds to a node's meta.
-ATTRIBUTE = "castplan_attribute"  # what a get_attr node stands for: a nested fx.Graph, or any object
+ATTRIBUTE = "castplan_attribute"  # What a get_attr node stands for: a nested fx.Graph, or any object.
 ASKED_FP32 = "castplan_asked_fp32"
 AUTOCAST_OFF = "castplan_autocast_off"
 WIDENS = "castplan_widens"  # It marks the cast up of a low weight, which must not be folded into that weight.
-OP = "castplan_op"  # in a rewritten graph, the index of the op
-VALUE = "castplan_value"  # and of the value that an op gives
-SOURCE = "castplan_source"  # among the marks: the `file.py:12` of an op that is being interpreted
+OP = "castplan_op"  # In a rewritten graph, the index of the op.
+VALUE = "castplan_value"  # In a rewritten graph, the index of the value that an op gives.
+SOURCE = "castplan_source"  # Among the marks: the `file.py:12` of an op that is being interpreted.
 
 COND = "higher_order::cond"
 WHILE_LOOP = "higher_order::while_loop"
@@ -86,7 +86,7 @@ def shares_memory(node: fx.Node) -> bool:
     if is_item(node):
         return shares_memory(first_input(node))
     schema = schema_of(node)
-    if schema is None or not schema.returns or schema.name == "aten::to":  # casts that change nothing are gone
+    if schema is None or not schema.returns or schema.name == "aten::to":  # Casts that change nothing are gone.
         return False
     return schema.returns[0].alias_info is not None and "out" not in node.kwargs
 
@@ -149,4 +149,4 @@ def source_of(node: fx.Node) -> str:
     if not frames:
         return ""
     filename, line = (own or frames)[-1]
-    return f"{PureWindowsPath(filename).name}:{line}"  # reads either kind of slash
+    return f"{PureWindowsPath(filename).name}:{line}"  # That class reads either kind of slash.

@@ -8,17 +8,17 @@ import torch
 from castplan.base.errors import CastplanError
 from castplan.torchlib._compat import pytree
 
-_SAME_BOX = 0.9  # overlap
-_TIE = 0.01  # how near a score or an overlap must be to a threshold
-_ROUND_THRESHOLD = 0.05  # people set score thresholds to multiples of this
-_MOST_TIES = 0.1  # of the rows
+_SAME_BOX = 0.9  # Two boxes that overlap this much are the same one.
+_TIE = 0.01  # A score or an overlap this near to a threshold is a tie.
+_ROUND_THRESHOLD = 0.05  # People set score thresholds to multiples of this.
+_MOST_TIES = 0.1  # At most this share of the rows may be ties.
 
 
 class Rows(NamedTuple):
     boxes: torch.Tensor
     scores: torch.Tensor
-    labels: torch.Tensor  # rows x any number of integer columns
-    extras: list[torch.Tensor]  # masks, keypoints
+    labels: torch.Tensor  # It has a row for each box, with any number of integer columns.
+    extras: list[torch.Tensor]  # Any other columns, such as masks and keypoints.
 
 
 def aligned(reference: Any, outputs: Any) -> tuple[list[Any], list[Any], float]:

@@ -18,8 +18,8 @@ Metric = str | Callable[[Any, Any], float]
 class OutputError:
     name: str
     error: float
-    discrete: bool = False  # integers or booleans, which must be equal
-    same_top: int = 0  # of `rows` rows of logits, how many keep FP32's top class
+    discrete: bool = False  # Whether it holds integers or booleans, which must be equal.
+    same_top: int = 0  # How many of the `rows` rows of logits keep FP32's top class.
     rows: int = 0
 
 

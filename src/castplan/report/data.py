@@ -13,12 +13,12 @@ from castplan.report.details import Details
 class OutputReport:
     name: str
     error: float
-    top1_agreement: float | None  # for logits
+    top1_agreement: float | None  # It is None unless the output is read as logits.
 
 
 @dataclass(frozen=True, repr=False)
 class ReportData:
-    error: float  # the worst on any batch
+    error: float  # The worst on any batch.
     tolerance: float | None
     metric: str
     dtype: str
@@ -26,7 +26,7 @@ class ReportData:
     outputs: tuple[OutputReport, ...]
 
     batches: int
-    verified_on: str  # a device, or "emulated"
+    verified_on: str  # A device, or "emulated".
     emulated_batches: int
     held_out_batches: int
     held_out_error: float | None
@@ -34,17 +34,17 @@ class ReportData:
     weight_bytes: int
     fp32_weight_bytes: int
     heavy_flops: int
-    lowered_flops: int  # includes the next
+    lowered_flops: int  # These include `packed_flops`.
     packed_flops: int
     lowered_ops: int
     fp32_ops: tuple[Decision, ...]
     rescaled_ops: tuple[Decision, ...]
 
     size_limits: tuple[str, ...]
-    speedups: Mapping[str, float]  # for native: each candidate's speed over FP32's
+    speedups: Mapping[str, float]  # For a timed target, each candidate's speed over FP32's.
     chosen: str | None
     notes: tuple[str, ...]
-    details: Details = field(default_factory=Details, compare=False)  # for the HTML page
+    details: Details = field(default_factory=Details, compare=False)  # Only the HTML page shows these.
     runtime: str | None = None  # Where `speedups` were measured, if that is not torch.
     speedup_over_torch: float | None = None  # The result's speed in that runtime, over the FP32 model's in torch.
 

@@ -9,7 +9,7 @@ from castplan.planning.plan import Decision
 
 class OpRange(NamedTuple):
     decision: Decision
-    peak: float | None  # the largest finite magnitude of its results in FP32
+    peak: float | None  # The largest finite magnitude of its results in FP32.
 
 
 class NotMeasured(NamedTuple):
@@ -33,10 +33,10 @@ class Prevented(NamedTuple):
 class Measured:
     batches: int
     emulated_baselines: bool
-    error: float  # the plan's own, on these batches and emulated, for comparison with `prevented`
+    error: float  # The plan's own error, emulated on these batches, to compare with `prevented`.
     baselines: Mapping[str, Baseline | NotMeasured]
-    depth: Mapping[int, float]  # op -> relative L2 error of its result
-    depth_all_low: Mapping[int, float]  # the same with no pins and no scales
+    depth: Mapping[int, float]  # The relative L2 error of each op's result.
+    depth_all_low: Mapping[int, float]  # The same with no pins and no scales.
     prevented: Sequence[Prevented]
 
 

@@ -19,7 +19,7 @@ from castplan.report.data import ReportData
 from castplan.report.details import Measured, NotMeasured, Prevented
 
 KINDS = ("low", "rescaled", "fp32")
-_LARGEST_EXPONENT = 9  # beyond it are mask constants, which would flatten the rest of the plot
+_LARGEST_EXPONENT = 9  # Larger values are mask constants, which would flatten the rest of the plot.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Row:
 @dataclass
 class Branch:
     name: str
-    counts: Counter[str] = field(default_factory=Counter)  # of the ops in it and below it, by kind
+    counts: Counter[str] = field(default_factory=Counter)  # How many ops of each kind are in it and below it.
     rows: list[Row] = field(default_factory=list)
     children: dict[str, "Branch"] = field(default_factory=dict)
 

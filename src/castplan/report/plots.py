@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 WIDTH, HEIGHT = 1000, 230
 LEFT, RIGHT, TOP, BOTTOM = 52, 990, 24, 222
-_OFF_SCALE = 8  # the row above the axis, for what is not finite or is far too large
+_OFF_SCALE = 8  # The row above the axis, for what is not finite or is far too large.
 _MOST_TICKS = 8
 
 

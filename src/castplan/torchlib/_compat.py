@@ -29,13 +29,13 @@ __all__ = [
 autocast_is_on = torch._C._is_any_autocast_enabled
 autocast_disabled = torch._C._DisableAutocast
 plain_tensors = torch._C.DisableTorchFunctionSubclass
-not_compiled = torch._disable_dynamo  # unlike torch.compiler.disable, it imports the compiler only when called
+not_compiled = torch._disable_dynamo  # Unlike torch.compiler.disable, it imports the compiler only when called.
 next_sequence_number = torch._C._autograd._get_sequence_nr
 running_autograd_node = torch._C._current_autograd_node
 
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-MODULE_CAST = "_apply"  # the method that `.to()` and `.half()` call
+MODULE_CAST = "_apply"  # The method that `.to()` and `.half()` call.
 # The attributes in which torch.compile and activation checkpointing keep the module that they wrap.
 MODULE_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -130,7 +130,7 @@ def has_own_fake_kernel(overload: Any) -> bool:
 def override_kernel(library: torch.library.Library, overload: Any, key: str, kernel: Callable[..., Any]) -> None:
     """The kernel is called with the dispatch keys, then the arguments."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns that a kernel is being overridden
+        warnings.simplefilter("ignore")  # torch warns that a kernel is being overridden.
         library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
 
 
@@ -150,7 +150,7 @@ def wrap_checkpointed_functions(wrap: Callable[[Any], Any]) -> Callable[[], None
     """Pass every function that `torch.utils.checkpoint` is given through `wrap`. Returns the undoing."""
     module: Any = torch.utils.checkpoint
     name = "_checkpoint_without_reentrant_generator"
-    name = f"{name}_impl" if hasattr(module, f"{name}_impl") else name  # since torch 2.14
+    name = f"{name}_impl" if hasattr(module, f"{name}_impl") else name  # torch 2.14 renamed it.
     reentrant, generator = module.CheckpointFunction, getattr(module, name)
     apply = reentrant.apply
     reentrant.apply = staticmethod(lambda function, *args: apply(wrap(function), *args))
@@ -166,3 +166,12 @@ def wrap_checkpointed_functions(wrap: Callable[[Any], Any]) -> Callable[[], None
 def frozen_weights() -> Any:
     """While this holds, Inductor treats weights as constants, which lets it pack them."""
     return import_module("torch._inductor.config").patch(freezing=True)
+
+
+def owner_of(root: torch.nn.Module, path: str) -> tuple[torch.nn.Module, str]:
+    """The module that holds this dotted name, and the name's last part. Modules on the way are made if need be."""
+    *parents, name = path.split(".")
+    owner: Any = root
+    for parent in parents:  # `add_module` would refuse a name that is also one of a module's own attributes.
+        owner = owner._modules.setdefault(parent, torch.nn.Module())
+    return owner, name

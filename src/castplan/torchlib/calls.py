@@ -9,7 +9,7 @@ from torch import nn
 
 from castplan.torchlib._compat import MODULE_CALL, MODULE_WRAPPERS, operator_name
 
-ATTENTION_LAYER = nn.functional.multi_head_attention_forward  # a mode sees it as one call, with many ops inside
+ATTENTION_LAYER = nn.functional.multi_head_attention_forward  # A mode sees it as one call, with many ops inside.
 
 
 def op_name(function: Callable[..., Any]) -> str:

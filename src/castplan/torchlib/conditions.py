@@ -20,7 +20,7 @@ from castplan.base.errors import CastplanError
 from castplan.base.log import tolerating
 
 Condition: TypeAlias = sympy.Basic
-Shapes = Sequence[Any]  # one entry for each flat input: a tensor's shape, or the input itself
+Shapes = Sequence[Any]  # One entry for each flat input: a tensor's shape, or the input itself.
 Axis = tuple[int, int]  # (input, dimension)
 
 # SIZE[1, 0] is the first dimension of the second input, and SIZE[1] is that input if it is a number.

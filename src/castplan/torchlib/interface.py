@@ -26,7 +26,7 @@ class Slot:
     dtype: torch.dtype | None = None
     rank: int = 0
     fixed: Any = _ABSENT
-    any_float: bool = False  # cast other float dtypes instead of refusing them
+    any_float: bool = False  # Whether other float dtypes are cast instead of refused.
 
     @property
     def is_fixed(self) -> bool:
@@ -54,9 +54,9 @@ class Slot:
 @dataclass(frozen=True)
 class Interface:
     signature: inspect.Signature
-    positional: tuple[str, ...]  # the names that positional arguments take
-    arguments: Mapping[str, pytree.TreeSpec | None]  # the captured ones, with the structure of nested ones
-    by_position: int  # how many of those the example gave by position
+    positional: tuple[str, ...]  # The names that positional arguments take.
+    arguments: Mapping[str, pytree.TreeSpec | None]  # The captured arguments, each with its structure if it is nested.
+    by_position: int  # How many of those the example gave by position.
     defaults: Mapping[str, Any]
     slots: tuple[Slot, ...]
     sizes: Sizes
@@ -117,7 +117,7 @@ class Interface:
             )
         return self.defaults[name]
 
-    @not_compiled  # torch.compile cannot trace sympy
+    @not_compiled  # torch.compile cannot trace sympy.
     def _misfit(self, inputs: Sequence[Any]) -> CastplanError:
         names, shapes = [slot.name for slot in self.slots], shapes_of(inputs)
         broken = next(part for part in self.sizes.region_of(shapes) if not holds(part, shapes))

@@ -20,7 +20,7 @@ from castplan.planning.plan import Fingerprints
 from castplan.torchlib.interface import by_name, positional_names
 from castplan.torchlib.samples import Batch
 
-_CONTAINERS = (dict, list, set, OrderedDict, defaultdict)  # not their subclasses, which may be frozen
+_CONTAINERS = (dict, list, set, OrderedDict, defaultdict)  # Their subclasses are left out, since they may be frozen.
 _TORCH = Path(torch.__file__).parent
 _CASTPLAN = Path(__file__).parent.parent
 
@@ -90,7 +90,7 @@ def preserved(model: nn.Module, written: Iterable[torch.Tensor] = ()) -> Iterato
     containers = [(value, copy.copy(value)) for value in attributes if type(value) in _CONTAINERS]
     plain_tensors = (value for value in attributes if isinstance(value, torch.Tensor))
     at_risk = itertools.chain(model.buffers(), plain_tensors, written)
-    tensors = {tensor: tensor.data for tensor in at_risk if not tensor.is_inference()}  # those are read-only here
+    tensors = {tensor: tensor.data for tensor in at_risk if not tensor.is_inference()}  # Those are read-only here.
     try:
         for tensor, data in tensors.items():
             tensor.data = data.clone()

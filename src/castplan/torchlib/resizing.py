@@ -10,10 +10,10 @@ from networkx.utils import UnionFind
 from castplan.torchlib.conditions import Axis, axes_in
 from castplan.torchlib.sizes import Sizes, equates_sizes, shapes_of
 
-_AXES = 2  # only the batch and the length are varied, because each further axis would cost a trace
+_AXES = 2  # Only the batch and the length are varied, because each further axis would cost a trace.
 
 Inputs = list[Any]
-Group = list[Axis]  # axes that change together
+Group = list[Axis]  # Axes that change together.
 
 
 def without_ones(sizes: Sizes, example: Inputs, also_valid: Callable[[Inputs], bool] = lambda _: False) -> Inputs:
@@ -25,7 +25,7 @@ def without_ones(sizes: Sizes, example: Inputs, also_valid: Callable[[Inputs], b
     wide, size = example, 2
     for axes in sorted(axis_groups(sizes, example), key=len, reverse=True):
         if all(wide[index].shape[axis] == 1 for index, axis in axes) and is_valid(trial := resized(wide, axes, size)):
-            wide, size = trial, size + 1  # distinct sizes, so that nothing broadcasts by luck
+            wide, size = trial, size + 1  # The sizes differ, so that nothing broadcasts by luck.
     return wide
 
 

@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 def read_batches(samples: object, device: torch.device | None) -> Sequence[Batch]:
     """Copy each batch to `device` as it arrives, since a loader may reuse its buffers."""
-    if isinstance(samples, Spool | Mapped):  # these were read before
+    if isinstance(samples, Spool | Mapped):  # These were read before.
         return Mapped(lambda batch: batch.map(partial(_moved, device=device, copy=False)), samples)
     is_one_batch = isinstance(samples, torch.Tensor | tuple | Mapping | numpy.ndarray)
     if not is_one_batch and (isinstance(samples, str | bytes) or not isinstance(samples, Iterable)):

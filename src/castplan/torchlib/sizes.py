@@ -10,7 +10,7 @@ from sympy import Function, Indexed, Integer
 from castplan.base.log import caught
 from castplan.torchlib.conditions import Condition, Shapes, compiled, holds, joined, parse, parts_of, position_of, spell
 
-Region = tuple[Condition, ...]  # conditions that must all hold
+Region = tuple[Condition, ...]  # Conditions that must all hold.
 
 
 class Sizes:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _OnDisk:
-    skeleton: Any  # the item, with a `_Slot` for each tensor
+    skeleton: Any  # The item, with a `_Slot` for each tensor.
     start: int
     length: int
 

@@ -27,4 +27,4 @@ def seeded(device: torch.device) -> Iterator[None]:
         yield
 
 
-SAME = 1e-3  # two FP32 runs may differ by the order of their sums
+SAME = 1e-3  # Two FP32 runs may differ by the order of their sums.

@@ -10,6 +10,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from castplan.base.errors import CastplanError
+from castplan.torchlib._compat import owner_of
 
 
 class Kind(Enum):
@@ -122,12 +123,7 @@ def weight_tree(weights: Iterable[Weight]) -> nn.Module:
     """Each weight is stored once, under its first name."""
     root = nn.Module()
     for weight in weights:
-        *parents, name = weight.names[0].split(".")
-        owner = root
-        for parent in parents:
-            if parent not in owner._modules:
-                owner._modules[parent] = nn.Module()
-            owner = owner._modules[parent]  # type: ignore[assignment]
+        owner, name = owner_of(root, weight.names[0])
         if weight.kind is Kind.PARAMETER:
             owner.register_parameter(name, nn.Parameter(weight.tensor.detach(), requires_grad=False))
         else:

@@ -66,7 +66,8 @@ class _Tuner:
             )
         if not fast:
             self._notes.append(
-                f"{self._policy.goal.runtime} has no faster arithmetic than FP32's on this machine, so the file computes in FP32."
+                f"{self._policy.goal.runtime} has no faster arithmetic than FP32's on this machine, so the file "
+                "computes in FP32."
             )
 
         seconds = self._timed()

@@ -20,8 +20,8 @@ from castplan.torchlib.samples import Batch
 
 @dataclass(frozen=True)
 class Ran:
-    session: Session  # which is still open
-    calls: Sequence[Batch]  # each batch as the file took it
+    session: Session  # It is still open.
+    calls: Sequence[Batch]  # Each batch as the file took it.
     outputs: Sequence[Any]
 
 

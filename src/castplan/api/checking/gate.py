@@ -31,14 +31,14 @@ class Checked:
     path: str
     format: str
     passed: bool
-    error: float  # the worst of `errors`
+    error: float  # The worst of `errors`.
     tolerance: float
     metric: str
-    errors: dict[str, float]  # by how the file was run
+    errors: dict[str, float]  # The error for each way in which the file was run.
     batches: int
-    worst_batch: int  # counted from 1
+    worst_batch: int  # It is counted from 1.
     outputs: tuple[OutputReport, ...]
-    first_overflow: str | None  # for ONNX
+    first_overflow: str | None  # Only an ONNX file can tell this.
     notes: tuple[str, ...]
     speed: Speed | None  # None unless it was asked for
 

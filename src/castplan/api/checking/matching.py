@@ -61,7 +61,7 @@ def match_outputs(reference: Any, given: Named, notes: set[str]) -> tuple[Any, l
     expected = named_outputs(reference)
     given = [(name, leaf) for name, leaf in given if leaf is not None]
     wanted = [number for number, (_, leaf) in enumerate(expected) if leaf is not None]
-    if len(given) < len(wanted):  # some formats hold nothing but tensors
+    if len(given) < len(wanted):  # Some formats hold nothing but tensors.
         wanted = [number for number in wanted if isinstance(expected[number][1], torch.Tensor)]
 
     # "output[1]" is only a position, and a file may count from 1.

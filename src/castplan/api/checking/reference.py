@@ -25,9 +25,9 @@ from castplan.torchlib.weights import check_precision
 class Referred(NamedTuple):
     """One batch's run through the FP32 model."""
 
-    arguments: dict[str, Any]  # by name, in the model's order
+    arguments: dict[str, Any]  # They are named, and in the model's order.
     outputs: Any
-    call: Callable[[], Any]  # makes the same call with nothing around it, for timing
+    call: Callable[[], Any]  # It makes the same call with nothing around it, for timing.
 
 
 Reference = Callable[[Batch], Referred]

@@ -19,10 +19,10 @@ _FP32 = "FP32"
 
 @dataclass(frozen=True)
 class Speed:
-    fp32_seconds: float  # for one call of the model, in torch
-    seconds: dict[str, float]  # for one call of the file, by how it was run
-    speedups: dict[str, float]  # above 1 where the file is faster
-    not_timed: tuple[str, ...]  # the ways of running it that only simulate a device
+    fp32_seconds: float  # The time of one call of the model, in torch.
+    seconds: dict[str, float]  # The time of one call of the file, by how it was run.
+    speedups: dict[str, float]  # Each is above 1 where the file is faster.
+    not_timed: tuple[str, ...]  # The ways of running it that only simulate a device.
 
 
 def measure_speed(model: Any, call_model: Callable[[], Any], device: torch.device, runs: Mapping[str, Ran]) -> Speed:

@@ -16,9 +16,9 @@ SERVERS = {"neoverse-n1": "neoverse-n1", "neoverse-n2": "max", "neoverse-v1": "m
 
 
 class Arithmetic(Enum):
-    WIDENED = auto()  # operands become FP32 as they are loaded
-    FMLA = auto()  # float16 products and sums, at twice FP32's rate
-    FMLAL = auto()  # float16 products, FP32 sums
+    WIDENED = auto()  # Operands become FP32 as they are loaded.
+    FMLA = auto()  # Products and sums are float16, at twice FP32's rate.
+    FMLAL = auto()  # Products are float16, and sums are FP32.
 
 
 @dataclass(frozen=True)

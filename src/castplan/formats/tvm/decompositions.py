@@ -77,7 +77,7 @@ def _scaled_product(
 ) -> torch.Tensor:
     if (alpha, beta) == (1, 1):
         return functional.linear(a, b.t(), addend) if a.dim() == 2 else a @ b + addend
-    product = a.float() @ b.float() * alpha  # it may not fit float16 until it is scaled
+    product = a.float() @ b.float() * alpha  # It may not fit float16 until it is scaled.
     return (product + addend.float() * beta if beta else product).to(a.dtype)
 
 
@@ -96,7 +96,7 @@ def _transposed_convolution(
     if not transposed:
         return NotImplemented
     axes = list(range(2, weight.dim()))
-    settings = (each * len(axes) for each in (stride, padding, dilation, output_padding))  # one number serves all axes
+    settings = (each * len(axes) for each in (stride, padding, dilation, output_padding))  # One number serves all axes.
     for axis, step, border, gap, extra in zip(axes, *settings, strict=False):
         later_axes = [0, 0] * (axes[-1] - axis)
         image = functional.pad(image.unsqueeze(axis + 1), [*later_axes, 0, step - 1]).flatten(axis, axis + 1)

@@ -34,7 +34,7 @@ def export(job: Job[Exportable], cpu_name: str | None) -> Written:
     linker = compiler.require(f"Building a TVM library for {'this machine' if cpu.name == HOST else cpu.name}")
 
     program = flatten(job.source, job.first.batch)
-    module = import_program(program)  # first, so that an op that cannot be imported is reported at once
+    module = import_program(program)  # This comes first, so that an op that cannot be imported is reported at once.
     cases = _cases_that_fit(job)
     choice = choose_blocks(program, cases, job.limit) if cpu.arithmetic is Arithmetic.FMLA else Choice()
     compile_library(import_program(program, choice.in_blocks) if choice.in_blocks else module, cpu, linker, job.path)

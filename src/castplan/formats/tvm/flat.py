@@ -22,9 +22,9 @@ _OTHER_FORMAT = 'save in another format, such as "pt2".'
 @dataclass(frozen=True)
 class FlatProgram:
     graph: fx.Graph
-    constants: Mapping[fx.Node, Any]  # weights, arguments that are not tensors, and what follows from them alone
+    constants: Mapping[fx.Node, Any]  # Weights, arguments that are not tensors, and what follows from them alone.
     inputs: Sequence[fx.Node]
-    outputs: Sequence[Any]  # a node for each tensor; anything else is itself
+    outputs: Sequence[Any]  # A node for each tensor; anything else is itself.
 
     @property
     def ops(self) -> list[fx.Node]:

@@ -53,7 +53,7 @@ class Product:
     @property
     def tile(self) -> Tile:
         lanes = self.cpu.vector_bits // (8 * numpy.dtype(self.sum_dtype).itemsize)
-        lanes = max(lanes, 8) if self._has_fmlal else lanes  # fmlal and fmlal2 each take half of one vector
+        lanes = max(lanes, 8) if self._has_fmlal else lanes  # fmlal and fmlal2 each take half of one vector.
         registers = self.cpu.vector_registers * 3 // 5 if self._has_fmlal else self.cpu.vector_registers
         tile = best_tile(self.shape[-2], self.columns, lanes, registers, not self.is_depthwise)
         if self.groups == 1:

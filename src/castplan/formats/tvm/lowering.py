@@ -17,7 +17,7 @@ CHANNELS_LAST = {
     "relax.nn.conv2d": ["NHWC", "OIHW"],
     "relax.nn.conv3d": ["NDHWC", "OIDHW"],
 }
-_TAKES_EPILOGUE = {"op_pattern": 4}  # kOutEWiseFusable: elementwise ops that follow are fused in
+_TAKES_EPILOGUE = {"op_pattern": 4}  # With kOutEWiseFusable, TVM fuses in the elementwise ops that follow.
 
 
 def lower_products(module: tvm.IRModule, cpu: Cpu) -> tvm.IRModule:
@@ -37,13 +37,14 @@ class _Products(relax.PyExprMutator):
     def __init__(self, module: tvm.IRModule, cpu: Cpu) -> None:
         super().__init__(module)
         self.cpu = cpu
-        self.packed: dict[tuple[Any, ...], relax.Expr] = {}  # so that a weight that two ops share is stored once
-        self.tables: dict[relax.Expr, relax.Expr] = {}  # the panels of each linear layer's weight
+        self.packed: dict[tuple[Any, ...], relax.Expr] = {}  # With this, a weight that two ops share is stored once.
+        self.tables: dict[relax.Expr, relax.Expr] = {}  # The panels of each linear layer's weight.
 
     def visit_call_(self, call: relax.Call) -> relax.Expr:
         call = self.builder_.normalize(self.visit_expr_post_order(call))
         name = getattr(call.op, "name", "")
-        if name == "relax.permute_dims" and _is_constant(call.args[0]) and call.ty.ndim > 2:  # a bias, channels last
+        # It is a bias that is being made channels-last.
+        if name == "relax.permute_dims" and _is_constant(call.args[0]) and call.ty.ndim > 2:
             return _constant(call.args[0].value.numpy().transpose([int(axis) for axis in call.attrs.axes]))
         is_product = name == "relax.matmul" or name in CHANNELS_LAST
         if not is_product or str(call.ty.dtype) not in ("float16", "float32"):

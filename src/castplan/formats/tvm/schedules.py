@@ -10,7 +10,7 @@ from castplan.formats.tvm.cpus import Cpu
 from castplan.formats.tvm.kernels import BLOCK_SUMS, TILE_SUMS
 
 _UNROLLED_TERMS = 4
-_WORTH_THREADS = 1 << 14  # elements; below this, waking the threads takes longer than the loop
+_WORTH_THREADS = 1 << 14  # With fewer elements, waking the threads takes longer than the loop.
 
 
 def scheduled(function: tirx.PrimFunc, cpu: Cpu) -> tirx.PrimFunc:

@@ -21,7 +21,7 @@ class Blocks:
 
     outer: tuple[int, ...]
     inner: tuple[int, ...]
-    channels: int  # padded with zeros to a whole number of blocks
+    channels: int  # They are padded with zeros to a whole number of blocks.
 
 
 def best_tile(rows: int, columns: int, lanes: int, registers: int, shares_rows: bool = True) -> Tile:

@@ -73,7 +73,7 @@ def load(path: Path) -> ExportedProgram:
         )
     try:
         return load_program(path)
-    except Exception as error:  # torch's loader raises errors of many kinds for a damaged file
+    except Exception as error:  # torch's loader raises errors of many kinds for a damaged file.
         raise CastplanError(
             f"Cannot load {path} as an exported program ({summary(error)}). It must come from torch.export.save. "
             "If it uses custom operators or output classes, import their modules first (--import MODULE)."
@@ -177,7 +177,7 @@ def _flattened(batches: Sequence[Batch], program: CapturedProgram) -> Sequence[I
         return program.interface.flatten(*batch)
 
     for _ in each_fitted(batches, flatten, program.notes):
-        pass  # a batch that does not fit should fail before the long steps
+        pass  # A batch that does not fit should fail before the long steps.
     return Mapped(flatten, batches)
 
 

@@ -49,7 +49,7 @@ class CapturedProgram:
         self.interface = interface
         self.device = device
         self.notes: list[str] = []
-        self.had_cache = False  # whether capture turned a key-value cache off
+        self.had_cache = False  # Whether capture turned a key-value cache off.
         self._model = model
         self._all_weights = weights_of(exported)
         self._cleaned = clean(exported, self._all_weights)

@@ -52,7 +52,7 @@ def trace(
                 exported = torch.export.export(
                     model, *batch, dynamic_shapes=shapes if is_dynamic else None, strict=False
                 )
-        except Exception as error:  # export runs the user's code
+        except Exception as error:  # Export runs the user's code.
             caught("This attempt to export the model failed.")
             failure = error
             continue
@@ -65,7 +65,7 @@ def trace(
         return Trace(exported, interface)
 
     assert failure is not None
-    run_eagerly(model, example, device, model.parameters())  # if the samples are to blame, this says so
+    run_eagerly(model, example, device, model.parameters())  # If the samples are to blame, this says so.
     raise CaptureError(_explain(failure, is_default)) from failure
 
 
@@ -77,14 +77,14 @@ def _spell_out_keywords(model: nn.Module, example: Batch) -> None:
         named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
         forward: Any = partial(model.forward)
         forward.__signature__ = Signature([*named, *(Parameter(name, Parameter.KEYWORD_ONLY) for name in extra)])
-        vars(model)["forward"] = forward  # `preserved` removes it again
+        vars(model)["forward"] = forward  # `preserved` removes it again.
 
 
 def _freeze_inference_tensors(model: nn.Module) -> None:
     """Export fails on parameters that were made under `inference_mode` and ask for gradients."""
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
-            if weight.is_inference():  # `preserved` puts the original back
+            if weight.is_inference():  # `preserved` puts the original back.
                 module.register_parameter(name, nn.Parameter(weight.detach(), requires_grad=False))
 
 

@@ -42,7 +42,7 @@ def frozen(module: Any) -> Object:
     """A copy with its methods inlined and its weights as constants. It shares tensors with the original."""
     shallow = module._c.__copy__()
     if shallow.hasattr("training"):
-        shallow.setattr("training", False)  # a wrapper around a model in eval mode still says True
+        shallow.setattr("training", False)  # A wrapper around a model in eval mode still says True.
     others = [name for name in method_names(module) if name != "forward"]
     return torch._C._freeze_module(shallow, others, preserveParameters=False)
 
@@ -131,7 +131,7 @@ def listening(listeners: Sequence[Callable[[Any], None]]) -> Iterator[None]:
     _listening.listeners, _listening.error = listeners, None
     try:
         yield
-    except Exception:  # the runtime wraps a listener's error in one of its own
+    except Exception:  # The runtime wraps a listener's error in one of its own.
         if _listening.error is not None:
             raise _listening.error from None
         raise

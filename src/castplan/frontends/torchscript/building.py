@@ -47,7 +47,7 @@ def build(
         _compat.remove_dead_code(graph)
 
     originals = {weight.names[0]: weight for weight in described.weights.values()}
-    own = Copies()  # the result shares no memory with the original
+    own = Copies()  # The result shares no memory with the original.
 
     def weight(name: str, tensor: torch.Tensor) -> Weight:
         original = originals.get(name)
@@ -93,7 +93,7 @@ def _lift(graph: Graph, module: _compat.Object, holder: str, device: torch.devic
     weights = [(value, read((holder, *name.split(".")))) for value, name in weights_read(graph).items()]
     for value, attribute in weights:
         value.replaceAllUsesWith(attribute)
-    if weights:  # tracing writes the device into `arange`, `zeros` and their like
+    if weights:  # Tracing writes the device into `arange`, `zeros` and their like.
         here = ir.insert(graph, start, "prim::device", weights[0][1])
         for node in graph.findAllNodes(ir.CONSTANT):
             if node.output().type().kind() == "DeviceObjType" and node.output().toIValue() == device:

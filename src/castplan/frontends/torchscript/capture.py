@@ -31,7 +31,7 @@ def load(path: Path) -> torch.jit.ScriptModule:
     try:
         with _compat.undeprecated():
             return torch.jit.load(path, map_location=None if torch.cuda.is_available() else "cpu")
-    except Exception as error:  # torch's loader raises errors of many kinds for a damaged file
+    except Exception as error:  # torch's loader raises errors of many kinds for a damaged file.
         raise CastplanError(
             f"Cannot load {path} as TorchScript ({summary(error)}). If it uses custom operators, import their "
             "modules first (--import MODULE); otherwise write it again with torch.jit.save."
@@ -42,7 +42,7 @@ def capture_by_scripting(model: nn.Module, samples: object) -> Captured:
     try:
         with _compat.undeprecated(), pins_lifted(model) as pins, preserved(model):
             module = torch.jit.script(model)
-    except Exception as error:  # the compiler reads the user's code, and raises errors of many kinds
+    except Exception as error:  # The compiler reads the user's code, and raises errors of many kinds.
         raise CaptureError(summary(error)) from error
     return capture(module, {"forward": samples}, model, pins)
 

@@ -105,7 +105,7 @@ _STRUCTURE: dict[str, Callable[..., Any]] = {
 
 class _Interpreter:
     def __init__(self, module: torch.jit.ScriptModule) -> None:
-        self._module = module  # keeps the graph alive
+        self._module = module  # Holding it keeps the graph alive.
         self.graph = _compat.methods_of(_compat.unwrapped(module))["forward"].graph
         self.constants = {node: _unwrapped(node.output().toIValue()) for node in self.graph.findAllNodes(ir.CONSTANT)}
 
@@ -120,7 +120,7 @@ class _Interpreter:
                     results = self._node(node, [known[value] for value in node.inputs()], known)
             except CastplanError:
                 raise
-            except Exception as error:  # the node may be any operator, the user's too
+            except Exception as error:  # The node may be any operator, the user's too.
                 cause = (
                     "depends on a tensor's values" if "DataDependent" in type(error).__name__ else f"fails ({error})"
                 )

@@ -24,7 +24,8 @@ CONSTANT = "prim::Constant"
 IF = "prim::If"
 LOOP = "prim::Loop"
 LIST = "prim::ListConstruct"
-TAKE_NUMBERS = ("add", "sub", "rsub", "mul", "div", "floor_divide", "true_divide")  # in place of their second tensor
+# These take a number in place of their second tensor.
+TAKE_NUMBERS = ("add", "sub", "rsub", "mul", "div", "floor_divide", "true_divide")
 
 
 def nodes_of(block: Block) -> Iterator[Node]:
@@ -108,7 +109,8 @@ def maybe_unset(graph: Graph) -> set[Value]:
 
 def module_of(node: Node) -> str:
     names = re.findall(r"(?:^|\.)([^.()]+)\([^)]*\)", node.getModuleHierarchy())
-    return ".".join(name for name in names if name != "UNKNOWN_INSTANCE")  # what it calls a plain function
+    # TorchScript gives that name to a plain function.
+    return ".".join(name for name in names if name != "UNKNOWN_INSTANCE")
 
 
 def source_of(node: Node) -> str:

@@ -18,7 +18,7 @@ from castplan.torchlib.program import Inputs, OpFailure
 from castplan.torchlib.python_model import is_torch_file
 from castplan.torchlib.state import seeded
 
-Seen = Mapping[Value, set[tuple[torch.dtype, bool]]]  # each tensor's dtypes, and whether it had no dimensions
+Seen = Mapping[Value, set[tuple[torch.dtype, bool]]]  # Each tensor's dtypes, and whether it had no dimensions.
 
 
 class Runnable:
@@ -65,7 +65,7 @@ def survey(frozen: Frozen, methods: Iterable[str], batches: Sequence[Inputs], de
     seen: dict[Value, set[tuple[torch.dtype, bool]]] = defaultdict(set)
 
     def note(value: Value, tensor: torch.Tensor | float | None) -> None:
-        if not isinstance(tensor, torch.Tensor):  # a traced size arrives as a number, an undefined tensor as None
+        if not isinstance(tensor, torch.Tensor):  # A traced size arrives as a number, an undefined tensor as None.
             tensor = torch.tensor(0, dtype=torch.float64 if isinstance(tensor, float) else torch.int64)
         seen[value].add((tensor.dtype, tensor.dim() == 0))
 

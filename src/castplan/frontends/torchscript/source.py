@@ -39,7 +39,8 @@ class ExportableScript:
         try:
             return self._exported
         except CastplanError as error:
-            cause = error.__cause__ if isinstance(error.__cause__, CastplanError) else error  # the interpreter's own
+            # The interpreter's own error says more.
+            cause = error.__cause__ if isinstance(error.__cause__, CastplanError) else error
             raise CastplanError(
                 f"The {format} format cannot hold this TorchScript model. {cause} Save it as .pt, which can."
             ) from error
@@ -51,7 +52,7 @@ class ExportableScript:
         return []
 
     def other_sizes(self) -> list[tuple[Batch, Any]]:
-        return []  # the file is this very module
+        return []  # The file is this very module.
 
     def flattening(self) -> list[str]:
         return []
