@@ -14,27 +14,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from from_cpp import compiled
 from torch import nn
-from torch.utils import cpp_extension
-
-import castplan
 
 SOURCE = Path(__file__).resolve().with_suffix(".cpp")
 MODES = {"float32": "FP32, no guard", "bfloat16": "bfloat16 guard", "float16": "float16 guard and scaler"}
 SIZES = ((32, 16, 300), (512, 128, 5))  # width, rows, repeats: overhead decides the first, and kernels the second
-
-
-def compiled() -> Path:
-    program = SOURCE.parent.parent / "build" / f"cpp_amp-{torch.__version__}"
-    sources = [SOURCE, *Path(castplan.get_include()).rglob("*.h")]
-    if not program.exists() or any(source.stat().st_mtime > program.stat().st_mtime for source in sources):
-        program.parent.mkdir(exist_ok=True)
-        libraries = cpp_extension.library_paths()[0]
-        command = ["c++", "-std=c++20", "-O2", "-DNDEBUG", str(SOURCE), "-o", str(program)]
-        command += [f"-I{path}" for path in (castplan.get_include(), *cpp_extension.include_paths())]
-        command += [f"-L{libraries}", f"-Wl,-rpath,{libraries},--no-as-needed", "-ltorch", "-ltorch_cpu", "-lc10"]
-        subprocess.run(command, check=True)
-    return program
 
 
 def seconds_each(repeats: int, device: str, work: Callable[[], None]) -> float:
@@ -96,7 +81,7 @@ def main() -> None:
         for name, mode in MODES.items():
             tasks[f"Step, {width} wide, {rows} rows: {mode}"] = ("step", name, width, rows, repeats)
 
-    command = [str(compiled()), options.device, str(options.threads)]
+    command = [str(compiled(SOURCE)), options.device, str(options.threads)]
     times: dict[str, tuple[list[float], list[float]]] = {label: ([], []) for label in tasks}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as cpp:
         for _ in range(options.rounds):  # interleaved, so that a slow spell of the machine falls on all alike
