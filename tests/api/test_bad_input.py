@@ -33,7 +33,7 @@ def refused(message, model, samples, **options):
         ),
         (torch.ones(4, 15), r"(?s)FP32 model itself fails.*models.py:\d+.*shapes and dtypes"),
         (torch.ones(4, 16).double(), "(?s)FP32 model itself fails.*dtypes"),
-        ([torch.ones(4, 16), torch.ones(4, 15)], r"Batch 2 does not fit.*x.shape\[1\] == 16.*\(4, 15\)"),
+        ([torch.ones(4, 16), torch.ones(4, 15)], r"Batch 2 does not fit.*x: dimension 1 must be 16.*\(4, 15\)"),
         ([torch.ones(4, 16), torch.ones(4, 2, 16)], "Batch 2 does not fit.*x is a 3-D"),
         (
             [torch.ones(4, 16), torch.full((4, 16), torch.nan)],

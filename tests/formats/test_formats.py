@@ -130,14 +130,14 @@ def test_a_size_outside_what_was_captured_is_refused(suffix, format, tmp_path):
         assert error_of(module, model, torch.randn(shape)) < 1e-2
     assert error_of(module, model, torch.randn(8, 6, 5).permute(2, 1, 0)) < 1e-2
     for x in (torch.randn(1, 11, 8), torch.randn(3, 11, 8), torch.randn(9, 5, 8), torch.randn(3, 5, 8).double()):
-        with pytest.raises(Exception, match=r"This file|Unexpected input data type|run_func_"):
+        with pytest.raises(Exception, match=r"dimension . must|This file|Unexpected input data type|run_func_"):
             module(x)
 
 
 def test_aoti_broadcasts_a_size_of_one_and_says_what_the_compiler_fixed(tmp_path, reload_here):
     model = Wrapped(lambda m, x, count: m.rnn(x)[0].sum(0) / count, rnn=nn.GRU(8, 8))
     saved = castplan.convert(model, (torch.randn(3, 2, 8), torch.tensor([3]))).save(tmp_path / "m.pt2", "aoti")
-    assert any("shape[0] == 3: the compiler fixed" in note for note in saved.notes)
+    assert any("dimension 0 must be 3: the compiler fixed" in note for note in saved.notes)
     module = load(saved.path, "aoti")
     assert error_of(module, model, torch.randn(3, 5, 8), torch.tensor([7])) < 1e-2
     with pytest.raises(RuntimeError):

@@ -54,7 +54,7 @@ def test_the_file_runs_the_kernels_of_the_module_and_no_others(build, kernel, dt
     assert loaded(x)[0].is_contiguous()
     for again in (torch.jit.load(io.BytesIO(loaded.save_to_buffer())), copy.deepcopy(loaded)):
         assert error_of(again, loaded, x) == 0
-    with pytest.raises(torch.jit.Error, match=r"This file needs x\.shape"):
+    with pytest.raises(torch.jit.Error, match=r"x: dimension . must"):
         loaded(torch.randn(*(size + 1 for size in unseen)))
 
 

@@ -109,7 +109,7 @@ def test_half_the_size_with_the_tied_weight_once(language):
 
 
 def test_size_guards_stop_a_call(language):
-    with pytest.raises(RuntimeError, match="This file needs ids"):
+    with pytest.raises(RuntimeError, match=r"ids: dimension . must"):
         load(language[1].path)(words(1, 21))
 
 

@@ -14,6 +14,7 @@ import castplan
 from castplan.formats import guards
 from castplan.formats.torchscript.module import GUARD_TEMPLATES
 from castplan.torchlib.conditions import axes_in, holds, parse, spell
+from castplan.torchlib.sentences import sentence
 from castplan.torchlib.sizes import Sizes, is_vacuous
 
 on_each_condition = pytest.mark.parametrize(
@@ -97,7 +98,44 @@ def test_vacuous_bounds(text, as_a_limit, in_a_corner):
 def test_the_report_lists_the_limits_that_are_not_vacuous():
     always = ["0 < s[0][0]", "s[0][2] == 8"]
     sizes = Sizes([*always, "s[0][0] != 1"], [[*always, "s[0][0] == 1", "s[0][1] <= 10"]])
-    assert sizes.described(["x"]) == ["x.shape[2] == 8", "x.shape[1] <= 10 (where another size is 1)"]
+    assert sizes.described(["x"]) == [
+        "x: dimension 2 must be 8",
+        "x: dimension 1 must be at most 10 where another size is 1",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("s[0][1] == 256 or s[0][1] % 256 == 0", "x: dimension 1 must be a multiple of 256"),
+        ("s[0][1] == 48000", "x: dimension 1 must be 48000"),
+        ("0 < 513 - s[0][1]", "x: dimension 1 must be at most 512"),
+        ("12 * s[0][0] < 2147483648", "x: dimension 0 must be at most 178956970"),
+        ("s[0][0] > 10000", "x: dimension 0 must be at least 10001"),
+        ("(s[0][2] - 1) // 2 + 1 == 14", "x: dimension 2 must be 27 or 28"),
+        ("(s[0][2] - 1) // 4 != 0", "x: dimension 2 must be at least 5"),
+        ("3 <= s[0][0] <= 80 and s[0][0] != 7", "x: dimension 0 must be from 3 to 80, but not 7"),
+        ("s[0][0] % 8 == 0 and s[0][0] <= 8000", "x: dimension 0 must be a multiple of 8 and at most 8000"),
+        ("s[0][0] % 5 != 0", "x: dimension 0 must not be a multiple of 5"),
+        ("s[0][0] % 4 == 3", "x: dimension 0 must be a multiple of 4 plus 3"),
+        ("s[0][0] % 5 != 4", "x: dimension 0 must not be a multiple of 5 plus 4"),
+        ("s[1] != 4", "y must not be 4"),
+        ("s[0][0] == s[1][2]", "y: dimension 2 must equal dimension 0 of x"),
+        ("100 >= s[0][0] * s[0][1]", "(x's dimension 0) * (x's dimension 1) must be at most 100"),
+        ("s[0][1] % s[1][1] == 0", "dimension 1 of x must be a multiple of dimension 1 of y"),
+    ],
+)
+def test_a_limit_reads_as_a_sentence(text, words):
+    assert sentence(parse(text), ["x", "y"]) == words
+
+
+def test_a_pt2_file_says_its_limit_in_words_and_can_be_converted_again(tmp_path):
+    model = Wrapped(lambda m, x: m.layer(x) * (1 if x.shape[0] % 4 == 0 else 2), layer=nn.Linear(8, 8))
+    castplan.convert(model, torch.randn(8, 8), keep_fp32="*").save(tmp_path / "m.pt2")
+    with pytest.raises(AssertionError, match="inputs_0: dimension 0 must be a multiple of 4"):
+        torch.export.load(tmp_path / "m.pt2").module()(torch.randn(6, 8))
+    again = castplan.convert(tmp_path / "m.pt2", torch.randn(4, 8))
+    assert "inputs_0: dimension 0 must be a multiple of 4" in again.report.size_limits
 
 
 def test_the_check_is_traced_by_compile_and_export():
@@ -105,10 +143,10 @@ def test_the_check_is_traced_by_compile_and_export():
         lambda m, x: m.layer(x) + m.table.weight[: x.shape[0]], layer=nn.Linear(8, 8), table=nn.Linear(8, 9)
     )
     result, x = castplan.convert(model, torch.randn(4, 8)), torch.randn(5, 8)
-    assert "inputs_0.shape[0] <= 9" in result.report.size_limits
+    assert "inputs_0: dimension 0 must be at most 9" in result.report.size_limits
     compiled = torch.compile(result.module, backend="eager", fullgraph=True, dynamic=True)
     exported = torch.export.export(result.module, (x,), strict=False).module()
     assert torch.equal(compiled(x), result.module(x))
     assert torch.equal(exported(x), result.module(x))
-    with pytest.raises(castplan.CastplanError, match=r"shape\[0\] <= 9"):
+    with pytest.raises(castplan.CastplanError, match="dimension 0 must be at most 9"):
         torch.compile(result.module, backend="eager")(torch.randn(10, 8))

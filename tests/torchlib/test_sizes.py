@@ -15,7 +15,7 @@ def test_a_size_of_one_in_the_samples_stays_free():
     model = Mlp()
     result = castplan.convert(model, torch.randn(1, 1, 16))
     assert error_of(result.module, model, torch.randn(3, 5, 16)) < 1e-2
-    assert result.report.size_limits == ("x.shape[2] == 16",)
+    assert result.report.size_limits == ("x: dimension 2 must be 16",)
 
 
 @pytest.mark.parametrize("sample_shape", [(2, 5, 16), (1, 5, 16), (1, 1, 16)])
@@ -49,9 +49,9 @@ def test_a_branch_on_a_size_is_refused_outside_what_was_captured(doubles, sample
     model = Wrapped(lambda m, x: m.layer(x) * (2 if doubles(x) else 1), layer=nn.Linear(8, 8))
     result = castplan.convert(model, torch.randn(sample))
     assert error_of(result.module, model, torch.randn(sample)) < 1e-2
-    with pytest.raises(castplan.CastplanError, match=r"needs .*shape\[.* has shape"):
+    with pytest.raises(castplan.CastplanError, match=r"dimension . must .* has shape"):
         result.module(torch.randn(other_branch))
-    assert any("shape[0]" in limit or "shape[1]" in limit for limit in result.report.size_limits)
+    assert any("dimension 0" in limit or "dimension 1" in limit for limit in result.report.size_limits)
 
 
 @pytest.mark.parametrize("sample_sizes", [(1, 6, 1), (4, 4, 4)])
@@ -77,9 +77,9 @@ def test_dynamic_shapes_are_obeyed_and_reported():
     model = Mlp()
     result = castplan.convert(model, noise(4, 3, 16), dynamic_shapes={"x": {0: Dim("rows", min=3, max=8)}})
     assert error_of(result.module, model, torch.randn(8, 3, 16)) < 1e-2
-    assert {"x.shape[0] <= 8", "x.shape[0] >= 3", "x.shape[1] == 3"} <= set(result.report.size_limits)
+    assert {"x: dimension 0 must be from 3 to 8", "x: dimension 1 must be 3"} <= set(result.report.size_limits)
     for shape in ((9, 3, 16), (1, 3, 16), (4, 2, 16)):
-        with pytest.raises(castplan.CastplanError, match="captured graph needs"):
+        with pytest.raises(castplan.CastplanError, match=r"x: dimension . must be"):
             result.module(torch.randn(shape))
 
 
@@ -96,7 +96,7 @@ def test_an_exported_program_keeps_its_own_sizes(tmp_path):
     for source in (program, tmp_path / "m.pt2", str(tmp_path / "m.pt2")):
         module = castplan.convert(source, [torch.randn(5, 16), {"x": torch.randn(2, 16)}]).module
         assert 0 < error_of(module, model, x=torch.randn(64, 16)) < 1e-2
-        with pytest.raises(castplan.CastplanError, match=r"x.shape\[0\] <= 64"):
+        with pytest.raises(castplan.CastplanError, match="x: dimension 0 must be at most 64"):
             module(torch.randn(65, 16))
 
 

@@ -8,6 +8,7 @@ from string import Template
 from castplan.formats import guards
 from castplan.torchlib.conditions import SIZE, holds, operation
 from castplan.torchlib.interface import Interface
+from castplan.torchlib.sentences import sentence
 from castplan.torchlib.sizes import shapes_of
 
 _GUARD_TEMPLATES = {
@@ -24,12 +25,13 @@ _GUARD_TEMPLATES = {
 def fixed_sizes(interface: Interface, shapes: Sequence[Sequence[int | None]]) -> list[guards.Guard]:
     """The compiler may fix more sizes than the model does: it unrolls an RNN."""
     slots = [(index, slot) for index, slot in enumerate(interface.slots) if slot.dtype]
-    return [
-        guards.Guard(operation("Eq", SIZE[index, axis], size), f"This file needs {slot.name}.shape[{axis}] == {size}")
-        for (index, slot), shape in zip(slots, shapes, strict=True)
+    conditions = [
+        operation("Eq", SIZE[index, axis], size)
+        for (index, _), shape in zip(slots, shapes, strict=True)
         for axis, size in enumerate(shape)
         if size is not None
     ]
+    return [guards.Guard(condition, sentence(condition, interface.names)) for condition in conditions]
 
 
 def input_checks(interface: Interface, shapes: Sequence[Sequence[int | None]]) -> str:

@@ -27,11 +27,7 @@ class Language(NamedTuple):
 
 
 def guards_of(interface: Interface) -> list[Guard]:
-    names, sizes = [slot.name for slot in interface.slots], interface.sizes
-    guards = [Guard(part, f"This file needs {spell(part, names)}") for part in sizes.limits()]
-    if sizes.corners:
-        guards.append(Guard(sizes.expression, "This file was not captured for this mix of input sizes"))
-    return guards
+    return [Guard(*each) for each in interface.sizes.with_messages(interface.names)]
 
 
 def in_text(templates: Mapping[str, str], size: Callable[..., str]) -> Language:

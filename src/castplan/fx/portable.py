@@ -19,7 +19,7 @@ from castplan.fx._compat import set_guards, tracing
 from castplan.fx.calling import free_sizes
 from castplan.fx.module import ConvertedModule, new_module, parts_of
 from castplan.torchlib._compat import leaves_with_paths, pytree
-from castplan.torchlib.conditions import spell
+from castplan.torchlib.conditions import spell, with_message
 from castplan.torchlib.interface import Interface
 from castplan.torchlib.program import Inputs
 from castplan.torchlib.resizing import with_ones
@@ -149,8 +149,10 @@ class Exportable:
     def _guards(self) -> list[str]:
         sizes, arguments = self.interface.sizes, self.plain_interface().by_argument(self.example)
         names = [f"L{pytree.keystr(path)}" for path, _ in leaves_with_paths(arguments)]
-        conditions = [*sizes.limits(), *([sizes.expression] if sizes.corners else [])]
-        return [spell(condition, names, ".size()[{}]") for condition in conditions]
+        return [
+            with_message(spell(condition, names, "{name}.size()[{axis}]"), message)
+            for condition, message in sizes.with_messages(self.interface.names)
+        ]
 
 
 def nodes_of(module: fx.GraphModule) -> list[fx.Node]:

@@ -96,7 +96,10 @@ def parse(text: str, inputs: Any = range(sys.maxsize)) -> Condition:
         return found if isinstance(found, sympy.Indexed) else SIZE[int(found)]
 
     try:
-        return read(ast.parse(text, mode="eval").body)
+        match tree := ast.parse(text, mode="eval").body:
+            case ast.BoolOp(ast.And(), [ast.Constant(str()), *conditions]):  # It was written by `with_message`.
+                return joined("And", list(map(read, conditions)))
+        return read(tree)
     except (SyntaxError, LookupError, AttributeError, TypeError, ValueError) as error:
         raise CastplanError(
             f"The program relies on a condition that is not one on the sizes of its inputs: {text}. Convert the "
@@ -104,14 +107,14 @@ def parse(text: str, inputs: Any = range(sys.maxsize)) -> Condition:
         ) from error
 
 
-def spell(condition: Condition, names: Sequence[str] = (), axis: str = ".shape[{}]") -> str:
+def spell(condition: Condition, names: Sequence[str] = (), axis: str = "{name}.shape[{axis}]") -> str:
     """Write a condition as Python, with the inputs' names. With none, it is written over `s`, a list of shapes."""
 
     def tree(part: Condition) -> Any:
         if isinstance(part, sympy.Indexed):
             index, *axes = position_of(part)
-            name, suffix = (names[index], axis) if names else (f"s[{index}]", "[{}]")
-            return ast.Name(name + "".join(map(suffix.format, axes)))
+            name, form = (names[index], axis) if names else (f"s[{index}]", "{name}[{axis}]")
+            return ast.Name(form.format(name=name, axis=axes[0]) if axes else name)
         if not part.is_Function:
             return ast.Name("math.inf" if part is sympy.oo else str(float(part) if part.is_Float else part))
         operands = list(map(tree, part.args))
@@ -129,6 +132,15 @@ def spell(condition: Condition, names: Sequence[str] = (), axis: str = ".shape[{
         return ast.Call(ast.Name(part.name), operands, [])
 
     return ast.unparse(tree(condition))
+
+
+def with_message(guard: str, message: str) -> str:
+    """torch's loader prints a failed guard's code, so the message becomes a part of it that is always true.
+
+    The loader pastes that code between quotes, so the message keeps only characters that mean nothing there.
+    """
+    plain = re.sub(r"[^\w :,.()\[\]*/%+<>=-]", "", message.replace("'s dimension", " dimension"))
+    return f"'{plain}' and ({guard})"
 
 
 @lru_cache(maxsize=1024)

@@ -10,8 +10,9 @@ import torch
 
 from castplan.base.errors import CaptureError, CastplanError, did_you_mean
 from castplan.torchlib._compat import not_compiled, pytree
-from castplan.torchlib.conditions import axes_in, holds, spell
+from castplan.torchlib.conditions import axes_in, holds
 from castplan.torchlib.samples import Batch
+from castplan.torchlib.sentences import sentence
 from castplan.torchlib.sizes import Sizes, shapes_of
 
 _ABSENT = inspect.Parameter.empty
@@ -62,6 +63,11 @@ class Interface:
     sizes: Sizes
     output_structure: pytree.TreeSpec
 
+    @property
+    def names(self) -> list[str]:
+        """The name of each flat input."""
+        return [slot.name for slot in self.slots]
+
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         inputs = self.gather(args, kwargs)
         if not self.sizes.accept(shapes_of(inputs)):
@@ -105,7 +111,7 @@ class Interface:
         return Batch(tuple(value for _, value in named[: self.by_position]), dict(named[self.by_position :]))
 
     def size_limits(self) -> list[str]:
-        return self.sizes.described([slot.name for slot in self.slots])
+        return self.sizes.described(self.names)
 
     def _default(self, name: str, given: Mapping[str, Any]) -> Any:
         if name not in self.defaults:
@@ -119,13 +125,13 @@ class Interface:
 
     @not_compiled  # torch.compile cannot trace sympy.
     def _misfit(self, inputs: Sequence[Any]) -> CastplanError:
-        names, shapes = [slot.name for slot in self.slots], shapes_of(inputs)
+        names, shapes = self.names, shapes_of(inputs)
         broken = next(part for part in self.sizes.region_of(shapes) if not holds(part, shapes))
         involved = sorted({index for index, _ in axes_in(broken)})
         actual = " and ".join(f"{names[index]} has shape {tuple(inputs[index].shape)}" for index in involved)
         return CastplanError(
-            f"The captured graph needs {spell(broken, names)}, but {actual or 'that is false here'}. Pad or "
-            "resize the input, or convert separately for this size."
+            f"{sentence(broken, names)}, but {actual or 'that is false here'}. The graph was captured for those sizes "
+            "only. Pad or resize the input, or convert separately for this size."
         )
 
 

@@ -9,6 +9,7 @@ from sympy import Function, Indexed, Integer
 
 from castplan.base.log import caught
 from castplan.torchlib.conditions import Condition, Shapes, compiled, holds, joined, parse, parts_of, position_of, spell
+from castplan.torchlib.sentences import sentence, sentences
 
 Region = tuple[Condition, ...]  # Conditions that must all hold.
 
@@ -48,12 +49,19 @@ class Sizes:
     def simple_limits(self) -> list[Condition]:
         return [part for part in self.limits() if equates_sizes(part) or _is_upper_bound(part)]
 
+    def with_messages(self, names: Sequence[str]) -> list[tuple[Condition, str]]:
+        """What a saved file must check, and what it says if a check fails."""
+        checks = [(part, sentence(part, names)) for part in self.limits()]
+        if self.corners:
+            checks.append((self.expression, "This file was not captured for this mix of input sizes"))
+        return checks
+
     def described(self, names: Sequence[str]) -> list[str]:
         """The limits that are worth telling the user, written with the inputs' names."""
         added = dict.fromkeys(part for corner in self.corners for part in corner if part not in self.conditions)
-        return [spell(part, names) for part in self.limits() if not is_vacuous(part)] + [
-            f"{spell(part, names)} (where another size is 1)" for part in added if not is_vacuous(part, in_corner=True)
-        ]
+        always = sentences((part for part in self.limits() if not is_vacuous(part)), names)
+        in_corners = sentences((part for part in added if not is_vacuous(part, in_corner=True)), names)
+        return always + [f"{each} where another size is 1" for each in in_corners]
 
 
 def shapes_of(inputs: Sequence[Any]) -> Shapes:

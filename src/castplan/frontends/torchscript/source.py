@@ -94,5 +94,5 @@ class _FromScript(Exportable):
     def notes(self) -> list[str]:
         notes = [f"The file holds forward alone, without {', '.join(self.others)}."] if self.others else []
         if limits := self.interface.size_limits():
-            notes.append(f"The file needs {'; '.join(limits)}.")
+            notes.append(f"The file has limits on sizes. {'; '.join(limits)}.")
         return notes + super().notes()
