@@ -17,8 +17,9 @@ test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # The same tests on another torch, in an environment of its own: make test-torch TORCH=2.12.0
+# It adds timm, whose torchvision needs PyPI's build of torch.
 test-torch:
-	$(MAKE) test VENV=.venv-torch-$(TORCH) CONSTRAINTS=torch==$(TORCH)
+	$(MAKE) .venv-torch-$(TORCH)/.timm test VENV=.venv-torch-$(TORCH) CONSTRAINTS=torch==$(TORCH)
 
 test-torch-range:
 	$(MAKE) test-torch TORCH=$(OLDEST_TORCH)
@@ -58,4 +59,8 @@ $(VENV)/.core: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.core
 	$(BIN)/pip install --quiet $(CONSTRAINTS) --editable ".[dev]"
+	touch $@
+
+$(VENV)/.timm: $(VENV)/.dev
+	$(BIN)/pip install --quiet $(CONSTRAINTS) --editable ".[timm]"
 	touch $@

@@ -16,11 +16,12 @@ from commands import run_command
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from models import Wrapped
-from PIL import Image
 from torch import nn
 
 import castplan
-from castplan.cli.sample_files import LARGEST_SAMPLE, read_image, read_samples, read_sound, sample_paths
+from castplan.cli.array_files import LARGEST_SAMPLE
+from castplan.cli.sample_files import read_samples, read_sound
+from castplan.cli.sample_paths import sample_paths
 from castplan.cli.text_files import read_lines
 from castplan.planning import plan_file
 from castplan.torchlib.samples import read_batches
@@ -41,7 +42,7 @@ def _folder(tmp_path, monkeypatch):
 
 
 def read(*names):
-    return read_batches(read_samples(sample_paths(list(map(Path, names))), None), None)
+    return read_batches((each.batch for each in read_samples(sample_paths(list(map(Path, names))), None)), None)
 
 
 def write_every_kind():
@@ -61,13 +62,14 @@ def test_every_array_file_gives_the_clean_batch():
     torch.testing.assert_close(read("tuple.pt")[0].args, tuple(clean.values()), rtol=0, atol=0)
 
 
-def test_a_folder_gives_its_samples_in_numeric_order():
+def test_a_folder_gives_its_samples_in_numeric_order(capsys):
     Path("data/more").mkdir(parents=True)
     for number, name in enumerate(["b2", "b10", "more/b1"]):
         numpy.save(f"data/{name}.npy", [number])
     for name in ("README.txt", "._b2.npy", "Thumbs.db"):
         Path("data", name).write_text("not a sample")
     assert [batch.args[0].item() for batch in read("data")] == [0, 1, 2]
+    assert capsys.readouterr().err == "Note: In data, these are not read as samples: README.txt.\n"
 
 
 def test_an_exported_program_gets_the_dtypes_that_it_declares(capfd):
@@ -116,7 +118,7 @@ def test_a_sample_that_unpacks_past_the_limit_is_refused_unread():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_text_as_editors_save_it(encoding):
     Path("p.txt").write_bytes("Grüße\r\n\r\n  two words \rthree\n".encode(encoding))
-    assert read_lines(Path("p.txt")) == ["Grüße", "two words", "three"]
+    assert read_lines(Path("p.txt")) == {1: "Grüße", 3: "two words", 4: "three"}
 
 
 @pytest.mark.parametrize(
@@ -126,14 +128,6 @@ def test_text_that_cannot_be_read(content, message):
     Path("p.txt").write_bytes(content)
     with pytest.raises(castplan.CastplanError, match=message):
         read_lines(Path("p.txt"))
-
-
-@pytest.mark.parametrize("mode", ["L", "LA", "RGBA", "P", "16 bits"])
-def test_images_in_any_mode(mode):
-    grey = numpy.array([[0, 51], [153, 255]], numpy.uint8)
-    image = Image.fromarray(grey.astype("uint16") * 257) if mode == "16 bits" else Image.fromarray(grey).convert(mode)
-    image.save("i.PNG")
-    assert numpy.array_equal(read_image(Path("i.PNG")), numpy.stack([grey] * 3, -1))
 
 
 @pytest.mark.parametrize("container", ["WAV", "WAVEX"])
@@ -220,4 +214,4 @@ def test_fuzzed_array_files(name, changes):
 def test_fuzzed_text(encoding, changes):
     Path("p.txt").write_bytes(damaged("Grüße\r\ntwo words\n".encode(encoding), changes))
     with suppress(castplan.CastplanError):
-        assert all(line and not set(line) & set("\0\r\n\ufeff") for line in read_lines(Path("p.txt")))
+        assert all(line and not set(line) & set("\0\r\n\ufeff") for line in read_lines(Path("p.txt")).values())

@@ -50,13 +50,7 @@ def saved_plan(plan: Plan | PathLike, asked: Policy, tolerance: float | None) ->
         plan = Plan.load(plan)
     if not isinstance(plan, Plan):
         raise CastplanError(f"plan must be a castplan.Plan or the path of one, not {type(plan).__name__}.")
-    for option in ("dtype", "keep_fp32", "force_low", "target", "io"):
-        wanted, planned = getattr(asked, option), getattr(plan.policy, option)
-        if wanted not in (getattr(Policy(), option), planned):
-            raise CastplanError(
-                f"{option}={wanted!r} conflicts with the plan, which was made with {option}={planned!r}. "
-                "A plan is applied as it is: leave out one or the other."
-            )
+    plan.policy.check_fits(asked)
     if plan.policy.metric == CUSTOM_METRIC and asked.metric == "auto":
         raise CastplanError("The plan was measured with a metric function, which it cannot store. Pass metric again.")
     policy = replace(

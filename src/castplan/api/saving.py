@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError, ToleranceError, figure
-from castplan.base.files import replacing
+from castplan.base.files import move_companion, replacing
 from castplan.base.log import caught, log
 from castplan.formats.formats import format_for
 from castplan.formats.job import Case, Job, Written
 from castplan.metrics.outputs import Metric
 from castplan.planning.plan import Plan
-from castplan.planning.targets import Target
+from castplan.planning.targets import check_target
 from castplan.runtimes.session import UnsupportedFileError
 from castplan.runtimes.table import runtimes_for
 from castplan.runtimes.worker import RunError, Worker, with_operators
@@ -79,17 +80,9 @@ def save(
         with Worker() as worker:
             errors = _verify(path, format.name, job, written, with_operators(worker, written.operators, notes), notes)
         for companion in written.companions:
-            companion.replace(path.with_name(companion.name))
+            move_companion(companion, path)
     lines = (f"path = {str(path)!r}", *written.how_to_load) if written.how_to_load else ()
-    return Saved(path, format.name, errors, tuple(notes), dict(written.load_options), lines, plan)
-
-
-def check_target(goal: Target, format: str) -> None:
-    if goal.format not in (None, format):
-        raise CastplanError(
-            f'A result for target="{goal.name}" is tuned in that runtime, so it saves only in the {goal.format} '
-            f'format, not as {format}. For every format, convert with target="generic".'
-        )
+    return Saved(path, format.name, errors, tuple(map(one_line, notes)), dict(written.load_options), lines, plan)
 
 
 def _verify(

@@ -8,3 +8,8 @@ _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub("?", text)
+
+
+def one_line(text: str) -> str:
+    """Like `printable`, for text in which a line break could only come from a name."""
+    return printable(text).replace("\n", "?")

@@ -1,11 +1,20 @@
 """The errors a user can cause, and helpers for wording them."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from .characters import printable
 
 
 class CastplanError(Exception):
     """Bad input or an impossible request. The message names the cause and the way out."""
+
+    def __init__(self, *args: object, batch: int | None = None) -> None:
+        super().__init__(*args)
+        self.batch = batch  # The batch that the error is about, if any, counted from 1.
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class ToleranceError(CastplanError):
@@ -20,6 +29,11 @@ def did_you_mean(wrong: str, known: Iterable[str]) -> str:
     """A sentence that suggests near matches, with a leading space; empty if there are none."""
     near = difflib.get_close_matches(wrong, sorted(set(known)), n=3, cutoff=0.6)
     return " Did you mean " + " or ".join(f'"{name}"' for name in near) + "?" if near else ""
+
+
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    """A list that stays short: "a, b, c and 4 more"."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def summary(error: BaseException) -> str:

@@ -2,13 +2,16 @@
 
 import io
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from castplan.base.errors import CastplanError
+from castplan.base.log import tolerating
+from castplan.base.signals import cleaning_up_when_stopped
 
 PathLike = str | os.PathLike[str]
 
@@ -16,8 +19,34 @@ PathLike = str | os.PathLike[str]
 def check_destination(path: Path) -> None:
     if path.is_dir():
         raise CastplanError(f"Cannot write {path}: it is a folder. Give a file name.")
-    if not path.parent.is_dir():
-        raise CastplanError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
+    if path.exists() and not path.is_file():
+        raise CastplanError(f"Cannot write {path}: it is a device or a pipe. Give a file name.")
+    target = _followed(path)
+    if target.is_symlink():
+        raise CastplanError(f"Cannot write {path}: its links form a loop. Remove it, or give another name.")
+    if not target.parent.is_dir():
+        raise CastplanError(f"Cannot write {path}: the folder {target.parent} does not exist. Create it first.")
+
+
+def check_companion(path: Path, companion: Path) -> None:
+    """A loader looks for `companion` beside the name that it is given, so a link to `path` needs one to it too."""
+    if path.is_symlink() and not companion.is_symlink():
+        raise CastplanError(
+            f"Cannot write {path}: it is a link and {companion} is not, so {_followed(path)} would be left without "
+            f"its weights. Save to that path itself, or make {companion.name} a link too."
+        )
+
+
+def identity_of(path: Path) -> Hashable:
+    """It is equal for any two names of one file, whether or not that file exists yet."""
+    if not path.exists():
+        return os.path.normcase(os.path.realpath(path))
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _followed(path: Path) -> Path:
+    return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 
 class ArchiveFile(io.FileIO):
@@ -46,14 +75,37 @@ class ArchiveFile(io.FileIO):
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft path in a scratch folder beside `path`, and rename it to `path` if all goes well."""
-    check_destination(path)
+    """Yield a draft path in a scratch folder, and rename it to `path` if all goes well.
+
+    If `path` is a link, the file that it leads to is replaced. An older file passes on its permissions.
+    """
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".castplan-") as scratch:
+        check_destination(path)
+        target = _followed(path)
+        with cleaning_up_when_stopped(), tempfile.TemporaryDirectory(dir=target.parent, prefix=".castplan-") as scratch:
             draft = Path(scratch, path.name)
             yield draft
-            draft.replace(path)
+            if target.exists():
+                _copy_permissions(target, draft)
+            draft.replace(target)
     except OSError as error:
         raise CastplanError(
             f"Cannot write {path}: {error.strerror or error}. Check the folder's permissions and free space."
         ) from error
+
+
+def move_companion(draft: Path, path: Path) -> None:
+    """Puts a finished file, such as a model's weights, beside `path`."""
+    companion = path.with_name(draft.name)
+    check_companion(path, companion)
+    with replacing(companion) as moved:
+        shutil.move(draft, moved)  # A link may lead to another disk.
+
+
+def _copy_permissions(older: Path, draft: Path) -> None:
+    if os.name == "posix":
+        status = older.stat()
+        with tolerating("The new file cannot have the older one's group and owner.", OSError):
+            os.chown(draft, -1, status.st_gid)
+            os.chown(draft, status.st_uid, -1)  # Only root may give a file away.
+    shutil.copymode(older, draft)

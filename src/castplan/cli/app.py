@@ -1,16 +1,19 @@
-"""The commands and their options. torch is imported only once a command runs, so --help is quick."""
+"""The commands and their options. torch is imported only after the usage is checked, so mistakes show at once."""
 
 import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, Any
 
 import typer
 
-from castplan.base.characters import printable
 from castplan.base.errors import CastplanError, ToleranceError
 from castplan.base.log import caught, log
+from castplan.base.signals import cleaning_up_when_stopped
+from castplan.cli.job import check_usage, job_for
+from castplan.cli.subject import Subject
+from castplan.cli.terminal import show
 
 app = typer.Typer(
     help="Mixed precision that leaves Python with the model.",
@@ -22,7 +25,7 @@ app = typer.Typer(
 
 _SAMPLES = "--samples"
 _SELECTOR = "A module path or glob, a class name, or an op name such as aten::softmax. May be repeated."
-_MODEL = "A .pt2 or TorchScript file, package.module:factory, or hf:ID (a hub name or a folder)."
+_MODEL = "A .pt2 or TorchScript file, package.module:factory, or hf:ID[@REV] (a hub name or a folder)."
 
 Model = Annotated[str, typer.Argument(help=_MODEL)]
 Samples = Annotated[
@@ -59,7 +62,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 
 class _ToStandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _show(f"[{record.relativeCreated / 1000:7.2f} s] {self.format(record)}", sys.stderr)
+        show(f"[{record.relativeCreated / 1000:7.2f} s] {self.format(record)}", sys.stderr)
 
 
 _LOG_HANDLER = _ToStandardError()
@@ -121,12 +124,13 @@ def convert(
 
     Exit status: 0 done, 1 tolerance not met, 2 bad usage or input.
     """
-    from castplan.cli import convert as command
-    from castplan.cli.subject import Subject
-
     options = _options(dtype, tolerance, metric, keep_fp32, force_low, target, io, plan, progress)
     subject = Subject(model, samples, imports or (), weights, device)
-    _show(command.run(command.Job(subject, output or (), formats or (), cpu, save_plan, report), options, as_json))
+    job = job_for(subject, options, output or (), formats or (), cpu, save_plan, report)
+
+    from castplan.cli import convert as command
+
+    show(command.run(job, as_json))
 
 
 @app.command()
@@ -146,12 +150,13 @@ def check(
 
     Exit status: 0 within the tolerance, 1 above it, 2 bad usage or input.
     """
-    from castplan.cli import check as command
-    from castplan.cli.subject import Subject
-
     subject = Subject(against, samples, imports or (), weights)
+    check_usage(file, subject, tolerance, metric)
+
+    from castplan.cli import check as command
+
     text, passed = command.run(file, subject, tolerance, metric, timed, as_json)
-    _show(text)
+    show(text)
     raise typer.Exit(0 if passed else 1)
 
 
@@ -179,12 +184,13 @@ def explain(
 
     Exit status: 0 done, 1 tolerance not met, 2 bad usage or input.
     """
-    from castplan.cli import convert as command
-    from castplan.cli.subject import Subject
-
     options = _options(dtype, tolerance, metric, keep_fp32, force_low, target, io, plan, progress)
     subject = Subject(model, samples, imports or (), weights, device)
-    _show(command.run(command.Job(subject, page_output=output), options, as_json))
+    job = job_for(subject, options, page_output=output)
+
+    from castplan.cli import convert as command
+
+    show(command.run(job, as_json))
 
 
 @app.command()
@@ -192,7 +198,7 @@ def doctor(as_json: AsJson = False, verbose: Verbose = False) -> None:
     """Measure what this machine can do, and say what to install."""
     from castplan.cli import doctor as command
 
-    _show(command.run(as_json))
+    show(command.run(as_json))
 
 
 @app.command()
@@ -213,7 +219,7 @@ def _options(
     io: str,
     plan: Path | None,
     progress: bool | None,
-) -> dict[str, object]:
+) -> dict[str, Any]:
     """The arguments of `castplan.convert`."""
     return {
         "dtype": dtype,
@@ -226,13 +232,6 @@ def _options(
         "progress": progress,
         **_tolerance(tolerance),
     }
-
-
-def _show(text: str, stream: TextIO | None = None) -> None:
-    """A name that the terminal's encoding lacks is escaped."""
-    stream = stream or sys.stdout
-    encoding = stream.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 def _tolerance(text: str | None) -> dict[str, float | None]:
@@ -260,14 +259,19 @@ def _one_flag_per_sample(arguments: Sequence[str]) -> list[str]:
 def main(arguments: Sequence[str] | None = None) -> None:
     level = log.level
     try:
-        app(_one_flag_per_sample(sys.argv[1:] if arguments is None else arguments), prog_name="castplan")
+        with cleaning_up_when_stopped():
+            app(_one_flag_per_sample(sys.argv[1:] if arguments is None else arguments), prog_name="castplan")
     except CastplanError as error:
         caught("The command failed")
-        _show(f"Error: {error}", sys.stderr)
+        show(f"Error: {error}", sys.stderr)
         sys.exit(1 if isinstance(error, ToleranceError) else 2)
     except OSError as error:  # For example, a name is too long or a folder may not be read.
         caught("The command failed")
-        _show(f"Error: {error}. Check the path and its permissions.", sys.stderr)
+        show(f"Error: {error}. Check the path and its permissions.", sys.stderr)
+        sys.exit(2)
+    except MemoryError:
+        caught("The command failed")
+        show("Error: Out of memory. Give smaller batches, or run this where there is more.", sys.stderr)
         sys.exit(2)
     finally:
         log.removeHandler(_LOG_HANDLER)

@@ -14,6 +14,9 @@ import torch
 from castplan.base.errors import CastplanError
 from castplan.torchlib._compat import pytree
 
+LARGEST_SAMPLE = 4 << 30  # The most bytes that one file may unpack to.
+MOST_ITEMS, DEEPEST = 100_000, 32  # For the lists, tuples and dicts of a .pt file, and what they hold.
+
 # Token ids are often stored in these, and torch indexes with int64. Bytes and int16 are pixels and sound.
 _INDEX_DTYPES = (torch.int32, torch.uint16, torch.uint32, torch.uint64)
 
@@ -41,12 +44,35 @@ def _pt(path: Path) -> Any:
         raise CastplanError(
             f"{path} is damaged, or holds more than tensors, and samples are never unpickled as code. {advice}"
         ) from error
+    _check_extent(path, content)
     if isinstance(content, list) and len(content) > 1:
         raise CastplanError(f"{path} holds a list, which could be several batches or the arguments of one. {advice}")
     return content
 
 
-ARRAY_READERS: dict[str, Callable[[Path], Any]] = {
+def _check_extent(path: Path, content: Any) -> None:
+    """A pickle stores a repeated list once, and a tensor may repeat one number, so a small file can hold a lot."""
+    level, items, size = [content], 0, 0
+    for _ in range(DEEPEST):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, torch.Tensor) and item.layout == torch.strided:
+                size += item.nbytes
+            elif isinstance(item, Mapping | list | tuple | set):
+                items += len(item)
+                if items > MOST_ITEMS:
+                    raise CastplanError(
+                        f"{path} holds more than {MOST_ITEMS:,} items in its lists, tuples and dicts, the limit for "
+                        "one sample file. Store numbers in tensors."
+                    )
+                below += item.values() if isinstance(item, Mapping) else item
+        level = below
+    if level:
+        raise CastplanError(f"{path} nests deeper than {DEEPEST} levels, the limit for a sample file. Flatten it.")
+    check_size(path, size)
+
+
+_READERS: dict[str, Callable[[Path], Any]] = {
     ".npz": _npz,
     ".npy": _npy,
     ".safetensors": safetensors.torch.load_file,
@@ -56,7 +82,15 @@ ARRAY_READERS: dict[str, Callable[[Path], Any]] = {
 
 
 def read_arrays(path: Path) -> Any:
-    return pytree.tree_map_only(torch.Tensor, _usual_dtype, ARRAY_READERS[path.suffix.lower()](path))
+    return pytree.tree_map_only(torch.Tensor, _usual_dtype, _READERS[path.suffix.lower()](path))
+
+
+def check_size(path: Path, size: int) -> None:
+    if size > LARGEST_SAMPLE:
+        raise CastplanError(
+            f"{path} unpacks to {size / 2**30:.1f} GiB, above the limit of {LARGEST_SAMPLE >> 30} GiB for one sample "
+            "file. Split it into smaller batches."
+        )
 
 
 def unpacked_size(path: Path) -> int:

@@ -1,40 +1,36 @@
 """`castplan check`."""
 
 import json
-import math
 from dataclasses import asdict
 from pathlib import Path
 
 from castplan.api.checking.gate import Checked, check
 from castplan.api.checking.speed import Speed
-from castplan.base.errors import CastplanError, figure
-from castplan.cli.subject import Subject, stdout_reserved
-from castplan.formats.formats import format_of
-from castplan.planning.policy import METRICS
+from castplan.base.errors import figure
+from castplan.cli.loading import loaded
+from castplan.cli.subject import Subject
 from castplan.report.data import as_json_data
 from castplan.report.text import labelled, output_lines, table
 
 
 def run(path: Path, subject: Subject, tolerance: float, metric: str, timed: bool, as_json: bool) -> tuple[str, bool]:
     """Returns what goes to standard output, and whether the file passed."""
-    if not 0 <= tolerance < math.inf:
-        raise CastplanError(f"--tolerance must be a finite number, 0 or more, not {tolerance}.")
-    if metric not in METRICS:
-        raise CastplanError(f"--metric must be one of {', '.join(METRICS)}, not {metric!r}.")
-    format_of(path)  # A wrong path should fail before the model is loaded.
-    with stdout_reserved():
-        checked = check(path, *subject.load(), tolerance, metric, subject.imports, timed)
-    return json.dumps(as_json_data(asdict(checked)), indent=2) if as_json else _render(checked), checked.passed
+    with loaded(subject) as (model, batches, origins):
+        checked = check(path, model, batches, tolerance, metric, subject.imports, timed)
+    worst = origins[checked.worst_batch - 1]
+    if as_json:
+        return json.dumps(as_json_data(asdict(checked) | {"worst_sample": worst}), indent=2), checked.passed
+    return _render(checked, worst), checked.passed
 
 
-def _render(checked: Checked) -> str:
+def _render(checked: Checked, worst: str) -> str:
     verdict, relation = ("PASS", "within") if checked.passed else ("FAIL", "above")
     overflow = [f"first in {checked.first_overflow}"] if checked.first_overflow else []
     rows = [
         *labelled("Error", [f"{figure(error)} {how}" for how, error in checked.errors.items()]),
         *labelled("Overflow", overflow),
         *labelled("Outputs", output_lines(checked.outputs)),
-        ("Batches", f"{checked.batches}, metric {checked.metric}; the worst is batch {checked.worst_batch}"),
+        ("Batches", f"{checked.batches}, metric {checked.metric}; the worst is batch {checked.worst_batch}, {worst}"),
         *labelled("Speed", _speed_lines(checked.speed) if checked.speed else []),
     ]
     headline = (

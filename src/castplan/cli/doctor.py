@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from castplan.base.log import caught
 from castplan.base.tools import Tool, arm_tools, host_compiler
-from castplan.cli.subject import stdout_reserved
+from castplan.cli.terminal import stdout_reserved
 from castplan.formats.formats import FORMATS
 from castplan.kernels.registry import KERNELS
 from castplan.planning.precisions import FLOAT16_WEIGHTS
@@ -28,7 +28,7 @@ _WORTHWHILE = 1.15  # A smaller gain is within the noise of so short a measureme
 _SECONDS = 0.25  # Each workload is timed for this long.
 _FEW_ROWS, _MANY_ROWS, _CONVOLUTION = "linear, few rows", "linear, many rows", "convolution"
 _PACKED, _PACKING = "packed float16", KERNELS["packed-float16"]
-_HF_PACKAGES = ("transformers", "PIL", "soundfile")
+_HF_PACKAGES = ("transformers", "PIL", "imagecodecs", "pi_heif", "tifffile", "soundfile")
 
 
 @dataclass(frozen=True)

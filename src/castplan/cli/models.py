@@ -2,48 +2,52 @@
 
 import importlib
 import os
-import re
 import sys
+from collections.abc import Collection
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 from torch import nn
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from castplan.base.errors import CastplanError, did_you_mean, summary
-from castplan.cli.pretrained import Preprocessor, load_pretrained
+from castplan.cli.preprocessors import Preprocessor
+from castplan.cli.pretrained import load_pretrained
+from castplan.cli.pretrained_name import parse_name
+from castplan.cli.subject import Subject
 from castplan.cli.weight_files import load_weights
 from castplan.frontends.capture import load
 from castplan.torchlib.devices import is_present, parse_device
 from castplan.torchlib.python_model import user_line
 
 
-def load_model(
-    spec: str, weights: Path | None = None, device: str | None = None
-) -> tuple[nn.Module | ExportedProgram, Preprocessor | None]:
-    """The model goes to `device` only if this machine has it."""
-    wanted = None if device is None else parse_device(device)
-    model, preprocessor = _load(spec)
-    if weights is not None:
-        load_weights(model, weights)
+class Model(NamedTuple):
+    model: nn.Module | ExportedProgram
+    preprocessor: Preprocessor | None = None
+    unloaded: Collection[str] = ()  # The names of weights that no file gave a value.
+
+
+def load_model(subject: Subject) -> Model:
+    """The model goes to the subject's device only if this machine has it."""
+    wanted = None if subject.device is None else parse_device(subject.device)
+    model, preprocessor, unloaded = _load(subject)
+    if subject.weights is not None:
+        load_weights(model, subject.weights)
+        unloaded = ()
     if wanted is not None and is_present(wanted):
         model = move_to_device_pass(model, wanted) if isinstance(model, ExportedProgram) else model.to(wanted)
-    return model.eval() if isinstance(model, nn.Module) else model, preprocessor
+    return Model(model.eval() if isinstance(model, nn.Module) else model, preprocessor, unloaded)
 
 
-def _load(spec: str) -> tuple[nn.Module | ExportedProgram, Preprocessor | None]:
-    if spec.startswith("hf:"):
-        return load_pretrained(spec.removeprefix("hf:"))
-    if Path(spec).is_file() or spec.lower().endswith((".pt2", ".pt")):
-        return load(Path(spec)), None
-    if re.fullmatch(r"\w[\w.]*:\w[\w.]*", spec):
-        return _from_factory(*spec.split(":")), None
-    raise CastplanError(
-        f'"{spec}" is not a model. Give a .pt2 or TorchScript file, package.module:factory, or hf:ID for a '
-        "Hugging Face name or folder."
-    )
+def _load(subject: Subject) -> Model:
+    if subject.kind == "pretrained":
+        return Model(*load_pretrained(parse_name(subject.model)))
+    if subject.kind == "file":
+        return Model(load(Path(subject.model)))
+    return Model(_from_factory(*subject.model.split(":")))
 
 
 def import_module(name: str) -> ModuleType:

@@ -1,91 +1,127 @@
-"""`hf:ID` models, and their own preprocessors for text, images and sound."""
+"""Loads `hf:ID` models, with transformers or with timm."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch import nn
 
-from castplan.base.errors import CastplanError, summary
+from castplan.base.errors import CastplanError, did_you_mean, summary
+from castplan.cli.checkpoint_fit import check_unused
+from castplan.cli.preprocessors import Preprocessor, TimmPreprocessor, TransformersPreprocessor
+from castplan.cli.pretrained_name import PretrainedName
+from castplan.cli.terminal import note
 
-Features = Mapping[str, torch.Tensor]
-
-_INPUT_KINDS = {
-    "input_ids": "text",
-    "pixel_values": "images",
-    "input_values": "sound",
-    "input_features": "sound",
-}
+_INSTALL_TIMM = 'Install the extra, with the torchvision that was built for your torch: pip install ".[timm]"'
 
 
-def load_pretrained(name: str) -> tuple[nn.Module, "Preprocessor"]:
+class Pretrained(NamedTuple):
+    model: nn.Module
+    preprocessor: Preprocessor
+    unloaded: Collection[str] = ()  # The model's weights that the checkpoint lacks.
+
+
+def load_pretrained(name: PretrainedName) -> Pretrained:
     try:
         import transformers
     except ImportError:
         raise CastplanError('hf: models need transformers. Install the extra: pip install ".[hf]"') from None
     transformers.logging.disable_progress_bar()
+    with _explaining_failures(name):
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(name.location, revision=name.revision)
+        is_from_timm = "architecture" in settings and not settings.get("architectures") and not name.model_class
+        return _with_timm(name) if is_from_timm else _with_transformers(name)
+
+
+def _with_timm(name: PretrainedName) -> Pretrained:
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        # The class that the checkpoint was saved from has the right head; AutoModel has none.
-        known = (getattr(transformers, architecture, None) for architecture in config.architectures or ())
-        model_class = next(filter(None, known), transformers.AutoModel)
-        model = model_class.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
-    except Exception as error:  # transformers raises errors of many kinds.
+        import timm
+    except (ImportError, RuntimeError) as error:  # A torchvision that was built for another torch raises the second.
         raise CastplanError(
-            f"Cannot load hf:{name} ({summary(error)}). Check the name or folder, and the network. For a model "
+            f"{name} needs timm, which cannot be imported ({summary(error)}). {_INSTALL_TIMM}"
+        ) from error
+    source = "local-dir" if Path(name.location).is_dir() else "hf-hub"
+    # timm itself refuses a checkpoint with too many weights or too few.
+    model = timm.create_model(f"{source}:{str(name).removeprefix('hf:')}", pretrained=True)
+    return Pretrained(model, TimmPreprocessor(name, model))
+
+
+def _with_transformers(name: PretrainedName) -> Pretrained:
+    import transformers
+
+    options = {"revision": name.revision, "trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(name.location, **options)
+    # Weights of another shape are let through, so that the error can name them.
+    model, fit = _class_for(name, config).from_pretrained(
+        name.location, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    )
+    if fit["mismatched_keys"]:
+        weight, stored, wanted = min(fit["mismatched_keys"])
+        raise CastplanError(
+            f"{name} holds {weight} in the shape {tuple(stored)}, but its config gives {type(model).__name__} the "
+            f"shape {tuple(wanted)}. Use the config.json that was saved with these weights."
+        )
+    check_unused(name, model, fit["unexpected_keys"])
+    return Pretrained(model, TransformersPreprocessor(name, model), fit["missing_keys"])
+
+
+def _class_for(name: PretrainedName, config: Any) -> Any:
+    """The class that the checkpoint was saved from, which has the right head. AutoModel has none."""
+    import transformers
+
+    wanted = [name.model_class] if name.model_class else config.architectures or ["AutoModel"]
+    for each in wanted:
+        found = getattr(transformers, each, None)
+        if isinstance(found, type) and (each.startswith("AutoModel") or issubclass(found, nn.Module)):
+            return found
+    successor = None if name.model_class else _successor_of(wanted[0], config.is_encoder_decoder)
+    if successor is None or not hasattr(transformers, successor):
+        raise CastplanError(
+            f"{name} names the class {wanted[0]}, which transformers does not have."
+            f"{did_you_mean(wanted[0], dir(transformers))} Name the class to load, as in {name}#CLASS. For a model "
+            "with code of its own, write a function that loads it and pass package.module:function."
+        )
+    note(f"{name} names the class {wanted[0]}, which transformers does not have, so {successor} loads it.")
+    return getattr(transformers, successor)
+
+
+def _successor_of(old_class: str, is_encoder_decoder: bool) -> str | None:
+    """A class that was renamed still tells its task, by the way in which transformers names classes."""
+    if old_class.endswith(("LMHeadModel", "ForConditionalGeneration")):
+        return "AutoModelForSeq2SeqLM" if is_encoder_decoder else "AutoModelForCausalLM"
+    task = re.search(r"For[A-Z]\w+", old_class)
+    return f"AutoModel{task[0]}" if task else None
+
+
+@contextmanager
+def _explaining_failures(name: PretrainedName) -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+
+    try:
+        yield
+    except CastplanError:
+        raise
+    except Exception as error:  # transformers and timm raise errors of many kinds.
+        if _caused_by(error, GatedRepoError):
+            raise CastplanError(
+                f"{name} is a gated repository. Accept its terms at https://huggingface.co/{name.location}, and then "
+                'sign in with "hf auth login" or set HF_TOKEN.'
+            ) from error
+        if _caused_by(error, RevisionNotFoundError):
+            raise CastplanError(
+                f'hf:{name.location} has no revision "{name.revision}". Give one of its branches, tags or commits.'
+            ) from error
+        if isinstance(error, ImportError):
+            advice = _INSTALL_TIMM if "timm" in str(error) else "Install the package that it names."
+            raise CastplanError(f"{name} needs a package that is missing ({summary(error)}). {advice}") from error
+        raise CastplanError(
+            f"Cannot load {name} ({summary(error)}). Check the name or folder, and the network. For a model "
             "with code of its own, write a function that loads it and pass package.module:function."
         ) from error
-    return model.eval(), Preprocessor(name, model)
 
 
-class Preprocessor:
-    def __init__(self, name: str, model: Any) -> None:
-        self._name = name
-        self._model = model
-        self._loaded: Any = None
-
-    def text(self, lines: Sequence[str]) -> list[Features]:
-        """One batch a line, and one of two rows with a token masked, so that batches and masks are tried too.
-
-        Not a padded one: what a model gives for padding is read by nobody, and can be far more sensitive.
-        """
-        tokenizer = self._load("AutoTokenizer", "text")
-        longest = min(tokenizer.model_max_length, getattr(self._model.config, "max_position_embeddings", 1 << 20))
-        encode = partial(tokenizer, return_tensors="pt", truncation=True, max_length=longest)
-        batches, pair = [encode([line]) for line in lines], encode([max(lines, key=len)] * 2)
-        if len(lines) > 1 and "attention_mask" in pair and (length := pair["attention_mask"].shape[1]) > 2:
-            pair["attention_mask"][1, length // 2] = 0
-            batches.append(pair)
-        return batches
-
-    def image(self, image: Any) -> Features:
-        return self._load("AutoImageProcessor", "images")(image, return_tensors="pt")
-
-    def sound(self, waveform: numpy.ndarray, rate: int) -> Features:
-        extractor = self._load("AutoFeatureExtractor", "sound")
-        if rate != extractor.sampling_rate:
-            length = max(round(len(waveform) * extractor.sampling_rate / rate), 1)
-            resampled = numpy.fft.irfft(numpy.fft.rfft(waveform), length) * length / len(waveform)
-            waveform = resampled.astype(numpy.float32)
-        return extractor(waveform, sampling_rate=extractor.sampling_rate, return_tensors="pt")
-
-    def _load(self, auto_class: str, kind: str) -> Any:
-        import transformers
-
-        takes = _INPUT_KINDS.get(self._model.main_input_name)
-        if takes != kind:
-            raise CastplanError(
-                f"hf:{self._name} takes {takes or self._model.main_input_name}, not {kind}. Give samples of that "
-                "kind, or a .npz file with arrays named after its arguments."
-            )
-        try:
-            if self._loaded is None:
-                self._loaded = getattr(transformers, auto_class).from_pretrained(self._name, trust_remote_code=False)
-        except Exception as error:  # transformers raises errors of many kinds.
-            raise CastplanError(
-                f"Cannot load the preprocessor of hf:{self._name} ({summary(error)}). Preprocess the samples "
-                "yourself and give them as .npz files."
-            ) from error
-        return self._loaded
+def _caused_by(error: BaseException | None, kind: type[Exception]) -> bool:
+    return error is not None and (isinstance(error, kind) or _caused_by(error.__cause__, kind))

@@ -1,23 +1,24 @@
-"""The model and the samples that a command works on."""
+"""The model and the samples that a command works on, as the user named them. Nothing here imports torch."""
 
-import ctypes
 import os
+import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Literal
 
-from torch import nn
-from torch.export import ExportedProgram
-
-from castplan.api.checking.reference import in_declared_dtypes
 from castplan.base.errors import CastplanError
-from castplan.base.files import check_destination
-from castplan.cli.models import import_module, load_model
-from castplan.cli.sample_files import read_samples, sample_paths
-from castplan.torchlib.samples import Batch, read_batches
-from castplan.torchlib.spool import Mapped
+from castplan.cli.pretrained_name import parse_name
+from castplan.cli.sample_paths import ARRAYS, sample_paths
+
+# What loading reads from a Hugging Face folder. Other files there, such as an earlier result, may be replaced.
+_PRETRAINED_FILES = (
+    "*config.json *.index.json *.safetensors pytorch_model*.bin tokenizer* vocab.* merges.txt *.model *.spm "
+    "special_tokens_map.json added_tokens.json"
+).split()
 
 
 @dataclass(frozen=True)
@@ -28,37 +29,59 @@ class Subject:
     weights: Path | None
     device: str | None = None
 
-    def load(self) -> tuple[nn.Module | ExportedProgram, Sequence[Batch]]:
-        paths = sample_paths(self.samples)
-        for name in self.imports:
-            import_module(name)
-        model, preprocessor = load_model(self.model, self.weights, self.device)
-        batches = read_batches(read_samples(paths, preprocessor), None)
-        return model, Mapped(in_declared_dtypes(model), batches) if isinstance(model, ExportedProgram) else batches
+    @property
+    def kind(self) -> Literal["pretrained", "file", "factory"]:
+        if self.model.startswith("hf:"):
+            return "pretrained"
+        if Path(self.model).is_file():
+            return "file"
+        if self.model.lower().endswith((".pt2", ".pt")):
+            raise CastplanError(f"There is no model file {self.model}. Check the path.")
+        if re.fullmatch(r"\w[\w.]*:\w[\w.]*", self.model):
+            return "factory"
+        raise CastplanError(
+            f'"{self.model}" is not a model. Give a .pt2 or TorchScript file, package.module:factory, or hf:ID for a '
+            "Hugging Face name or folder."
+        )
 
-    def check_destinations(self, paths: Iterable[Path | None]) -> None:
-        """Refuses a path that cannot be written or is in use. Call it before the slow steps."""
-        inputs = (Path(self.model), *sample_paths(self.samples), *filter(None, [self.weights]))
-        taken = {path.resolve() for path in inputs}
-        for path in filter(None, paths):
-            check_destination(path)
-            if path.resolve() in taken:
-                raise CastplanError(f"{path} is already an input or an output of this command. Choose another name.")
-            taken.add(path.resolve())
+    @cached_property
+    def sample_files(self) -> list[Path]:
+        return sample_paths(self.samples)
+
+    def check(self) -> None:
+        """Refuses what is wrong on the face of it, before the slow steps."""
+        has_preprocessor = self.kind == "pretrained"
+        if has_preprocessor:
+            parse_name(self.model)
+        for path in self.sample_files:
+            if path.suffix.lower() not in ARRAYS and not has_preprocessor:
+                raise CastplanError(
+                    f"{path} needs a preprocessor, which only hf: models bring. Save the model's input tensors with "
+                    "numpy.savez, named after its arguments."
+                )
+        if self.weights is not None and not self.weights.is_file():
+            raise CastplanError(f"There is no weights file {self.weights}. Check the path.")
+
+    def inputs(self) -> Iterator[Path]:
+        """The files that loading reads."""
+        yield from self.sample_files
+        yield from filter(None, [self.weights, *map(_source_of, self.imports)])
+        if self.kind == "file":
+            yield Path(self.model)
+        elif self.kind == "factory":
+            yield from filter(None, [_source_of(self.model.partition(":")[0])])
+        else:
+            folder = Path(parse_name(self.model).location)
+            yield from (path for pattern in _PRETRAINED_FILES for path in folder.glob(pattern))
 
 
-@contextmanager
-def stdout_reserved() -> Iterator[None]:
-    """Send to standard error whatever the user's code prints, from Python, from C++ or from a child process."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        if os.name == "posix":
-            ctypes.CDLL(None).fflush(None)  # C keeps a buffer of its own
-        os.dup2(saved, 1)
-        os.close(saved)
+def _source_of(module: str) -> Path | None:
+    """The module's file, found without running it or its packages."""
+    folders, origin = [os.getcwd(), *sys.path], None
+    for name in module.split("."):
+        spec = PathFinder.find_spec(name, folders)
+        if spec is None:
+            return None
+        origin = spec.origin
+        folders = [os.path.join(folder, name) for folder in folders]
+    return Path(origin) if origin else None

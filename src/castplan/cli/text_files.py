@@ -6,6 +6,8 @@ from pathlib import Path
 
 from castplan.base.errors import CastplanError
 
+LARGEST_TEXT = 64 << 20  # In bytes. That is some ten million words.
+
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -14,8 +16,14 @@ _BYTE_ORDER_MARKS = {
 }
 
 
-def read_lines(path: Path) -> list[str]:
-    content = path.read_bytes()
+def read_lines(path: Path) -> dict[int, str]:
+    """The lines that are not blank, by their numbers in an editor."""
+    with path.open("rb") as file:
+        content = file.read(LARGEST_TEXT + 1)
+    if len(content) > LARGEST_TEXT:
+        raise CastplanError(
+            f"{path} is larger than {LARGEST_TEXT >> 20} MiB, the limit for text. Give fewer of its lines."
+        )
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if content.startswith(mark)), "utf-8-sig")
     try:
         text = content.decode(encoding)
@@ -25,7 +33,7 @@ def read_lines(path: Path) -> list[str]:
     if "\0" in text:
         raise CastplanError(f"{path} is binary, or UTF-16 with no byte order mark. Save it as UTF-8 text.")
     text = text.replace("\ufeff", "")  # Joining files leaves their marks inside.
-    lines = [line.strip() for line in re.split(r"[\r\n]+", text) if line.strip()]
+    lines = {number: line.strip() for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()}
     if not lines:
         raise CastplanError(f"No samples: {path} is empty. Write one sample on each line.")
     return lines

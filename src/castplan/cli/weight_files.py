@@ -37,8 +37,6 @@ def load_weights(model: object, path: Path) -> None:
 
 
 def _read(path: Path) -> Mapping[str, torch.Tensor]:
-    if not path.is_file():
-        raise CastplanError(f"There is no weights file {path}. Check the path.")
     try:
         is_safetensors = path.suffix.lower() == ".safetensors"
         state: Any = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
@@ -49,6 +47,8 @@ def _read(path: Path) -> Mapping[str, torch.Tensor]:
         ) from error
     for key in _CHECKPOINT_KEYS:
         state = state[key] if isinstance(state, Mapping) and isinstance(state.get(key), Mapping) else state
-    if not isinstance(state, Mapping) or not all(isinstance(each, torch.Tensor) for each in state.values()):
+    if not isinstance(state, Mapping) or not all(
+        isinstance(name, str) and isinstance(each, torch.Tensor) for name, each in state.items()
+    ):
         raise CastplanError(f"{path} is not a state dict. Write it with torch.save(model.state_dict(), path).")
     return state

@@ -24,6 +24,11 @@ class Format:
     fixes_sizes: bool = False
     starts_with: tuple[bytes, ...] = ()  # A file in this format starts with one of these,
     member: str | None = None  # or it is a zip archive with a member whose name matches this pattern.
+    weights_name: str | None = None  # The name of a second file that may hold the weights, from the first's `path`.
+    always_splits: bool = False  # Whether the weights are in that file however small they are.
+
+    def weights_beside(self, path: Path) -> Path | None:
+        return path.parent / self.weights_name.format(path=path) if self.weights_name else None
 
     @property
     def missing(self) -> list[str]:
@@ -61,8 +66,21 @@ FORMATS = {
     for format in (
         Format("pt2", ".pt2"),
         Format("torchscript", ".pt", member=r"[^/]*/constants\.pkl"),
-        Format("onnx", ".onnx", needs=("onnx", "onnxruntime", "onnxscript"), starts_with=(_ONNX_MARK,)),
-        Format("openvino", ".xml", needs=("openvino", "onnx", "onnxscript"), starts_with=_XML_MARKS),
+        Format(
+            "onnx",
+            ".onnx",
+            needs=("onnx", "onnxruntime", "onnxscript"),
+            starts_with=(_ONNX_MARK,),
+            weights_name="{path.name}.data",
+        ),
+        Format(
+            "openvino",
+            ".xml",
+            needs=("openvino", "onnx", "onnxscript"),
+            starts_with=_XML_MARKS,
+            weights_name="{path.stem}.bin",
+            always_splits=True,
+        ),
         Format("aoti", member=".*data/aotinductor/.*"),
         Format("tvm", needs=("tvm",), fixes_sizes=True, starts_with=_LIBRARY_MARKS),
     )

@@ -35,6 +35,16 @@ class Policy:
                 "Use None to apply the rules with no search."
             )
 
+    def check_fits(self, asked: "Policy") -> None:
+        """Refuses options that differ from both their defaults and this policy, which is a saved plan's."""
+        for option in ("dtype", "keep_fp32", "force_low", "target", "io"):
+            wanted, planned = getattr(asked, option), getattr(self, option)
+            if wanted not in (getattr(Policy(), option), planned):
+                raise CastplanError(
+                    f"{option}={wanted!r} conflicts with the plan, which was made with {option}={planned!r}. "
+                    "A plan is applied as it is: leave out one or the other."
+                )
+
     @property
     def goal(self) -> Target:
         """The row of the target table that `target` names."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from castplan.base.errors import CastplanError
 from castplan.planning.precisions import DEFAULT, KERNEL_PRECISIONS, PLAIN, WIDENED
 
 
@@ -37,3 +38,11 @@ TARGETS = {
         Target("openvino", is_timed=True, kernels=PLAIN, format="openvino", runtime="OpenVINO", plan_version=2),
     )
 }
+
+
+def check_target(goal: Target, format: str) -> None:
+    if goal.format not in (None, format):
+        raise CastplanError(
+            f'A result for target="{goal.name}" is tuned in that runtime, so it saves only in the {goal.format} '
+            f'format, not as {format}. For every format, convert with target="generic".'
+        )

@@ -55,7 +55,8 @@ def each_fitted(batches: Iterable[Any], fit: Callable[[Any], T], notes: Sequence
         try:
             yield fit(batch)
         except CastplanError as error:
-            raise type(error)(" ".join([f"Batch {number} does not fit. {error}", *notes])) from error.__cause__
+            message = " ".join([f"Batch {number} does not fit. {error}", *notes])
+            raise type(error)(message, batch=number) from error.__cause__
 
 
 def _moved(tensor: torch.Tensor, device: torch.device | None, copy: bool) -> torch.Tensor:
@@ -74,6 +75,7 @@ def _as_batch(item: object, number: int) -> Batch:
     if not any(tensor.numel() for tensor in batch.tensors()):
         raise CastplanError(
             f"No samples: batch {number} holds no tensor with any data. A batch is {_FORMS}. "
-            'For text, pass tokenizer(text, return_tensors="pt").'
+            'For text, pass tokenizer(text, return_tensors="pt").',
+            batch=number,
         )
     return batch

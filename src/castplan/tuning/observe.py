@@ -65,13 +65,15 @@ class Observed:
         except OpFailure as failure:
             raise CastplanError(
                 f"The FP32 model itself fails on batch {number + 1}, at {failure.source} "
-                f"({failure}). Check that batch's shapes and values."
+                f"({failure}). Check that batch's shapes and values.",
+                batch=number + 1,
             ) from failure.__cause__
         for name, leaf in named_outputs(outputs):
             if isinstance(leaf, torch.Tensor) and leaf.isnan().any():
                 raise CastplanError(
                     f"The FP32 model itself gives NaN in {name} on batch {number + 1}"
-                    f"{self._first_nan(number)}, so there is nothing to check against. Fix that batch or the model."
+                    f"{self._first_nan(number)}, so there is nothing to check against. Fix that batch or the model.",
+                    batch=number + 1,
                 )
         return outputs
 

@@ -1,7 +1,7 @@
-"""Runs the samples through a file, in one runtime."""
+"""Runs samples through a file, in one runtime."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,71 +18,92 @@ from castplan.runtimes.worker import RunError, Worker
 from castplan.torchlib.samples import Batch
 
 
-@dataclass(frozen=True)
-class Ran:
-    session: Session  # It is still open.
-    calls: Sequence[Batch]  # Each batch as the file took it.
-    outputs: Sequence[Any]
+class OpenFile:
+    """It keeps only its first call, so the number of batches costs no memory."""
 
+    def __init__(self, path: Path, runtime: Runtime, worker: Worker, notes: set[str]) -> None:
+        self._path, self._runtime, self._worker, self._notes = path, runtime, worker, notes
+        self.session = self._open(stateful=False)
+        self._declared = self.session.inputs
+        self._float_dtype: torch.dtype | None = None  # What a file that refuses float32 takes instead.
+        self._first: tuple[Batch, Any] | None = None  # A call, and its outputs.
 
-def run_file(path: Path, runtime: Runtime, worker: Worker, batches: Sequence[Named], notes: set[str]) -> Ran:
-    session = _open(path, runtime, worker, notes, stateful=False)
-    try:
-        ran = _run_batches(session, batches, notes)
-        if runtime.is_torch and difference(ran.outputs[0], session.run(ran.calls[0])):
-            # The file has state, and the reference starts afresh for each batch.
-            session.close()
-            ran = _run_calls(_open(path, runtime, worker, notes, stateful=True), ran.calls)
-    except RunError as error:
-        raise CastplanError(
-            f"{path} does not run on these samples {runtime.how} ({error}). Check that it was made from this model, "
-            "for these sizes and for a device that this machine has."
-        ) from error
-    return ran
+    @property
+    def first_call(self) -> Batch:
+        assert self._first is not None
+        return self._first[0]
 
+    def run(self, given: Named) -> Any:
+        with self._explaining_failures():
+            call = self._arranged(given)
+            if self._first is not None:
+                return self.session.run(call.map(partial(_lowered, self._float_dtype)))
+            self._first = self._run_first(call)
+            return self._first[1]
 
-def _open(path: Path, runtime: Runtime, worker: Worker, notes: set[str], stateful: bool) -> Session:
-    options = {"check_inputs": True, "stateful": stateful}
-    try:
-        return runtime.open(path, options, worker)
-    except RunError as error:
-        if runtime.is_torch:  # The model's own code may have registered an operator or a class that the file needs.
-            with tolerating("The file does not load in this process either", RunError):
-                session = runtime.open(path, options, Worker(in_process=True))
-                notes.add(f"The file was run in this process, because a fresh one cannot load it ({error}).")
-                return session
-        if runtime.name in ("torch_export", "torchscript"):
-            load(path)  # The frontends recognise the common mistakes, such as a file that holds only weights.
-        raise CastplanError(
-            f"Cannot load {path} ({error}). Check that any file of weights is beside it. Compiled code needs the "
-            "version of the runtime and the kind of processor that it was compiled for."
-        ) from error
+    def restart_if_stateful(self) -> bool:
+        """Whether the runs so far changed the file's state. From then on, each run starts from the saved state."""
+        if not self._runtime.is_torch or self._first is None:
+            return False
+        with self._explaining_failures():
+            if not difference(self._first[1], self.session.run(self._first[0])):
+                return False
+        self.session.close()
+        self.session = self._open(stateful=True)
+        return True
 
+    def _arranged(self, given: Named) -> Batch:
+        if self._declared is not None:
+            return self.session.arrange(match_inputs(self._declared, given, self._notes))
+        self._notes.add(
+            f"The library names no inputs, so it got {', '.join(name for name, _ in given)}, in that order."
+        )
+        return self.session.arrange([tensor for _, tensor in given])
 
-def _run_batches(session: Session, batches: Sequence[Named], notes: set[str]) -> Ran:
-    declared = session.inputs
-    if declared is None:
-        notes.add(f"The library names no inputs, so it got {', '.join(name for name, _ in batches[0])}, in that order.")
-        calls = [session.arrange([tensor for _, tensor in given]) for given in batches]
-    else:
-        calls = [session.arrange(match_inputs(declared, given, notes)) for given in batches]
-    try:
-        return _run_calls(session, calls)
-    except RunError:
-        if any(each.dtype for each in declared or ()) or not any(x.is_floating_point() for x in calls[0].tensors()):
+    def _run_first(self, call: Batch) -> tuple[Batch, Any]:
+        try:
+            return call, self.session.run(call)
+        except RunError:
+            has_floats = any(tensor.is_floating_point() for tensor in call.tensors())
+            if any(each.dtype for each in self._declared or ()) or not has_floats:
+                raise
+            caught("The file declares no dtypes and refuses float32, so the low dtypes are tried")
+            for dtype in (torch.float16, torch.bfloat16):
+                with tolerating(f"The file refuses {dtype} too", RunError):
+                    lowered = call.map(partial(_lowered, dtype))
+                    outputs, self._float_dtype = self.session.run(lowered), dtype
+                    name = str(dtype).removeprefix("torch.")
+                    self._notes.add(f"The file refuses float32 inputs, so they were cast to {name}.")
+                    return lowered, outputs
             raise
-        caught("The file declares no dtypes and refuses float32, so the low dtypes are tried")
-        for dtype in (torch.float16, torch.bfloat16):
-            with tolerating(f"The file refuses {dtype} too", RunError):
-                ran = _run_calls(session, [call.map(partial(_lowered, dtype)) for call in calls])
-                notes.add(f"The file refuses float32 inputs, so they were cast to {str(dtype).removeprefix('torch.')}.")
-                return ran
-        raise
+
+    def _open(self, stateful: bool) -> Session:
+        path, runtime, options = self._path, self._runtime, {"check_inputs": True, "stateful": stateful}
+        try:
+            return runtime.open(path, options, self._worker)
+        except RunError as error:
+            if runtime.is_torch:  # The model's own code may have registered an operator or a class that the file needs.
+                with tolerating("The file does not load in this process either", RunError):
+                    session = runtime.open(path, options, Worker(in_process=True))
+                    self._notes.add(f"The file was run in this process, because a fresh one cannot load it ({error}).")
+                    return session
+            if runtime.name in ("torch_export", "torchscript"):
+                load(path)  # The frontends recognise the common mistakes, such as a file that holds only weights.
+            raise CastplanError(
+                f"Cannot load {path} ({error}). Check that any file of weights is beside it. Compiled code needs the "
+                "version of the runtime and the kind of processor that it was compiled for."
+            ) from error
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except RunError as error:
+            raise CastplanError(
+                f"{self._path} does not run on these samples {self._runtime.how} ({error}). Check that it was made "
+                "from this model, for these sizes and for a device that this machine has."
+            ) from error
 
 
-def _run_calls(session: Session, calls: Sequence[Batch]) -> Ran:
-    return Ran(session, calls, [session.run(call) for call in calls])
-
-
-def _lowered(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+def _lowered(dtype: torch.dtype | None, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor

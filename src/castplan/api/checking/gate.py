@@ -1,6 +1,7 @@
 """`check`, from top to bottom."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,20 +10,21 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from castplan.api.checking.files import Ran, run_file
-from castplan.api.checking.matching import Named, flat_inputs, match_outputs
-from castplan.api.checking.reference import reference_for
+from castplan.api.checking.files import OpenFile
+from castplan.api.checking.matching import flat_inputs, match_outputs
+from castplan.api.checking.reference import Reference, reference_for
 from castplan.api.checking.speed import Speed, measure_speed
+from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError
 from castplan.base.log import caught
 from castplan.formats.formats import format_of
-from castplan.metrics.outputs import compare, named_outputs
+from castplan.metrics.outputs import Comparison, compare, named_outputs
 from castplan.report.data import OutputReport
 from castplan.report.summary import metric_used, output_reports
 from castplan.runtimes.session import UnsupportedFileError
 from castplan.runtimes.table import runtimes_for
 from castplan.runtimes.worker import Worker
-from castplan.torchlib.samples import read_batches
+from castplan.torchlib.samples import Batch, read_batches
 from castplan.torchlib.state import isolated
 
 
@@ -58,26 +60,17 @@ def check(
     device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
     notes: set[str] = set()
     with isolated(), Worker() as worker:
-        run_reference = reference_for(model, device, notes)
-        references = []
-        for number, batch in enumerate(read_batches(samples, device), 1):
-            try:
-                references.append(run_reference(batch))
-                _check_comparable(references[-1].outputs)
-            except CastplanError as error:
-                raise CastplanError(f"Batch {number} does not fit. {error}") from error
-        runs = _run_everywhere(
-            path, format.name, worker, imports, [flat_inputs(each.arguments) for each in references], notes
-        )
-        comparisons = {
-            how: [
-                compare(*match_outputs(reference.outputs, named_outputs(outputs), notes), metric)
-                for reference, outputs in zip(references, ran.outputs, strict=True)
-            ]
-            for how, ran in runs.items()
-        }
-        first_overflow = next(filter(None, (ran.session.first_overflow for ran in runs.values())), None)
-        speed = measure_speed(model, references[0].call, device, runs) if timed else None
+        reference = reference_for(model, device, notes)
+        batches = read_batches(samples, device)
+        files = _open_everywhere(path, format.name, worker, imports, notes)
+        comparisons = _compare_all(files, reference, batches, metric, notes)
+        if any(file.restart_if_stateful() for file in files.values()):  # The reference starts afresh for each batch.
+            comparisons = _compare_all(files, reference, batches, metric, notes)
+        if not comparisons:
+            raise CastplanError(f"No runtime here can run {path}. {' '.join(sorted(notes))}")
+        files = {how: files[how] for how in comparisons}
+        first_overflow = next(filter(None, (file.session.first_overflow for file in files.values())), None)
+        speed = measure_speed(model, reference(batches[0]).call, device, files) if timed else None
 
     errors = {how: max(comparison.error for comparison in each) for how, each in comparisons.items()}
     worst = comparisons[max(errors, key=errors.__getitem__)]
@@ -94,27 +87,54 @@ def check(
         worst_batch=1 + max(range(len(worst)), key=lambda number: worst[number].error),
         outputs=reports,
         first_overflow=first_overflow,
-        notes=tuple(sorted(notes)),
+        notes=tuple(sorted(map(one_line, notes))),
         speed=speed,
     )
 
 
-def _run_everywhere(
-    path: Path, format: str, worker: Worker, imports: Sequence[str], batches: Sequence[Named], notes: set[str]
-) -> dict[str, Ran]:
-    """The file's runs in each runtime of its format, by how it was run."""
-    runtimes, runs = runtimes_for(format, path, {}), {}
+def _open_everywhere(
+    path: Path, format: str, worker: Worker, imports: Sequence[str], notes: set[str]
+) -> dict[str, OpenFile]:
+    """The file in each runtime of its format, by how it is run."""
+    runtimes, files = runtimes_for(format, path, {}), {}
     if (imports or torch.ops.loaded_libraries) and any(runtime.is_torch for runtime in runtimes):
         worker.register((), imports)  # If this fails and the file needs them, it is loaded here, with a note.
     for runtime in runtimes:
         try:
-            runs[runtime.how] = run_file(path, runtime, worker, batches, notes)
+            files[runtime.how] = OpenFile(path, runtime, worker, notes)
         except UnsupportedFileError as error:
             caught("The file is not checked %s", runtime.how)
             notes.add(str(error))
-    if not runs:
-        raise CastplanError(f"No runtime here can run {path}. {' '.join(sorted(notes))}")
-    return runs
+    return files
+
+
+def _compare_all(
+    files: dict[str, OpenFile], reference: Reference, batches: Sequence[Batch], metric: str, notes: set[str]
+) -> dict[str, list[Comparison]]:
+    """Each batch's error in each runtime that can run the file. One batch is in memory at a time."""
+    comparisons: dict[str, list[Comparison]] = {how: [] for how in files}
+    for number, batch in enumerate(batches, 1):
+        with _about_batch(number, f"Batch {number} does not fit. "):
+            expected = reference(batch)
+            _check_comparable(expected.outputs)
+        for how in list(comparisons):
+            with _about_batch(number):
+                try:
+                    outputs = named_outputs(files[how].run(flat_inputs(expected.arguments)))
+                    comparisons[how].append(compare(*match_outputs(expected.outputs, outputs, notes), metric))
+                except UnsupportedFileError as error:
+                    caught("The file is not checked %s", how)
+                    notes.add(str(error))
+                    del comparisons[how]
+    return comparisons
+
+
+@contextmanager
+def _about_batch(number: int, prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except CastplanError as error:
+        raise CastplanError(f"{prefix}{error}", batch=number) from error
 
 
 def _check_comparable(outputs: Any) -> None:

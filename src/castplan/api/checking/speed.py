@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from castplan.api.checking.files import Ran
+from castplan.api.checking.files import OpenFile
 from castplan.frontends import huggingface
 from castplan.runtimes.session import seconds_per_call
 from castplan.torchlib.timing import Clock, seconds_for
@@ -25,12 +25,14 @@ class Speed:
     not_timed: tuple[str, ...]  # The ways of running it that only simulate a device.
 
 
-def measure_speed(model: Any, call_model: Callable[[], Any], device: torch.device, runs: Mapping[str, Ran]) -> Speed:
-    real = {how: ran for how, ran in runs.items() if not ran.session.runtime.is_simulation}
-    timers = {how: partial(ran.session.time, ran.calls[0]) for how, ran in real.items()}
+def measure_speed(
+    model: Any, call_model: Callable[[], Any], device: torch.device, files: Mapping[str, OpenFile]
+) -> Speed:
+    real = {how: file for how, file in files.items() if not file.session.runtime.is_simulation}
+    timers = {how: partial(file.session.time, file.first_call) for how, file in real.items()}
     timers[_FP32] = partial(seconds_per_call, partial(seconds_for, call_model, device))  # This waits for a GPU.
     with huggingface.cache_off(model) if isinstance(model, nn.Module) else nullcontext():
         seconds = Clock(device).compare_timers(timers, seconds=1.5, rounds=3)
     fp32 = seconds.pop(_FP32)
     speedups = {how: fp32 / each for how, each in seconds.items()}
-    return Speed(fp32, seconds, speedups, not_timed=tuple(how for how in runs if how not in real))
+    return Speed(fp32, seconds, speedups, not_timed=tuple(how for how in files if how not in real))

@@ -85,6 +85,7 @@ def survey(frozen: Frozen, methods: Iterable[str], batches: Sequence[Inputs], de
                 detail = f" ({summary(cause)})"
             raise CastplanError(
                 f"The FP32 model itself fails on batch {number}{detail}. Check that batch's shapes and dtypes, and "
-                "the order of the arguments."
+                "the order of the arguments.",
+                batch=number,
             ) from cause
     return dict(seen)

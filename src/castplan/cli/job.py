@@ -1,0 +1,122 @@
+"""What a command is asked to do, checked before the slow steps. Nothing here imports torch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from castplan.base.errors import CastplanError
+from castplan.base.files import check_companion, check_destination, identity_of
+from castplan.cli.subject import Subject
+from castplan.formats.formats import FORMATS, Format, format_for, format_of
+from castplan.planning.plan import Plan
+from castplan.planning.policy import METRICS, Policy
+from castplan.planning.targets import check_target
+
+
+class Output(NamedTuple):
+    path: Path
+    format: Format
+    options: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Job:
+    subject: Subject
+    options: dict[str, Any]  # The arguments of `castplan.convert`.
+    outputs: Sequence[Output]
+    plan_output: Path | None
+    page_output: Path | None
+
+
+def job_for(
+    subject: Subject,
+    options: dict[str, Any],
+    paths: Sequence[Path] = (),
+    formats: Sequence[str] = (),
+    cpu: str | None = None,
+    plan_output: Path | None = None,
+    page_output: Path | None = None,
+) -> Job:
+    subject.check()
+    outputs = _outputs(paths, formats, subject.device, cpu)
+    plan_path = options["plan"]
+    inputs = [*subject.inputs(), *filter(None, [plan_path])]
+    _check_destinations(inputs, outputs, list(filter(None, [plan_output, page_output])))
+
+    options = options | {"target": options["target"] or _default_target(outputs, plan_path)}
+    _check_metric(options["metric"])
+    policy = Policy(**{name: options[name] for name in ("dtype", "tolerance", "target", "io") if name in options})
+    if plan_path is not None:
+        options["plan"] = Plan.load(plan_path)
+        options["plan"].policy.check_fits(policy)
+        policy = options["plan"].policy
+    for output in outputs:
+        check_target(policy.goal, output.format.name)
+    return Job(subject, options, outputs, plan_output, page_output)
+
+
+def check_usage(path: Path, subject: Subject, tolerance: float, metric: str) -> None:
+    """The same checks for `castplan check`, which writes nothing."""
+    if not 0 <= tolerance < math.inf:
+        raise CastplanError(f"--tolerance must be a finite number, 0 or more, not {tolerance}.")
+    _check_metric(metric)
+    format_of(path).require()
+    subject.check()
+
+
+def _check_metric(metric: str) -> None:
+    if metric not in METRICS:
+        raise CastplanError(f"--metric must be one of {', '.join(METRICS)}, not {metric!r}.")
+
+
+def _outputs(paths: Sequence[Path], formats: Sequence[str], device: str | None, cpu: str | None) -> list[Output]:
+    names: list[str | None] = list(formats)
+    if len(formats) != len(paths):
+        if len(formats) > 1 or (formats and not paths):
+            raise CastplanError("Give --format once, or once for each -o, and at least one -o.")
+        names = [formats[0] if formats and path in _described_by(formats[0], paths) else None for path in paths]
+    outputs = []
+    for path, name in zip(paths, names, strict=True):
+        format = format_for(path, name)
+        format.require()
+        options = {"device": device} if device else {}
+        options |= {"cpu": cpu} if cpu and format.name == "tvm" else {}
+        outputs.append(Output(path, format, options))
+    if cpu and not any("cpu" in output.options for output in outputs):
+        raise CastplanError("--cpu is for TVM libraries. Add --format tvm -o model.so, or leave it out.")
+    return outputs
+
+
+def _described_by(format: str, paths: Sequence[Path]) -> list[Path]:
+    """One --format among several outputs is for those whose suffix names none, or else for a .pt2 that is a package."""
+    unnamed = [path for path in paths if all(path.suffix.lower() != each.suffix for each in FORMATS.values())]
+    packages = [path for path in paths if path.suffix.lower() == ".pt2" and format == "aoti"]
+    if not unnamed and len(packages) != 1:
+        raise CastplanError(f"Cannot tell which output --format {format} is for. Give one --format for each -o.")
+    return unnamed or packages
+
+
+def _default_target(outputs: Sequence[Output], plan: Path | None) -> str:
+    """A file for OpenVINO is of use only there, so it may as well be tuned there."""
+    return "openvino" if {output.format.name for output in outputs} == {"openvino"} and plan is None else "generic"
+
+
+def _check_destinations(inputs: Sequence[Path], outputs: Sequence[Output], other_outputs: Sequence[Path]) -> None:
+    """Refuses a path that cannot be written, or that the command also reads or writes under any name."""
+    taken = {identity_of(path): f"an input of this command ({path})" for path in inputs}
+
+    def claim(path: Path, described: str) -> None:
+        check_destination(path)
+        if use := taken.get(identity_of(path)):
+            raise CastplanError(f"{described} is already {use}. Choose another name.")
+        taken[identity_of(path)] = f"an output of this command ({path})"
+
+    for path in (*(output.path for output in outputs), *other_outputs):
+        claim(path, str(path))
+    for output in outputs:
+        if weights := output.format.weights_beside(output.path):
+            claim(weights, f"{weights}, where the weights of {output.path} may go,")
+            if output.format.always_splits:
+                check_companion(output.path, weights)

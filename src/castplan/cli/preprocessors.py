@@ -1,0 +1,134 @@
+"""Turns text, images and sound into a model's inputs, in the way of the library that the model comes from."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+
+from castplan.base.errors import CastplanError, summary
+from castplan.cli.pretrained_name import PretrainedName
+
+Features = Mapping[str, torch.Tensor]
+
+MOST_TOKENS = 32_768  # In one line of text, if the model's own limit is higher or it has none.
+# A tokenizer reads all of a text before it cuts it, so it is given this many characters for each token that is kept.
+CHARACTERS_PER_TOKEN = 32
+
+_INPUT_KINDS = {
+    "input_ids": "text",
+    "pixel_values": "images",
+    "input_values": "sound",
+    "input_features": "sound",
+}
+_IMAGE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # By the number of channels.
+
+
+class Preprocessor:
+    """It refuses every kind of sample. A subclass overrides the kinds that its models take."""
+
+    def __init__(self, name: PretrainedName, takes: str, channels: int) -> None:
+        self._name, self._takes, self._channels = name, takes, channels
+
+    @property
+    def image_mode(self) -> str:
+        """Pillow's name for the channels that the model takes."""
+        if self._channels not in _IMAGE_MODES:
+            raise self._refusal("pictures", f"images of {self._channels} channels")
+        return _IMAGE_MODES[self._channels]
+
+    def text(self, line: str, rows: int = 1) -> Features:
+        raise self._refusal("text", self._takes)
+
+    def image(self, image: Any) -> Features | torch.Tensor:
+        raise self._refusal("images", self._takes)
+
+    def sound(self, waveform: numpy.ndarray, rate: int) -> Features:
+        raise self._refusal("sound", self._takes)
+
+    def _refusal(self, kind: str, takes: str) -> CastplanError:
+        return CastplanError(
+            f"{self._name} takes {takes}, not {kind}. Give samples of that kind, or a .npz file with arrays named "
+            "after its arguments."
+        )
+
+
+class TimmPreprocessor(Preprocessor):
+    def __init__(self, name: PretrainedName, model: nn.Module) -> None:
+        import timm.data
+
+        settings = timm.data.resolve_model_data_config(model)
+        super().__init__(name, "images", settings["input_size"][0])
+        self._transform = timm.data.create_transform(**settings)
+
+    def image(self, image: Any) -> torch.Tensor:
+        return self._transform(image).unsqueeze(0)
+
+
+class TransformersPreprocessor(Preprocessor):
+    def __init__(self, name: PretrainedName, model: Any) -> None:
+        configs = (module.config for module in model.modules() if hasattr(module, "config"))
+        channels = next((config.num_channels for config in configs if hasattr(config, "num_channels")), 3)
+        super().__init__(name, _INPUT_KINDS.get(model.main_input_name, model.main_input_name), channels)
+        self._model = model
+        self._loaded: Any = None
+
+    def text(self, line: str, rows: int = 1) -> Features:
+        tokenizer = self._load("AutoTokenizer", "text")
+        longest = length_limit(self._model, tokenizer.model_max_length)
+        characters = CHARACTERS_PER_TOKEN * longest
+        line = line[-characters:] if tokenizer.truncation_side == "left" else line[:characters]
+        features = tokenizer([line] * rows, return_tensors="pt", truncation=True, max_length=longest)
+        if features["input_ids"].shape[1] > MOST_TOKENS:
+            raise CastplanError(
+                f"It has more than {MOST_TOKENS} tokens, the limit for a line. Write one sample on each line, or give "
+                "the tokens in a .npz file."
+            )
+        return features
+
+    def image(self, image: Any) -> Features:
+        processor = self._load("AutoImageProcessor", "images")
+        # Otherwise it would undo the choice of channels.
+        options = {"do_convert_rgb": False} if getattr(processor, "do_convert_rgb", None) else {}
+        return processor(image, return_tensors="pt", **options)
+
+    def sound(self, waveform: numpy.ndarray, rate: int) -> Features:
+        extractor = self._load("AutoFeatureExtractor", "sound")
+        if rate != extractor.sampling_rate:
+            length = max(round(len(waveform) * extractor.sampling_rate / rate), 1)
+            resampled = numpy.fft.irfft(numpy.fft.rfft(waveform), length) * length / len(waveform)
+            waveform = resampled.astype(numpy.float32)
+        return extractor(waveform, sampling_rate=extractor.sampling_rate, return_tensors="pt")
+
+    def _load(self, auto_class: str, kind: str) -> Any:
+        import transformers
+
+        if self._takes != kind:
+            raise self._refusal(kind, self._takes)
+        try:
+            if self._loaded is None:
+                self._loaded = getattr(transformers, auto_class).from_pretrained(
+                    self._name.location, revision=self._name.revision, trust_remote_code=False
+                )
+        except Exception as error:  # transformers raises errors of many kinds.
+            raise CastplanError(
+                f"Cannot load the preprocessor of {self._name} ({summary(error)}). Preprocess the samples "
+                "yourself and give them as .npz files."
+            ) from error
+        return self._loaded
+
+
+def length_limit(model: Any, tokenizer_limit: float | None) -> int:
+    """The most tokens that the model takes, or one more than `MOST_TOKENS` if that is less."""
+    reader = model.get_encoder() if model.config.is_encoder_decoder else model
+    config = getattr(reader, "config", model.config).get_text_config()
+    stated = [getattr(config, key, None) for key in ("max_position_embeddings", "max_encoder_position_embeddings")]
+    # A table of positions that has a row for padding counts its positions from the row after that.
+    tables = [
+        table.num_embeddings - table.padding_idx - 1
+        for path, table in reader.named_modules()
+        if path.endswith("position_embeddings") and isinstance(table, nn.Embedding) and table.padding_idx is not None
+    ]
+    # A model with no limit states None, -1 or a huge number.
+    return int(min(limit for limit in (MOST_TOKENS + 1, tokenizer_limit, *stated, *tables) if limit and limit > 0))

@@ -1,0 +1,36 @@
+"""The argument `hf:ID[@REV][#CLASS]`, in its parts."""
+
+import os
+import re
+from typing import NamedTuple
+
+from castplan.base.errors import CastplanError
+
+
+class PretrainedName(NamedTuple):
+    location: str  # A name on the hub, or a folder.
+    revision: str | None = None
+    model_class: str | None = None
+
+    def __str__(self) -> str:
+        return f"hf:{self.location}@{self.revision}" if self.revision else f"hf:{self.location}"
+
+
+def parse_name(argument: str) -> PretrainedName:
+    text = os.path.expanduser(argument.removeprefix("hf:"))  # A shell does not expand a ~ after the prefix.
+    folder, _, model_class = text.rpartition("#")
+    if os.path.isdir(text):  # A folder's own name may hold either mark.
+        return PretrainedName(text)
+    if os.path.isdir(folder) and model_class.isidentifier():
+        return PretrainedName(folder, None, model_class)
+    parts = re.fullmatch(r"([^@#]+)(?:@([^@#]+))?(?:#(\w+))?", text)
+    if parts is None:
+        raise CastplanError(
+            f'"{argument}" is not a Hugging Face name or folder. Write hf:ID, hf:ID@REV or hf:ID#CLASS.'
+        )
+    name = PretrainedName(parts[1], parts[2], parts[3])
+    if name.revision and os.path.isdir(name.location):
+        raise CastplanError(
+            f"{name.location} is a folder, and only a hub name has revisions. Leave out @{name.revision}."
+        )
+    return name
