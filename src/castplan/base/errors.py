@@ -39,6 +39,8 @@ def first_few(names: Sequence[str], most: int = 3) -> str:
 def summary(error: BaseException) -> str:
     """The first line of someone else's exception, for quoting in one of ours."""
     lines = str(error).strip().splitlines()
+    if len(lines) > 1 and lines[0].endswith(":"):  # Such a line only announces the cause.
+        lines[0] += f" {lines[1].strip()}"
     return f"{type(error).__name__}: {lines[0].rstrip('. ')}" if lines else type(error).__name__
 
 
