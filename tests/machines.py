@@ -21,10 +21,11 @@ class Machine:
         return {name: self.once(function) for name, function in functions.items()}
 
     def compare_timers(self, timers, seconds, rounds):
-        """A file's speed is given by the first word of its candidate's name, or as `widened` for float16 weights."""
+        """A file's speed is given by the first word of its candidate's name, or else by its key below."""
         for timer in timers.values():
             assert timer() > 0
-        keys = {"FP32": "float32", "torch": "torch", "float16 weights": "widened"}
+        keys = {"FP32": "float32", "float16 weights": "widened", "float16 weights, widened as they load": "once"}
+        keys["bfloat16 throughout"] = "throughout"
         return {name: 1 / self.speeds.get(keys.get(name, name.split()[0]), 1) for name in timers}
 
     def fast_dtypes(self, ask):

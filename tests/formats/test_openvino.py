@@ -50,11 +50,10 @@ def words(rows, length):
     return torch.randint(4000, (rows, length))
 
 
-def with_float16_weights(model, sample):
+def with_float16_weights(model, sample, kernel="widened-float16"):
     plan = castplan.convert(model, sample).plan
     ops = tuple(
-        dataclasses.replace(op, dtype="float32", kernel="widened-float16" if is_stored_low(op) else "default")
-        for op in plan.ops
+        dataclasses.replace(op, dtype="float32", kernel=kernel if is_stored_low(op) else "default") for op in plan.ops
     )
     policy = dataclasses.replace(plan.policy, target="openvino")
     return castplan.convert(model, sample, plan=dataclasses.replace(plan, ops=ops, policy=policy))
@@ -120,6 +119,25 @@ def test_float16_never_becomes_bfloat16(language):
     assert len(heavy) >= 5
     assert all(map(is_marked, heavy))
     assert kernels(saved.path).count("FullyConnected") == 4
+
+
+@pytest.mark.parametrize("fixed_to", [None, [2, 9]])
+def test_weights_that_are_widened_once_keep_their_marks(fixed_to, language, tmp_path, reload_here):
+    saved = with_float16_weights(language[0], words(2, 9), "widened-float16-once").save(tmp_path / "m.xml")
+    assert saved.path.with_suffix(".bin").stat().st_size < 0.52 * weight_bytes(language[0])
+    read = openvino.Core().read_model(saved.path)
+    if fixed_to:  # Users do this for speed, and OpenVINO then removes more layers.
+        read.reshape(fixed_to)
+    assert [is_marked(layer) for layer in fused_layers(read) if layer.get("type") == "FullyConnected"] == [True] * 4
+
+
+def test_a_failure_is_seen_on_a_single_thread(language):
+    path = language[1].path
+    (runtime,) = runtimes_for("openvino", path, {})
+    session = runtime.open(path, {"load_options": {"INFERENCE_NUM_THREADS": 1}}, Worker(in_process=True))
+    session.run(session.arrange([words(1, 20)]))
+    with pytest.raises(castplan.CastplanError, match="dimension 1 must be at most 20"):
+        session.run(session.arrange([words(1, 21)]))
 
 
 def test_a_bfloat16_plan_marks_only_its_fp32_layers(tmp_path, reload_here):

@@ -1,5 +1,7 @@
 """The targets for other runtimes. The files really run there, and a made-up clock says how fast."""
 
+from xml.etree import ElementTree
+
 import onnx
 import pytest
 import torch
@@ -10,6 +12,7 @@ from oracle import error_of, watch, weight_bytes
 from torch import nn
 
 import castplan
+from castplan.base.openvino_import import import_openvino
 
 
 def stored_dtypes(path):
@@ -78,3 +81,39 @@ def test_saving_a_generic_file_says_if_it_will_be_slow_here(speed, warns, tmp_pa
     Machine(monkeypatch, float16=speed)
     castplan.convert(Mlp(), noise(4, 16)).save(tmp_path / "m.pt")
     assert ("slower than the FP32 model" in capsys.readouterr().err) == warns
+
+
+def weights_in_memory(path):
+    layers = import_openvino().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).get_runtime_model()
+    matrices = (each for each in layers.get_ordered_ops() if each.get_rt_info()["layerType"] == "FullyConnected")
+    return {each.get_input_element_type(1).get_type_name() for each in matrices}
+
+
+def marked_as_fp32(path):
+    return {each.get("type") for each in ElementTree.parse(path).iterfind(".//*[@name='precise']/../..")}
+
+
+def test_openvino_widens_the_weights_as_it_loads_them_if_that_is_faster(tmp_path, monkeypatch):
+    Machine(monkeypatch, widened=0.95, once=1.02)
+    model = Mlp(256)
+    saved = castplan.convert(model, noise(4, 256), target="openvino").save(tmp_path / "m.xml")
+    assert saved.path.with_suffix(".bin").stat().st_size < 0.53 * weight_bytes(model)
+    assert weights_in_memory(saved.path) == {"f32"}
+    assert "MatMul" in marked_as_fp32(saved.path)
+    assert "decompression" not in saved.path.read_text()
+
+
+@pytest.mark.parametrize("tolerance", [5e-2, 1e-3])
+def test_openvinos_own_default_wins_only_within_the_tolerance(tolerance, tmp_path, monkeypatch):
+    Machine(monkeypatch, bfloat16=2, throughout=2.5)
+    model = nn.Sequential(nn.Linear(16, 64), nn.Softmax(-1), nn.Linear(64, 8), nn.Softmax(-1), nn.Linear(8, 8)).eval()
+    options = {"dtype": "bfloat16", "keep_fp32": "3", "tolerance": tolerance}
+    result = castplan.convert(model, noise(4, 16), target="openvino", **options)
+    softmaxes = [floats[0].dtype for name, floats, _ in watch(result.module, torch.rand(2, 16)).calls if "soft" in name]
+    assert softmaxes == [torch.bfloat16 if tolerance == 5e-2 else torch.float32, torch.float32]
+    assert ("The file with bfloat16 throughout is not used" in str(result.report)) == (tolerance == 1e-3)
+    saved = result.save(tmp_path / "m.xml")
+    marks = [
+        each.find("rt_info") is not None for each in ElementTree.parse(saved.path).iterfind(".//*[@type='SoftMax']")
+    ]
+    assert marks == [tolerance == 1e-3, True]

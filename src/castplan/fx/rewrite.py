@@ -15,7 +15,7 @@ from castplan.fx.describe import Index
 from castplan.fx.simplify import simplify
 from castplan.planning.edits import Edits, Read, keeps_own_weights
 from castplan.planning.graph import Graph, Origin
-from castplan.planning.precisions import FP32, LOW_FORMATS, WIDENED
+from castplan.planning.precisions import FP32, LOW_FORMATS, WIDENING
 from castplan.planning.rules import Kind
 from castplan.torchlib.casting import cast, read_as, scaled_back
 from castplan.torchlib.weights import Weight
@@ -155,7 +155,7 @@ class _Block:
         if fold := self.rewriter.folds.get(node):
             folded = batch_norm.folded(fold.layer, fold.norm, self._copies.__getitem__, self._emit)
             parameters = [each if decision.dtype == FP32 else cast(self._emit, each, decision.dtype) for each in folded]
-            if decision.kernel == WIDENED:
+            if decision.kernel in WIDENING:
                 parameters[0] = self._widened(cast(self._emit, parameters[0], decision.precision.weights))
             arguments = (read(nodes.first_input(node), "input"), *parameters, *node.args[3:])
             copied = self._emit(node.target, *arguments, **{k: v for k, v in node.kwargs.items() if k != "bias"})

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from castplan.base.errors import CastplanError
 from castplan.planning.graph import Graph, Operand, Origin
 from castplan.planning.plan import Decision, Plan
-from castplan.planning.precisions import FP32, PLAIN, WIDENED, Precision
+from castplan.planning.precisions import FP32, PLAIN, WIDENING, Precision
 from castplan.planning.rules import Role
 
 
@@ -53,7 +53,7 @@ def edits(graph: Graph, plan: Plan) -> Edits:
         for operand, read in zip(op.operands, op_reads, strict=True):
             root = graph.values[operand.value].root
             is_weight = graph.origin(root) is Origin.WEIGHT
-            if is_weight and decision.kernel == WIDENED and operand.role.is_data:
+            if is_weight and decision.kernel in WIDENING and operand.role.is_data:
                 wanted[root].add(decision.precision.weights)
             elif not (is_weight and keeps_own_weights(decision)):
                 wanted[root].add(read.source_dtype)

@@ -6,19 +6,24 @@ from itertools import chain
 from castplan.planning.graph import Graph, Origin, Profile, Trait
 from castplan.planning.precisions import LowFormat
 from castplan.planning.ranges import Holds, Reason, range_checks
-from castplan.planning.rules import Tier
+from castplan.planning.rules import Kind, Tier
 from castplan.planning.selectors import Selection
 
 
 def find_holds(
-    graph: Graph, profile: Profile, low: LowFormat, selection: Selection, rescaled: Collection[int]
+    graph: Graph,
+    profile: Profile,
+    low: LowFormat,
+    selection: Selection,
+    rescaled: Collection[int],
+    waived: Collection[Kind],
 ) -> dict[int, Reason]:
     """For each held op, the first reason that applies. `force_low` overrides all but the first three."""
     holds = {op: Reason("keep_fp32", f'keep_fp32 "{text}"') for op, text in selection.kept.items()}
     for op, reason in chain(_by_contract(graph), _state(graph)):
         holds.setdefault(op, reason)
     for found in (
-        _by_rule(graph),
+        _by_rule(graph, waived),
         _by_author(graph),
         _unseen(graph, profile),
         range_checks(graph, profile, low),
@@ -46,9 +51,9 @@ def _state(graph: Graph) -> Holds:
                 yield op, Reason("state", f"writes to {value.name}, which outlives the call")
 
 
-def _by_rule(graph: Graph) -> Holds:
+def _by_rule(graph: Graph, waived: Collection[Kind]) -> Holds:
     for index, op in enumerate(graph.ops):
-        if op.rule.tier in (Tier.SENSITIVE, Tier.FIXED):
+        if op.rule.tier in (Tier.SENSITIVE, Tier.FIXED) and op.rule not in waived:
             yield index, Reason(op.rule.label, op.rule.reason)
 
 

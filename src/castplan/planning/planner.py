@@ -16,6 +16,7 @@ from castplan.planning.plan import Decision, Fingerprints, Plan
 from castplan.planning.policy import Policy
 from castplan.planning.precisions import DEFAULT, FP32, FULL, LOW_FORMATS, UNIFORM, LowFormat, Precision
 from castplan.planning.ranges import Reason, misfit
+from castplan.planning.rules import Kind
 from castplan.planning.scaling import RESCALED, Scaling, factors_of, find_scalings
 from castplan.planning.selectors import Selection, select
 
@@ -39,6 +40,7 @@ class Planner:
     offers: Offers = field(default_factory=dict)
     # If this is given, it is the precision that a pin takes from an op. Otherwise that is the policy's dtype.
     searched: Precision | None = None
+    waived: frozenset[Kind] = frozenset()  # The kinds of op that may be low although their rule is FP32.
 
     def plan(self, pins: Mapping[int, Reason]) -> Plan:
         """An op that is pinned, held or not worth lowering takes the first fallback that it is offered."""
@@ -79,7 +81,8 @@ class Planner:
 
     @cached_property
     def _holds(self) -> dict[int, Reason]:
-        return find_holds(self.graph, self.profile, LOW_FORMATS[self.policy.dtype], self.selection, self._scalings)
+        low = LOW_FORMATS[self.policy.dtype]
+        return find_holds(self.graph, self.profile, low, self.selection, self._scalings, self.waived)
 
     @cached_property
     def _scalings(self) -> dict[int, Scaling]:

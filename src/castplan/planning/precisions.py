@@ -40,11 +40,14 @@ UNIFORM = {FP32: FULL} | {name: Precision(name, name, name, name, FLOAT16_WEIGHT
 
 DEFAULT = "default"  # The op as the model wrote it, on operands of its dtype.
 WIDENED = "widened-float16"  # The op as the model wrote it, in FP32, after a cast of its float16 weights.
-PLAIN = (DEFAULT, WIDENED)  # These need nothing but ordinary casts, which any format can hold.
+WIDENED_ONCE = "widened-float16-once"  # The same, for a runtime that is to cast them as it loads the file.
+WIDENING = (WIDENED, WIDENED_ONCE)
+PLAIN = (DEFAULT, *WIDENING)  # These need nothing but ordinary casts, which any format can hold.
 # The precisions of each kernel. Every kernel but the plain ones is a file in castplan.kernels.
 KERNEL_PRECISIONS = {
     DEFAULT: [*UNIFORM.values()],
     WIDENED: [FLOAT16_WEIGHTS],
+    WIDENED_ONCE: [FLOAT16_WEIGHTS],
     "prepacked": [*UNIFORM.values()],
     "packed-float16": [FLOAT16_WEIGHTS],
 }

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from castplan.base.errors import CastplanError
-from castplan.planning.precisions import DEFAULT, KERNEL_PRECISIONS, PLAIN, WIDENED
+from castplan.planning.precisions import DEFAULT, KERNEL_PRECISIONS, PLAIN, WIDENED, WIDENING
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Target:
     # A target for a runtime other than torch is tuned on files of this format, and saves as nothing else.
     format: str | None = None
     runtime: str = "torch"  # Where it runs, as a report calls that.
+    lowers_by_itself: bool = False  # Whether that runtime by default lowers every op, where the CPU is fast at it.
     plan_version: int = 1  # The oldest version of the plan format that knows it.
 
     @property
@@ -25,7 +26,7 @@ class Target:
         return any(kernel not in PLAIN for kernel in self.kernels)
 
 
-_IN_TORCH = tuple(kernel for kernel in KERNEL_PRECISIONS if kernel != WIDENED)
+_IN_TORCH = tuple(kernel for kernel in KERNEL_PRECISIONS if kernel not in WIDENING)
 
 TARGETS = {
     target.name: target
@@ -33,9 +34,9 @@ TARGETS = {
         Target("generic", is_timed=False, kernels=(DEFAULT,)),
         Target("native", is_timed=True, kernels=_IN_TORCH, folding_growth=0.1),
         # Freezing folds a cast into its weight, so a package gains nothing from widened ones.
-        Target("aoti", is_timed=True, kernels=(DEFAULT,), format="aoti", runtime="AOTInductor", plan_version=2),
-        Target("onnxruntime", is_timed=True, kernels=PLAIN, format="onnx", runtime="ONNX Runtime", plan_version=2),
-        Target("openvino", is_timed=True, kernels=PLAIN, format="openvino", runtime="OpenVINO", plan_version=2),
+        Target("aoti", True, (DEFAULT,), format="aoti", runtime="AOTInductor", plan_version=2),
+        Target("onnxruntime", True, (DEFAULT, WIDENED), format="onnx", runtime="ONNX Runtime", plan_version=2),
+        Target("openvino", True, PLAIN, format="openvino", runtime="OpenVINO", lowers_by_itself=True, plan_version=2),
     )
 }
 

@@ -40,17 +40,22 @@ class Session(BaseSession):
         return [dtype for capability, dtype in _CAPABILITIES.items() if capability in found]
 
     def bind(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
-        tensors = [_as_tensor(array) for _, array in zip(self._compiled.inputs, args, strict=True)]
-        return partial(self._request.infer, tensors, share_outputs=True)
+        return partial(self._request.infer, self._tensors(args), share_outputs=True)
 
     def run(self, *call: Any) -> dict[str, Any]:
+        _, args, _ = call
         try:
-            self.bind(*call)()
+            # On a single thread, infer() would swallow a failure and leave the last outputs in place.
+            self._request.start_async(self._tensors(args))
+            self._request.wait()
         except RuntimeError as error:
             self._request = self._compiled.create_infer_request()  # One that failed may keep the failed sizes.
             raise _in_one_line(error) from error
         outputs = enumerate(zip(self._compiled.outputs, self._request.output_tensors, strict=True))
         return {_name_of(port) or f"output_{number}": _as_array(tensor) for number, (port, tensor) in outputs}
+
+    def _tensors(self, arrays: Sequence[Any]) -> list[Any]:
+        return [_as_tensor(array) for _, array in zip(self._compiled.inputs, arrays, strict=True)]
 
 
 def _name_of(port: Any) -> str:

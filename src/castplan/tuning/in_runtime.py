@@ -1,6 +1,7 @@
 """The targets for runtimes other than torch: the fastest file that holds the tolerance in that runtime."""
 
 import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,15 +16,20 @@ from castplan.planning.edits import edits
 from castplan.planning.plan import Plan
 from castplan.planning.planner import Offers, Planner
 from castplan.planning.policy import Policy
-from castplan.planning.precisions import FLOAT16, FLOAT16_WEIGHTS, FULL, LOW_FORMATS, UNIFORM, WIDENED
+from castplan.planning.precisions import FLOAT16, FLOAT16_WEIGHTS, FULL, LOW_FORMATS, UNIFORM, WIDENED, WIDENED_ONCE
+from castplan.planning.rules import Kind
 from castplan.runtimes.session import UnsupportedFileError, seconds_per_call
 from castplan.runtimes.worker import RunError, Worker
+from castplan.torchlib.program import OpFailure
 from castplan.tuning.files import Files
 from castplan.tuning.native import GAIN, typical_batch
 from castplan.tuning.op_timing import OpTimer
-from castplan.tuning.search import Bench, Tuned, tune
+from castplan.tuning.search import AIM, Bench, Tuned, tune, verify
 
-_BASELINE, _LOW_WEIGHTS, _TORCH = "FP32", "float16 weights", "torch"
+_BASELINE, _TORCH = "FP32", "torch"
+_LOW_WEIGHTS = {WIDENED: "float16 weights", WIDENED_ONCE: "float16 weights, widened as they load"}
+# A runtime that lowers everything by itself computes these in FP32 inside one fused kernel, between low tensors.
+_FUSED_IN_FP32 = frozenset({Kind.SUM, Kind.EXPONENTIAL, Kind.DIVISION, Kind.SOFTMAX, Kind.NORM})
 # A runtime that widens the weights as it loads them runs the very same code, so a smaller loss than this is noise.
 _SMALLER_MAY_LOSE = 0.93
 _WORTH_A_COMPILE = 1.15  # The gain on the heavy ops alone that makes a dtype worth trying in compiled code.
@@ -55,15 +61,15 @@ class _Tuner:
         graph = self._program.graph
         baseline = self._planner(self._dtypes[0], costs_of_no_gain(graph))
         self._found[_BASELINE] = self._checked_baseline(baseline)
-        offers = self._widening(baseline)
-        if offers:
-            planner = self._planner(FLOAT16.name, costs_of_lookups_alone(graph, self._profile))
-            self._try(_LOW_WEIGHTS, replace(planner, offers=offers, searched=FLOAT16_WEIGHTS))
+        self._try_low_weights(baseline)
         fast = self._fast_dtypes()
         for dtype in fast:
-            self._try(
-                f"{dtype} kernels", replace(self._planner(dtype, byte_costs(graph, self._profile)), offers=offers)
-            )
+            planner = self._planner(dtype, byte_costs(graph, self._profile))
+            self._try(f"{dtype} kernels", self._searched, replace(planner, offers=self._widening(baseline, WIDENED)))
+            if self._policy.goal.lowers_by_itself:
+                everything = replace(planner.costs, required=frozenset(range(len(graph.ops))))
+                default = replace(planner, costs=everything, waived=_FUSED_IN_FP32)
+                self._try(f"{dtype} throughout", self._as_it_is, default)
         if not fast:
             self._notes.append(
                 f"{self._policy.goal.runtime} has no faster arithmetic than FP32's on this machine, so the file "
@@ -71,10 +77,7 @@ class _Tuner:
             )
 
         seconds = self._timed()
-        chosen = _BASELINE
-        for name in list(self._found)[1:]:
-            margin = _SMALLER_MAY_LOSE if name == _LOW_WEIGHTS else GAIN
-            chosen = name if seconds[chosen] > margin * seconds[name] else chosen
+        chosen = self._winner(seconds)
         log.info("One call takes %s, so %s is chosen.", seconds, chosen)
         return replace(
             self._found[chosen],
@@ -84,6 +87,15 @@ class _Tuner:
             runtime=self._policy.goal.runtime,
             speedup_over_torch=seconds[_TORCH] / seconds[chosen],
         )
+
+    def _winner(self, seconds: Mapping[str, float]) -> str:
+        smaller = [name for name in self._found if name in _LOW_WEIGHTS.values()]
+        chosen = min(smaller, key=seconds.__getitem__, default=_BASELINE)
+        chosen = chosen if seconds[_BASELINE] > _SMALLER_MAY_LOSE * seconds[chosen] else _BASELINE
+        for name in self._found:
+            if name not in (_BASELINE, *smaller) and min(seconds[chosen], seconds[_BASELINE]) > GAIN * seconds[name]:
+                chosen = name
+        return chosen
 
     def _checked_baseline(self, planner: Planner) -> Tuned:
         plan, limit = planner.plan({}), self._policy.limit
@@ -97,13 +109,20 @@ class _Tuner:
             )
         return Tuned(plan, verdict, held_out=())
 
-    def _widening(self, planner: Planner) -> Offers:
+    def _try_low_weights(self, baseline: Planner) -> None:
+        """Weights that stay low in memory are faster on a few rows, and ones that are widened once on many."""
+        planner = self._planner(FLOAT16.name, costs_of_lookups_alone(self._program.graph, self._profile))
+        for kernel, name in _LOW_WEIGHTS.items():
+            if offers := self._widening(baseline, kernel):
+                self._try(name, self._searched, replace(planner, offers=offers, searched=FLOAT16_WEIGHTS))
+
+    def _widening(self, planner: Planner, kernel: str) -> Offers:
         """Float16 weights for each heavy op that has weights and may round them."""
         graph = self._program.graph
-        if WIDENED not in self._policy.goal.kernels or FLOAT16.name not in self._dtypes:
+        if kernel not in self._policy.goal.kernels or FLOAT16.name not in self._dtypes:
             return {}
         return {
-            number: {FLOAT16_WEIGHTS: WIDENED}
+            number: {FLOAT16_WEIGHTS: kernel}
             for number, op in enumerate(graph.ops)
             if op.rule.is_heavy and number in self._profile.flops and planner.may_round_weights(number, FLOAT16)
             if any(operand.role.is_data for operand in graph.weights_of(op))
@@ -123,10 +142,24 @@ class _Tuner:
         fp32, *lows = (sum(times[precision] for times in timer.seconds.values()) for precision in precisions)
         return [dtype for dtype, low in zip(self._dtypes, lows, strict=True) if fp32 > _WORTH_A_COMPILE * low]
 
-    def _try(self, name: str, planner: Planner) -> None:
+    def _searched(self, planner: Planner) -> Tuned:
+        return tune(planner, self._bench, effort=_SEARCH_EFFORT)
+
+    def _as_it_is(self, planner: Planner) -> Tuned:
+        """The plan with no pins. It must hold in torch too, since the result's module follows it there."""
+        plan, limit = planner.plan({}), self._policy.limit
+        emulated = self._files.worst(plan, range(len(self._files.observed.batches)), True, limit).error
+        if emulated > limit:
+            raise ToleranceError(f"Its error is {figure(emulated)} in torch.")
+        verdict = verify(plan, self._files, self._bench.progress)
+        if verdict.error > AIM * limit:
+            raise ToleranceError(f"Its error is {figure(verdict.error)}, which leaves no room for new data.")
+        return Tuned(plan, verdict, held_out=())
+
+    def _try(self, name: str, tuner: Callable[[Planner], Tuned], planner: Planner) -> None:
         try:
-            tuned = tune(planner, self._bench, effort=_SEARCH_EFFORT)
-        except (ToleranceError, UnsupportedFileError, RunError) as error:
+            tuned = tuner(planner)
+        except (ToleranceError, UnsupportedFileError, RunError, OpFailure) as error:
             caught("The candidate with %s is out.", name)
             self._notes.append(f"The file with {name} is not used. {error}")
         else:

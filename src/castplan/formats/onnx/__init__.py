@@ -29,7 +29,7 @@ def write(job: Job[Exportable]) -> Written:
     program = job.source.exported()
     attention = low_attention(program)
     harmed = harmed_by_low_scores(program, [case.batch for case in job.cases], job.limit) if attention else set()
-    model = build(job.source, program, low_scores=attention - harmed)
+    model = build(job.source, program, low_inside=attention - harmed)
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
     companions = [job.path.with_name(f"{job.path.name}.data")] if size > _LARGEST_SINGLE_FILE else []
     ir.save(model, job.path, format="protobuf", external_data=companions[0].name if companions else None)

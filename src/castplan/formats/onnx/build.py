@@ -25,9 +25,9 @@ from castplan.planning.graph import plain_name
 _TRANSLATIONS: dict[Any, Any] = {torch.ops.aten.scaled_dot_product_attention.default: attention}
 
 
-def build(source: Exportable, program: ExportedProgram, low_scores: Collection[str]) -> ir.Model:
-    """`program` is exported from `source`, and is changed. `low_scores` names the attention that is low throughout."""
-    widen_split_ops(program, spared=low_scores)
+def build(source: Exportable, program: ExportedProgram, low_inside: Collection[str]) -> ir.Model:
+    """`program` is exported from `source`, and is changed. `low_inside` names the ops whose parts may all be low."""
+    widen_split_ops(program, spared=low_inside)
     inputs = _identifiers(slot.name for slot in source.interface.slots if not slot.is_fixed)
     outputs = _identifiers((name for name, leaf in named_outputs(source.outputs) if leaf is not None), taken=inputs)
     try:

@@ -15,6 +15,7 @@ from castplan.formats.openvino.marks import save_marked
 from castplan.formats.openvino.retype import retype_to_fp32
 from castplan.formats.openvino.translate import translate
 from castplan.fx.portable import Exportable
+from castplan.planning.precisions import WIDENED_ONCE
 
 _HELD_TO_FP32 = {"INFERENCE_PRECISION_HINT": "f32"}
 
@@ -26,24 +27,33 @@ _BFLOAT16_NOTE = (
     "The low layers compute in bfloat16 on a CPU that has such arithmetic, and in FP32 on other x86 CPUs. The "
     "error differs between the two, so run castplan check on the CPU that will serve the file."
 )
+_ONE_THREAD_NOTE = (
+    "On a single thread, OpenVINO's infer() answers any failure, such as a refused size, with the outputs of the call "
+    "before. There, use start_async() and wait(), which raise."
+)
 
 
 def write(job: Job[Exportable]) -> Written:
     if job.path.suffix != ".xml":
         raise CastplanError(f"OpenVINO needs a name that ends in .xml. Use {job.path.with_suffix('.xml').name}.")
     program = job.source.exported()
-    source = build(job.source, program, low_scores=low_attention(program))  # Its fused kernel keeps scores in FP32.
+    # OpenVINO fuses the parts of an op again, with FP32 inside. For attention that is certain, and for the other ops
+    # a plan that was tuned in OpenVINO has measured it.
+    is_tuned_here = job.plan.policy.goal.format == "openvino"
+    low_inside = {node.name for node in program.graph.nodes} if is_tuned_here else low_attention(program)
+    source = build(job.source, program, low_inside)
     notes = calling_notes(source.graph, job.source)
     planned = retype_to_fp32(source)
+    widens_once = any(op.kernel == WIDENED_ONCE for op in job.plan.ops)
     # The translated model reads its weights from this folder until it is saved.
     with tempfile.TemporaryDirectory(dir=job.path.parent) as scratch:
-        save_marked(translate(source, Path(scratch)), planned, job.path)
+        save_marked(translate(source, Path(scratch)), planned, job.path, widens_once)
 
     has_bfloat16 = ir.DataType.BFLOAT16 in planned.values()
     load_options = {} if has_bfloat16 else dict(_HELD_TO_FP32)
     weights = job.path.with_suffix(".bin")
     notes += [f"The weights are in {weights.name}. Keep it beside the file."]
-    notes += [_BFLOAT16_NOTE if has_bfloat16 else _FP32_NOTE]
+    notes += [_BFLOAT16_NOTE if has_bfloat16 else _FP32_NOTE, _ONE_THREAD_NOTE]
     arguments = f'path, "CPU", {json.dumps(load_options)}' if load_options else 'path, "CPU"'
     return Written(
         flat_cases(job),

@@ -21,12 +21,13 @@ openvino = import_openvino()
 _HOLD_NO_ARITHMETIC = ("Constant", "Parameter", "Result")
 
 
-def save_marked(model: Any, planned: Planned, path: Path) -> None:
+def save_marked(model: Any, planned: Planned, path: Path, widens_once: bool) -> None:
+    """With `widens_once`, the weights of matmuls become FP32 as the file loads. Otherwise they stay low in memory."""
     _name_uniquely(model)
     low = _low_layers(model, planned)
     for layer in list(layers_of(model)):
         if layer.get_friendly_name() not in low:
-            _shield_from_bias_fusion(layer)
+            _shield_from_bias_fusion(layer, widens_once)
             _use_first_softmax(layer)
     _name_uniquely(model)
 
@@ -34,7 +35,9 @@ def save_marked(model: Any, planned: Planned, path: Path) -> None:
     for layer in layers_of(model):
         drop_working_notes(layer)
         if widens_a_weight(layer):
-            marks[layer.get_friendly_name()] = "decompression"
+            readers = {port.get_node().get_type_name() for port in layer.output(0).get_target_inputs()}
+            if not widens_once or readers == {"Gather"}:
+                marks[layer.get_friendly_name()] = "decompression"
         elif layer.get_type_name() not in _HOLD_NO_ARITHMETIC and layer.get_friendly_name() not in low:
             marks[layer.get_friendly_name()] = "precise"
     try:
@@ -75,18 +78,23 @@ def _low_layers(model: Any, planned: Planned) -> set[str]:
     return low
 
 
-def _shield_from_bias_fusion(layer: Any) -> None:
+def _shield_from_bias_fusion(layer: Any, widens_once: bool) -> None:
     """OpenVINO replaces a matmul and its bias with one new layer, which has no mark.
 
-    A clamp without bounds between them prevents that. All three still become one kernel, at a later stage.
+    A clamp without bounds between them prevents that. All three still become one kernel, at a later stage. But the
+    fastest kernel for FP32 weights can fuse nothing, so for those a reshape that changes nothing keeps the rest away.
     """
     if layer.get_type_name() != "MatMul" or not _is_weight(source_of(layer, 1)):
         return
     readers = list(layer.output(0).get_target_inputs())
     if len(readers) != 1 or readers[0].get_node().get_type_name() not in ("Add", "Subtract"):
         return
-    if any(_is_weight(value.get_node()) for value in readers[0].get_node().input_values()):
-        readers[0].replace_source_output(openvino.opset1.clamp(layer, -math.inf, math.inf).output(0))
+    if not any(_is_weight(value.get_node()) for value in readers[0].get_node().input_values()):
+        return
+    rank = layer.get_output_partial_shape(0).rank
+    if rank.is_static and (widens_once or not widens_a_weight(source_of(layer, 1))):
+        layer = openvino.opset1.reshape(layer, [0] * rank.get_length(), special_zero=True)
+    readers[0].replace_source_output(openvino.opset1.clamp(layer, -math.inf, math.inf).output(0))
 
 
 def _is_weight(layer: Any) -> bool:
