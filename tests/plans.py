@@ -20,7 +20,7 @@ class Linears(nn.Module):
         self.matrix, self.bias = nn.Parameter(torch.randn(16, 32) / 4), nn.Parameter(torch.randn(32))
 
     def forward(self, x):
-        h = torch.addmm(self.bias, self.layer(self.layer(x)).flatten(0, 1), self.matrix)
+        h = torch.addmm(self.bias, self.layer(x + self.layer(x)).flatten(0, 1), self.matrix)
         return h @ self.matrix.t()
 
 

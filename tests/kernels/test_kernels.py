@@ -36,9 +36,11 @@ def test_a_kernel_gives_what_its_emulation_gives(kernel, precision, geometry):
     expected = kernel.emulate(x, weight, bias, geometry, precision)
     addend = torch.randn_like(expected)
     epilogues = {Epilogue(): expected, Epilogue(None, "gelu"): torch.nn.functional.gelu(expected)}
-    epilogues[Epilogue(addend, "relu")] = (expected + addend).relu()
+    epilogues |= {Epilogue(addend): expected + addend, Epilogue(addend, "relu"): (expected + addend).relu()}
+    for name in ("silu", "hardswish", "hardsigmoid", "sigmoid", "tanh"):
+        epilogues[Epilogue(None, name)] = getattr(torch.ops.aten, name)(expected)
     for epilogue, wanted in epilogues.items():
-        if epilogue.activation == "" or kernel.fuses(geometry, epilogue):
+        if epilogue is next(iter(epilogues)) or kernel.fuses(geometry, epilogue):
             result = kernel.run(x.to(dtype), prepared.packed, bias.to(dtype), geometry, epilogue)
             assert result.dtype == getattr(torch, precision.result)
             assert relative_error(wanted, result) <= ROUNDING[precision.arithmetic]

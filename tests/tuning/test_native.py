@@ -1,7 +1,6 @@
 """The results of `native`, with the real clock or with kernels that a plan gives. test_choices.py has its choices."""
 
 import copy
-import dataclasses
 import platform
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 from machines import Machine
 from models import Cancelling, Mlp, Wrapped, noise, scaled
 from oracle import error_of, watch
-from plans import PACKED, PREPACKED, Linears, Residual, native_plan
+from plans import PACKED, PREPACKED, Linears, Residual, native_plan, with_kernel
 from torch import nn
 
 import castplan
@@ -71,10 +70,7 @@ def test_with_nothing_to_gain_the_result_is_a_copy_of_the_model(tmp_path):
 @pytest.fixture
 def packed():
     model, samples = Linears(), noise(2, 3, 16)
-    plan = castplan.convert(model, samples).plan
-    ops = tuple(dataclasses.replace(op, dtype="float32", kernel=PACKED) for op in plan.ops)
-    plan = dataclasses.replace(plan, ops=ops, policy=dataclasses.replace(plan.policy, target="native"))
-    return model, castplan.convert(model, samples, plan=plan)
+    return model, with_kernel(model, samples, PACKED)
 
 
 @needs_packing
@@ -127,6 +123,13 @@ def test_prepacked_kernels_fuse_what_follows_them(dtype, limit, tmp_path):
     assert audit.low_share == (dtype == "bfloat16")
     assert error_of(module, model, x) < limit
     assert error_of(copy.deepcopy(module), module, x) == 0
+
+
+def test_a_residual_sum_is_fused_into_its_linear_layer():
+    model, x = Linears().eval(), torch.randn(5, 1, 16)
+    module = with_kernel(model, noise(2, 3, 16), PREPACKED).module
+    assert (watch(model, x).count("add"), watch(module, x).count("add")) == (1, 0)
+    assert error_of(module, model, x) < 1e-5
 
 
 def test_float16_and_bfloat16_in_one_plan(tmp_path):

@@ -6,4 +6,4 @@ _onednn = torch.ops.mkldnn
 
 if torch.backends.mkldnn.is_available():
     onednn_linear, onednn_convolution = _onednn._linear_pointwise, _onednn._convolution_pointwise
-    reorder_matrix, reorder_filters = _onednn._reorder_linear_weight, _onednn._reorder_convolution_weight
+    reorder_matrix = _onednn._reorder_linear_weight

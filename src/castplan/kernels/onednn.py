@@ -1,6 +1,7 @@
 """Convolutions and linear layers over weights that are laid out once for oneDNN, with what follows them fused in.
 
-Convolutions then work in the channels-last layout, which the ops between them keep.
+Convolutions work in the channels-last layout, which the ops between them keep. Their filters stay in that plain layout
+too: oneDNN's own depends on the input's size, and at any other size a call would take up to fifty times as long.
 """
 
 import math
@@ -22,7 +23,9 @@ _ACTIVATIONS = {
     "gelu": "gelu",
     "silu": "swish",
     "hardswish": "hardswish",
+    "hardsigmoid": "hardsigmoid",
     "sigmoid": "sigmoid",
+    "tanh": "tanh",
 }
 
 
@@ -37,18 +40,22 @@ class OneDnn(Kernel):
     def fuses(self, geometry: Geometry, epilogue: Epilogue) -> bool:
         if epilogue.addend is None:
             return epilogue.activation in _ACTIVATIONS
+        if not geometry:
+            return not epilogue.activation
         has_one_group = geometry[3:] == (1,)
         return has_one_group and epilogue.activation in ("", "relu")
 
     def prepare(self, weight: Any, bias: Any, geometry: Geometry) -> Any:
         if geometry:
-            return _compat.reorder_filters.default(weight.contiguous(memory_format=torch.channels_last), *geometry)
+            return weight.clone(memory_format=torch.channels_last)
         return _compat.reorder_matrix.default(weight.contiguous())
 
     def restore(self, prepared: Any) -> tuple[torch.Tensor, None]:
-        return prepared.to_dense(), None
+        return prepared.to_dense().contiguous(), None
 
     def run(self, activation: Any, prepared: Any, bias: Any, geometry: Geometry, epilogue: Epilogue) -> Any:
+        if epilogue.addend is not None and not geometry:
+            return _compat.onednn_linear.binary(activation, epilogue.addend, prepared, bias, "add")
         if epilogue.addend is not None:
             then: tuple[Any, ...] = "add", 1.0, epilogue.activation or None, [], None
             return _compat.onednn_convolution.binary(activation, epilogue.addend, prepared, bias, *geometry, *then)
@@ -57,7 +64,7 @@ class OneDnn(Kernel):
         return operator.default(activation, prepared, bias, *geometry, *then)
 
     def flops(self, call: Call) -> int:
-        weight = next(each for each in call.args if isinstance(each, torch.Tensor) and each.is_mkldnn)
+        weight = call.args[2 if "add" in (each for each in call.args if isinstance(each, str)) else 1]
         return 2 * call.result.numel() * math.prod(weight.shape[1:])
 
 
