@@ -126,14 +126,17 @@ def test_bad_input_exits_with_2_and_writes_nothing(run, arguments, message):
     assert sorted(Path().iterdir()) == before
 
 
-def test_the_demo_shows_half_breaking_and_castplan_holding():
+def test_the_demo_shows_half_breaking_and_ends_with_a_file_that_holds(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     out = subprocess.run([sys.executable, "-m", "castplan", "demo"], capture_output=True, text=True, check=True).stdout
-    rows = {line[:21].strip(): line[21:].split() for line in out.partition("measured just now")[2].splitlines()}
+    rows = {line[:20].strip(): line[20:].split() for line in out.partition("measured just now")[2].splitlines()}
     assert rows["FP32"][:2] == ["0", "0%"]
     assert rows[".half()"][0] == rows["autocast float16"][0] == "NaN"
-    for name in ("castplan", "castplan native"):
-        assert float(rows[name][0]) < 1e-2
-        assert rows[name][1] == "0%"
+    assert float(rows["castplan's file"][0]) < 1e-2
+    assert rows["castplan's file"][1] == "0%"
+    names = {"torch": torch}
+    exec(out.splitlines()[-1].strip(), names)
+    assert names["model"](1000 * torch.randn(3, 512)).isfinite().all()
 
 
 def test_doctor_measures_and_says_what_to_install(run, monkeypatch):

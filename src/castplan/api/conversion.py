@@ -41,7 +41,7 @@ from castplan.tuning.judge import Judge
 from castplan.tuning.objectives import output_error
 from castplan.tuning.observe import Observed
 from castplan.tuning.search import Bench, Tuned
-from castplan.tuning.slowness import slowness_warning
+from castplan.tuning.slowness import slowness_warning, with_estimated_speed
 from castplan.tuning.targets import TUNERS, check_saved
 
 _BATCHES_FOR_SAVING = 4
@@ -78,7 +78,7 @@ class Conversion:
         with isolated():
             saved = save(self._converted, self.plan, self._expected, Path(path), format, options)
             runs_in_torch = any(each.is_torch and saved.format in each.formats for each in RUNTIMES)
-            warning = slowness_warning(self.plan, Clock(self._converted.device)) if runs_in_torch else None
+            warning = slowness_warning(self.plan, self.report.speedup_over_torch) if runs_in_torch else None
         for note in (*saved.notes, *filter(None, [warning])):
             print(printable(f"{saved.path}: {note}"), file=sys.stderr)
         if saved.how_to_load:
@@ -186,7 +186,7 @@ def convert(
         judge = Judge(observed, partial(output_error, observed, metric), slow_kernels)
         bench = Bench(judge, Clock(program.device), bars, metric, captured.example)
         tuned = TUNERS[policy.target](policy, bench) if plan is None else check_saved(plan, bench)
-        tuned = try_compiling(tuned, bench) if compile else tuned
+        tuned = try_compiling(tuned, bench) if compile else with_estimated_speed(tuned, bench)
         measure = (
             measure_later(model, dynamic_shapes, judge, tuned, metric, progress)
             if tuple(program.entries) == ("forward",)

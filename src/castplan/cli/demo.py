@@ -1,11 +1,18 @@
 """`castplan demo`: a small model that breaks in half precision for an everyday reason."""
 
 import math
+import tempfile
+import warnings
+from contextlib import redirect_stderr
+from dataclasses import replace
+from io import StringIO
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from castplan.api.conversion import convert
+from castplan.base.errors import figure
 from castplan.base.progress import Progress
 from castplan.report.comparison import Option, measure, render, stock_options
 from castplan.torchlib.samples import Batch
@@ -13,6 +20,7 @@ from castplan.torchlib.samples import Batch
 _RATE = 8000
 _NOTES = 12
 _STEPS = 200
+_FILE = "castplan's file"
 
 
 class NoteRecogniser(nn.Module):
@@ -56,20 +64,24 @@ def run() -> None:
     print("Training a model that names the musical note in raw 16-bit sound.\n")
     model = _trained()
     samples = [_recordings(32)[0] for _ in range(4)]
-    generic, native = (convert(model, samples, target=target) for target in ("generic", "native"))
-    print(generic.report)
+    result = convert(model, samples, target="native")
+    print(result.report)
+    with redirect_stderr(StringIO()):  # The last lines below say how to load it.
+        saved = result.save(Path(tempfile.mkdtemp(prefix="castplan-demo-"), "notes.pt"))
 
-    sound, notes = _recordings(256)
+    def wrong_notes(expected: torch.Tensor, scores: torch.Tensor) -> float:
+        return (scores.argmax(-1).ne(expected.argmax(-1)) | scores.isnan().any(-1)).float().mean().item()
 
-    def wrong_notes(_: torch.Tensor, scores: torch.Tensor) -> float:
-        return (scores.argmax(-1).ne(notes) | scores.isnan().any(-1)).float().mean().item()
-
-    options = stock_options(model, [torch.float16])
-    options |= {"castplan": Option(generic.module), "castplan native": Option(native.module)}
-    rows = measure(options, [Batch((sound,), {})], {"error": "l2", "wrong notes": wrong_notes}, seconds=1)
-    print(f"\nOn {len(notes)} new recordings, measured just now:\n")
-    print(render(rows, percentages=["wrong notes"]))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Torch calls TorchScript deprecated.
+        options = stock_options(model, [torch.float16]) | {_FILE: Option(torch.jit.load(saved.path))}
+    unseen = [Batch((_recordings(32)[0],), {}) for _ in range(8)]
+    rows = measure(options, unseen, {"error": "l2", "notes changed": wrong_notes}, seconds=1)
+    rows[-1] = replace(rows[-1], weight_bytes=saved.path.stat().st_size)  # A loaded file hides its packed weights.
+    print(f"\nOn {32 * len(unseen)} new recordings, measured just now:\n")
+    print(render(rows, percentages=["notes changed"]))
     print(
-        "\nThe plain castplan result is for export, and float16 is slow on a CPU with no half arithmetic."
-        "\nThe native one uses the fastest kernels that it measured here."
+        f"\nThe file has an error of {figure(rows[-1].errors['error'])}, and {rows[-1].speedups[1]:.2f} times the "
+        "speed of FP32. It needs neither castplan nor the model's code:\n"
+        f"\n    model = torch.jit.load({str(saved.path)!r})"
     )

@@ -46,7 +46,8 @@ class ReportData:
     notes: tuple[str, ...]
     details: Details = field(default_factory=Details, compare=False)  # Only the HTML page shows these.
     runtime: str | None = None  # Where `speedups` were measured, if that is not torch.
-    speedup_over_torch: float | None = None  # The result's speed in that runtime, over the FP32 model's in torch.
+    # The result's speed in that runtime, over the FP32 model's in torch. For `generic` it is an estimate, in torch.
+    speedup_over_torch: float | None = None
 
     @property
     def lowered_share(self) -> float:

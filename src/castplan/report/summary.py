@@ -13,6 +13,7 @@ from castplan.report.details import Details, OpRange
 from castplan.report.report import Report
 from castplan.torchlib.program import Program
 from castplan.tuning.search import Tuned
+from castplan.tuning.slowness import slowness_warning
 
 
 def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, details: Details) -> Report:
@@ -23,6 +24,8 @@ def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, de
     notes = [*program.notes, *tuned.notes]
     if unseen := sum(decision.rule == "unseen" for decision in plan.ops):
         notes.append(f"No sample took a branch, so {unseen} ops stay FP32. Add a sample that takes it.")
+    if warning := slowness_warning(plan, tuned.speedup_over_torch):
+        notes.append(warning)
     if metric == CUSTOM_METRIC:
         notes.append("Each output's own figure is its relative L2 error, not the custom metric.")
     return Report(

@@ -50,22 +50,27 @@ def facts(report: ReportData) -> list[tuple[str, str]]:
     checked = f"{_count(report.batches, 'batch')}, metric {report.metric}, {_where(report)}"
     if report.held_out_error is not None:
         checked += f"; {figure(report.held_out_error)} on the {report.held_out_batches} kept out of the search"
-    where = f" in {report.runtime}" if report.runtime else ""
-    speeds = [
-        f"{name}: {speedup:.2f}x FP32{where}" + (" (chosen)" if name == report.chosen else "")
-        for name, speedup in report.speedups.items()
-    ]
-    if report.speedup_over_torch is not None:
-        speeds.append(f"the file runs at {report.speedup_over_torch:.2f}x the speed of FP32 in torch")
     weights = f"{size(report.weight_bytes)}, {report.weight_ratio:.2f} of FP32's {size(report.fp32_weight_bytes)}"
     return [
         ("Weights", weights),
         ("Heavy FLOPs", share),
-        *labelled("Speed", speeds),
+        *labelled("Speed", _speed_lines(report)),
         ("Verified", checked),
         *labelled("Outputs", output_lines(report.outputs)),
         *labelled("Sizes", report.size_limits or ["all free"]),
     ]
+
+
+def _speed_lines(report: ReportData) -> list[str]:
+    lines = [
+        f"{name}: {speedup:.2f}x FP32 in {report.runtime or 'torch'}" + (" (chosen)" if name == report.chosen else "")
+        for name, speedup in report.speedups.items()
+    ]
+    if report.speedup_over_torch is None:
+        return lines or (["that of the FP32 model"] if report.chosen else [])
+    if report.runtime:
+        return [*lines, f"the file runs at {report.speedup_over_torch:.2f}x the speed of FP32 in torch"]
+    return [f"about {report.speedup_over_torch:.2f}x FP32 in torch on this machine, judging by its heavy ops"]
 
 
 def output_lines(outputs: Sequence[OutputReport]) -> list[str]:
