@@ -1,6 +1,7 @@
 """The C++ library. One build of tests/cpp serves every test here."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -12,7 +13,9 @@ import numpy as np
 import pytest
 import torch
 from cpp import python_twins
+from models import Mlp
 from oracle import relative_error
+from plans import PACKED, PREPACKED, with_kernel
 
 import castplan
 
@@ -148,6 +151,15 @@ def test_the_inference_example_runs_a_converted_model(built, tmp_path, name, exp
     expected, actual = (torch.tensor(numbers(line.rpartition(":")[2])) for line in (reference, output))
     assert 1e-5 < relative_error(expected, actual) < 1e-2
     assert audit == expected_audit
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="packed weights need an x86 CPU")
+@pytest.mark.parametrize("kernel", [PACKED, PREPACKED])
+def test_the_inference_example_runs_a_native_file(built, tmp_path, kernel):
+    model, x = Mlp(), torch.linspace(-2, 2, 2 * 16).reshape(2, 16)
+    saved = with_kernel(model, x, kernel).save(tmp_path / "model.pt")
+    output = run(built / "examples" / "infer", saved.path).splitlines()[-1]
+    assert relative_error(model(x).flatten(), torch.tensor(numbers(output.rpartition(":")[2]))) < 1e-3
 
 
 @pytest.mark.parametrize("route", ["add_subdirectory", "FetchContent", "install"])
