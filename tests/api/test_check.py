@@ -235,6 +235,7 @@ def test_mistakes_exit_with_2(run):
         ("m.pt2 --samples x.npz", "Batch 2 does not fit"),
         ("m.pt2 --against half.pt2", "already in half"),
         ("m.pt2 --tolerance nan", "finite number"),
+        ("m.onnx --device cuda:99", "no cuda:99"),
         ("m.pt2 --metric l3", "--metric must be"),
     ):
         status, out, err = run(f"check --against {__name__}:Pair --samples xy.npz --json {arguments}")

@@ -6,6 +6,7 @@ import signal
 import stat
 import subprocess
 import sys
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from commands import run_command
 from models import Mlp
 
 import castplan
-from castplan.base.files import move_companion, replacing
+from castplan.base.files import companion_moved, replacing
 
 PLAN = Path(__file__).parents[1] / "released/version-1/mlp.json"
 
@@ -65,10 +66,10 @@ def test_paths_that_cannot_be_replaced():
 
 def test_a_linked_file_is_not_parted_from_its_weights():
     def save(path):
-        with replacing(path) as draft:
+        with ExitStack() as companions, replacing(path) as draft:
             draft.write_text("graph")
             draft.with_suffix(".bin").write_text("weights")
-            move_companion(draft.with_suffix(".bin"), path)
+            companions.enter_context(companion_moved(draft.with_suffix(".bin"), path))
 
     save(Path("v1.xml"))
     Path("m.xml").symlink_to("v1.xml")

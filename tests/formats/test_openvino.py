@@ -1,6 +1,7 @@
 """The OpenVINO format, judged with OpenVINO's own loader."""
 
 import dataclasses
+import os
 import subprocess
 import sys
 from functools import partial
@@ -205,6 +206,23 @@ def test_bad_requests_leave_nothing(tmp_path, monkeypatch):
     with pytest.raises(castplan.CastplanError, match=r'needs openvino.*pip install "\.\[openvino\]"'):
         result.save(tmp_path / "m.xml")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("older", [{}, {"m.xml": b"graph", "m.bin": b"weights"}])
+def test_the_two_files_appear_together_or_not_at_all(older, tmp_path, monkeypatch, reload_here):
+    for name, content in older.items():
+        (tmp_path / name).write_bytes(content)
+    rename = os.replace
+
+    def interrupted(source, target):
+        if target == tmp_path / "m.xml":
+            raise KeyboardInterrupt
+        rename(source, target)
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        castplan.convert(Mlp(), noise(4, 16)).save(tmp_path / "m.xml")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == older
 
 
 def test_telemetry_is_never_imported(tmp_path, monkeypatch):

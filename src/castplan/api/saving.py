@@ -1,14 +1,16 @@
 """Saving: write a draft, reload it, compare it with FP32, and only then give it its name."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError, ToleranceError, figure
-from castplan.base.files import move_companion, replacing
+from castplan.base.files import companion_moved, replacing
 from castplan.base.log import caught, log
+from castplan.base.signals import cleaning_up_when_stopped
 from castplan.formats.formats import format_for
 from castplan.formats.job import Case, Job, Written
 from castplan.metrics.outputs import Metric
@@ -70,7 +72,7 @@ def save(
         calls = ((source.call(inputs), reference) for inputs, reference in pairs)
         return [Case(call[1], reference, expected.metric, call[0]) for call, reference in calls if call]
 
-    with replacing(path) as draft:
+    with cleaning_up_when_stopped(), ExitStack() as companions, replacing(path) as draft:
         first = cases([expected.first, *expected.cases])[0]
         resized = [] if format.fixes_sizes else [Case(*pair, expected.metric) for pair in source.other_sizes()]
         log.info("Writing %s as %s", path, format.name)
@@ -80,7 +82,7 @@ def save(
         with Worker() as worker:
             errors = _verify(path, format.name, job, written, with_operators(worker, written.operators, notes), notes)
         for companion in written.companions:
-            move_companion(companion, path)
+            companions.enter_context(companion_moved(companion, path))
     lines = (f"path = {str(path)!r}", *written.how_to_load) if written.how_to_load else ()
     return Saved(path, format.name, errors, tuple(map(one_line, notes)), dict(written.load_options), lines, plan)
 

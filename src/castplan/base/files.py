@@ -94,12 +94,30 @@ def replacing(path: Path) -> Iterator[Path]:
         ) from error
 
 
-def move_companion(draft: Path, path: Path) -> None:
-    """Puts a finished file, such as a model's weights, beside `path`."""
+@contextmanager
+def companion_moved(draft: Path, path: Path) -> Iterator[None]:
+    """Puts a finished file, such as a model's weights, beside `path`, and takes it back unless `path` is replaced too.
+
+    An older model beside newer weights would load, and give wrong answers.
+    """
     companion = path.with_name(draft.name)
     check_companion(path, companion)
-    with replacing(companion) as moved:
+    target, before = _followed(companion), identity_of(path)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".castplan-") as scratch:
+        older, moved = Path(scratch, "older"), Path(scratch, "newer")
+        check_destination(companion)
         shutil.move(draft, moved)  # A link may lead to another disk.
+        try:
+            if target.exists():
+                _copy_permissions(target, moved)
+                target.replace(older)
+            moved.replace(target)
+            yield
+        finally:
+            if identity_of(path) == before and older.exists():
+                older.replace(target)
+            elif identity_of(path) == before and not moved.exists():
+                target.unlink()
 
 
 def _copy_permissions(older: Path, draft: Path) -> None:

@@ -135,12 +135,13 @@ def convert(
 
 @app.command()
 def check(
-    file: Annotated[Path, typer.Argument(help="A .pt2, TorchScript, ONNX, AOTInductor or TVM file, whoever made it.")],
+    file: Annotated[Path, typer.Argument(help="A file in any format that convert writes, whoever made it.")],
     against: Annotated[str, typer.Option(metavar="MODEL", help=f"The FP32 model. {_MODEL}")],
     samples: Samples,
     tolerance: Annotated[float, typer.Option(help="The largest error allowed.")] = 1e-2,
     metric: Metric = "auto",
     timed: Annotated[bool, typer.Option("--time", help="Also measure its speed against the FP32 model.")] = False,
+    device: Annotated[str | None, typer.Option(help="Run the model, and an ONNX file, on this device.")] = None,
     weights: Weights = None,
     imports: Imports = None,
     as_json: AsJson = False,
@@ -150,7 +151,7 @@ def check(
 
     Exit status: 0 within the tolerance, 1 above it, 2 bad usage or input.
     """
-    subject = Subject(against, samples, imports or (), weights)
+    subject = Subject(against, samples, imports or (), weights, device)
     check_usage(file, subject, tolerance, metric)
 
     from castplan.cli import check as command

@@ -6,15 +6,18 @@ from pathlib import Path
 
 from castplan.api.checking.gate import Checked, check
 from castplan.api.checking.speed import Speed
-from castplan.base.errors import figure
+from castplan.base.errors import CastplanError, figure
 from castplan.cli.loading import loaded
 from castplan.cli.subject import Subject
 from castplan.report.data import as_json_data
 from castplan.report.text import labelled, output_lines, table
+from castplan.torchlib.devices import is_present, parse_device
 
 
 def run(path: Path, subject: Subject, tolerance: float, metric: str, timed: bool, as_json: bool) -> tuple[str, bool]:
     """Returns what goes to standard output, and whether the file passed."""
+    if subject.device and not is_present(parse_device(subject.device)):
+        raise CastplanError(f"This machine has no {subject.device} to check the file on. Leave --device out.")
     with loaded(subject) as (model, batches, origins):
         checked = check(path, model, batches, tolerance, metric, subject.imports, timed)
     worst = origins[checked.worst_batch - 1]

@@ -21,7 +21,9 @@ from castplan.torchlib.samples import Batch
 class OpenFile:
     """It keeps only its first call, so the number of batches costs no memory."""
 
-    def __init__(self, path: Path, runtime: Runtime, worker: Worker, notes: set[str]) -> None:
+    def __init__(self, path: Path, runtime: Runtime, device: torch.device, worker: Worker, notes: set[str]) -> None:
+        # Torch's files name their own device. Other runtimes are asked for the one that the model is on.
+        self._where = {} if runtime.is_torch else {"device": str(device), "require_device": True}
         self._path, self._runtime, self._worker, self._notes = path, runtime, worker, notes
         self.session = self._open(stateful=False)
         self._declared = self.session.inputs
@@ -78,7 +80,7 @@ class OpenFile:
             raise
 
     def _open(self, stateful: bool) -> Session:
-        path, runtime, options = self._path, self._runtime, {"check_inputs": True, "stateful": stateful}
+        path, runtime, options = self._path, self._runtime, {"check_inputs": True, "stateful": stateful, **self._where}
         try:
             return runtime.open(path, options, self._worker)
         except RunError as error:

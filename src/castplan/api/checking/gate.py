@@ -62,7 +62,7 @@ def check(
     with isolated(), Worker() as worker:
         reference = reference_for(model, device, notes)
         batches = read_batches(samples, device)
-        files = _open_everywhere(path, format.name, worker, imports, notes)
+        files = _open_everywhere(path, format.name, device, worker, imports, notes)
         comparisons = _compare_all(files, reference, batches, metric, notes)
         if any(file.restart_if_stateful() for file in files.values()):  # The reference starts afresh for each batch.
             comparisons = _compare_all(files, reference, batches, metric, notes)
@@ -93,7 +93,7 @@ def check(
 
 
 def _open_everywhere(
-    path: Path, format: str, worker: Worker, imports: Sequence[str], notes: set[str]
+    path: Path, format: str, device: torch.device, worker: Worker, imports: Sequence[str], notes: set[str]
 ) -> dict[str, OpenFile]:
     """The file in each runtime of its format, by how it is run."""
     runtimes, files = runtimes_for(format, path, {}), {}
@@ -101,7 +101,7 @@ def _open_everywhere(
         worker.register((), imports)  # If this fails and the file needs them, it is loaded here, with a note.
     for runtime in runtimes:
         try:
-            files[runtime.how] = OpenFile(path, runtime, worker, notes)
+            files[runtime.how] = OpenFile(path, runtime, device, worker, notes)
         except UnsupportedFileError as error:
             caught("The file is not checked %s", runtime.how)
             notes.add(str(error))
