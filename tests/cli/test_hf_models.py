@@ -232,3 +232,11 @@ def test_revisions_and_gated_repositories():
     torch.testing.assert_close(torch.tensor(json.loads(found)), model(torch.tensor([[4, 5, 4]])).logits)
     assert 'has no revision "v2"' in unknown
     assert "hf:team/closed is a gated repository. Accept its terms" in gated
+
+
+def test_a_huge_line_is_cut_before_it_is_tokenised():
+    save(bert(transformers.BertModel))
+    Path("p.txt").write_text("b a " * 2_500_000)
+    assert load().batches[0].kwargs["input_ids"].tolist() == [[5, 4] * 256]
+    Path("p.txt").write_text("b" + " " * 32 * 512 + "a")
+    assert load().batches[0].kwargs["input_ids"].tolist() == [[5]]

@@ -15,7 +15,7 @@ import torch
 from commands import run_command
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from models import Wrapped
+from models import Mlp, Wrapped
 from torch import nn
 
 import castplan
@@ -215,3 +215,20 @@ def test_fuzzed_text(encoding, changes):
     Path("p.txt").write_bytes(damaged("Grüße\r\ntwo words\n".encode(encoding), changes))
     with suppress(castplan.CastplanError):
         assert all(line and not set(line) & set("\0\r\n\ufeff") for line in read_lines(Path("p.txt")).values())
+
+
+@pytest.mark.parametrize("command", ["convert models:Mlp", "convert m.pt2", "check m.pt2 --against models:Mlp"])
+def test_an_error_about_a_sample_names_its_file(capfd, command):
+    torch.export.save(torch.export.export(Mlp().eval(), (torch.randn(4, 16),)), "m.pt2")
+    numpy.savez("good.npz", x=torch.randn(4, 16))
+    numpy.savez("misnamed.npz", y=torch.randn(4, 16))
+    numpy.savez("nan.npz", x=torch.full((4, 16), torch.nan))
+    numpy.savez("narrow.npz", x=torch.randn(4, 15))
+    numpy.savez("empty.npz", x=torch.randn(0, 16))
+    numpy.savez("whole.npz", x=torch.full((4, 16), 2**40 + 1))
+    lines = {name: f"good.npz {name}" for name in ("misnamed.npz", "nan.npz", "empty.npz", "whole.npz")}
+    for name, samples in (lines | {"narrow.npz": "good.npz narrow.npz"}).items():
+        if command.startswith("check") and name != "narrow.npz":
+            continue  # Each would start a runtime, and they all take the same path there.
+        status, _, err = run_command(capfd, f"{command} --samples {samples}")
+        assert (status, f"Batch {1 + samples.split().index(name)} is {name}." in err) == (2, True), err

@@ -17,6 +17,8 @@ from castplan.planning.precisions import DEFAULT, FP32, LOW_FORMATS, SPELLINGS
 FORMAT = "castplan-plan"
 VERSION = 2  # The newest. A plan is written in the oldest version that can say what it means.
 LARGEST_FILE = 64 << 20  # In bytes. 10,000 ops take about 2 MB.
+MOST_VALUES = 2_000_000  # Each becomes an object in memory, however short its text is. An op has up to ten.
+_LONGEST_QUOTE = 200  # The most characters of the file that an error repeats.
 
 _RESTORE = "Restore the file, or make the plan again."
 
@@ -69,8 +71,8 @@ class File(_Strict):
 class _Header(msgspec.Struct):
     """What every version of the format has."""
 
-    format: Any = None
-    version: Any = None
+    format: msgspec.Raw = msgspec.Raw(b"null")  # They stay text, because a wrong one may be of any size.
+    version: msgspec.Raw = msgspec.Raw(b"null")
 
 
 def encode(policy: Policy, fingerprints: Mapping[str, str], ops: Sequence[Op], weights: Mapping[str, str]) -> str:
@@ -120,13 +122,16 @@ def decode(content: bytes) -> tuple[Policy, File]:
 def _parse(text: str) -> File:
     msgspec.json.decode(text, type=msgspec.Raw)  # This checks the syntax and builds nothing.
     header = msgspec.json.decode(text, type=_Header) if text.lstrip().startswith("{") else _Header()
-    if header.format != FORMAT:
+    format, version = (msgspec.json.decode(raw) if len(raw) < 100 else None for raw in (header.format, header.version))
+    if format != FORMAT:
         raise CastplanError("it is not a castplan plan. Give a file written by plan.save() or --save-plan.")
-    if isinstance(header.version, int) and header.version > VERSION:
+    if isinstance(version, int) and version > VERSION:
         raise CastplanError(
-            f"it was made by a newer castplan (format version {header.version}; this one reads up to {VERSION}). "
+            f"it was made by a newer castplan (format version {version}; this one reads up to {VERSION}). "
             "Upgrade castplan, or make the plan again."
         )
+    if text.count(",") > MOST_VALUES:
+        raise CastplanError(f"it holds more than {MOST_VALUES:,} values, the limit for a plan. {_RESTORE}")
     data = msgspec.json.decode(text, type=File)
     _check_one_of(data.version, '"version"', range(1, VERSION + 1))
     json.loads(text, object_pairs_hook=_refuse_repeats)  # msgspec would silently keep the last one.
@@ -139,7 +144,8 @@ def _reworded(message: str) -> str:
     where = re.sub(r"ops\[(\d+)\]", lambda found: f"op {int(found[1]) + 1}", path.strip('"$.')) or "the file"
     if unknown := re.fullmatch(r'Object contains unknown field "(.*)"', problem, re.DOTALL):
         known = [name for each in (File, _Policy, _Fingerprints, Op) for name in each.__struct_fields__]
-        return f'{where} has an unknown field "{unknown[1]}".{did_you_mean(unknown[1], known)}'
+        name = unknown[1][:_LONGEST_QUOTE]
+        return f'{where} has an unknown field "{name}".{did_you_mean(name, known)}'
     if problem.startswith('Expected "object"'):
         return f"{where} is not a JSON object."
     if where.startswith(("policy.keep_fp32[", "policy.force_low[")):
@@ -155,10 +161,12 @@ def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
     seen = set()
     for name, _ in pairs:
         if name in seen:
-            raise CastplanError(f'the field "{name}" is given twice in one object. Remove one.')
+            raise CastplanError(f'the field "{name[:_LONGEST_QUOTE]}" is given twice in one object. Remove one.')
         seen.add(name)
 
 
 def _check_one_of(value: object, what: str, legal: Sequence[object]) -> None:
     if value not in legal:
-        raise CastplanError(f"{what} is {value!r}. It must be {' or '.join(map(repr, legal))}.")
+        raise CastplanError(
+            f"{what[:_LONGEST_QUOTE]} is {repr(value)[:_LONGEST_QUOTE]}. It must be {' or '.join(map(repr, legal))}."
+        )
