@@ -14,7 +14,7 @@ from castplan.base.log import caught
 from castplan.base.progress import Progress
 from castplan.frontends.huggingface import cache_off
 from castplan.metrics.outputs import Metric, compare
-from castplan.report.comparison import Option, lowered_share_of, weight_bytes_of
+from castplan.report.comparison import Option, low_copy, lowered_share_of, weight_bytes_of
 from castplan.report.details import Baseline, NotMeasured
 from castplan.torchlib._compat import TorchDispatchMode, operator_name
 from castplan.torchlib.aten import kind_of
@@ -24,12 +24,15 @@ from castplan.torchlib.samples import Batch
 from castplan.torchlib.state import seeded
 from castplan.tuning.observe import Observed
 
+aten = torch.ops.aten
+
 
 def measure_baselines(
     model: Any, batches: Sequence[Batch], observed: Observed, dtype: str, metric: Metric, progress: Progress
 ) -> dict[str, Baseline | NotMeasured]:
     module = model.module() if isinstance(model, ExportedProgram) else model
     low, device = getattr(torch, dtype), observed.program.device
+    kernels = _WideKernels if device.type == "cpu" else nullcontext
 
     def run(option: Option, batch: Batch) -> Any:
         # A TorchScript module's state is out of `preserved`'s reach.
@@ -38,15 +41,19 @@ def measure_baselines(
         with nullcontext() if is_script else preserved(option.module), cache_off(option.module), seeded(device):
             return option(batch.map(torch.clone))
 
+    def error_on(option: Option, number: int) -> float:
+        with kernels():
+            outputs = run(option, batches[number])
+        return compare(observed.reference(number), outputs, metric).error
+
     def measured(option: Option) -> Baseline:
-        with _WideKernels() if device.type == "cpu" else nullcontext():
-            outputs = [run(option, batch) for batch in batches]
+        with kernels():
             share = lowered_share_of(partial(run, option, batches[0]))
-        error = max(compare(observed.reference(number), each, metric).error for number, each in enumerate(outputs))
+        error = max(error_on(option, number) for number in range(len(batches)))
         return Baseline(error, weight_bytes_of(option.module), share)
 
     options = {
-        ".half()" if low == torch.float16 else ".bfloat16()": lambda: Option(copy.deepcopy(module).to(low), low),
+        ".half()" if low == torch.float16 else ".bfloat16()": lambda: Option(low_copy(module, low), low),
         "autocast": lambda: Option(module, autocast=low),
     }
     found: dict[str, Baseline | NotMeasured] = {}
@@ -65,6 +72,11 @@ class _WideKernels(TorchDispatchMode):
     """Runs low matmuls and convolutions in FP32 and rounds the result, which is up to 60 times faster on a CPU."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A linear layer arrives here as one of these two. In that form a large one is emulated in pieces.
+        if function is aten.mm.default:
+            return emulated(aten.linear.default, (args[0], args[1].t()), {})
+        if function is aten.addmm.default and args[0].shape == args[2].shape[1:] and not kwargs:
+            return emulated(aten.linear.default, (args[1], args[2].t(), args[0]), {})
         if kind_of(operator_name(function) or "") in EMULATED:
             return emulated(function, args, kwargs or {})
         return function(*args, **(kwargs or {}))

@@ -50,10 +50,20 @@ class Row:
     speedups: tuple[float, float, float]  # The quartiles of each round's ratio to FP32.
 
 
+def low_copy(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """What `.half()` gives for a copy of the model, but with no FP32 copy of the weights on the way."""
+    already_copied = {
+        id(weight): nn.Parameter(weight.detach().to(dtype, copy=True), weight.requires_grad)
+        for weight in model.parameters()
+        if type(weight) is nn.Parameter and weight.is_floating_point()
+    }
+    return copy.deepcopy(model, already_copied).to(dtype)
+
+
 def stock_options(model: nn.Module, dtypes: Sequence[torch.dtype]) -> dict[str, Option]:
     options = {FP32: Option(model)}
     for dtype in dtypes:
-        options[".half()" if dtype == torch.float16 else ".bfloat16()"] = Option(copy.deepcopy(model).to(dtype), dtype)
+        options[".half()" if dtype == torch.float16 else ".bfloat16()"] = Option(low_copy(model, dtype), dtype)
     for dtype in dtypes:
         options[f"autocast {str(dtype).removeprefix('torch.')}"] = Option(model, autocast=dtype)
     return options

@@ -69,13 +69,15 @@ def _measure(
         if captured.program.fingerprints != plan.fingerprints:
             return NotMeasured("The FP32 model has changed since it was converted.")
         observed = Observed(captured.program, captured.batches, bars)
+        # These come first, so that their low weights are gone before the plan's are made.
+        baselines = measure_baselines(model, batches, observed, plan.policy.dtype, metric, bars)
         ablation = Ablation(observed, plan, metric)
         depth, depth_all_low = ablation.errors_by_op()
         return Measured(
             batches=len(batches),
             emulated_baselines=captured.program.device.type == "cpu",
             error=ablation.error_of(plan),
-            baselines=measure_baselines(model, batches, observed, plan.policy.dtype, metric, bars),
+            baselines=baselines,
             depth=depth,
             depth_all_low=depth_all_low,
             prevented=ablation.prevented(bars),
