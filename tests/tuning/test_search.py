@@ -1,3 +1,4 @@
+import functools
 import gc
 import math
 import random
@@ -31,6 +32,48 @@ def test_pins_are_still_enough_when_the_trials_run_out():
     pins = fewest_pins(trial, [range(200), []], aim=1, budget=20)
     assert trial(pins) <= 1
     assert None in pins.values()
+
+
+@pytest.mark.parametrize("guess", [17, 3], ids=["right", "wrong"])
+def test_a_guess_changes_the_number_of_trials_and_not_the_pins(guess):
+    def search(count):
+        trial = functools.cache(additive_trial([5 * (op == 17) for op in range(count)]))
+        pins = fewest_pins(trial, [range(count)], aim=1, budget=1000, blame=lambda op: -abs(op - guess))
+        assert pins == {17: 5}
+        return trial.cache_info().misses
+
+    assert (search(40) >= search(4000)) == (guess == 17)
+
+
+def test_a_deeper_model_takes_no_more_trials(caplog):
+    def trials(layers):
+        def block():
+            return Wrapped(lambda m, x: x + 0.1 * m.layer(x), layer=nn.Linear(16, 16))
+
+        model = nn.Sequential(*(block() for _ in range(layers)), Cancelling())
+        caplog.clear()
+        with caplog.at_level("INFO", "castplan"):
+            plan = castplan.convert(model, noise(4, 16)).plan
+        pinned = [op.key.module for op in plan.ops if op.rule == "measured" and op.key.name == "aten::linear"]
+        assert pinned == [f"{layers}.fragile"]
+        return sum(message.startswith("A trial") for message in caplog.messages)
+
+    assert 0 < trials(70) <= trials(14) + 1  # One more or less depends on the order of the suspects.
+
+
+def test_pins_that_only_the_second_worst_batch_needs():
+    def forward(m, x, y):
+        return m.first(x) + m.second(y)
+
+    model = Wrapped(forward, first=Cancelling(), second=Cancelling())
+    for part in (model.first, model.second):
+        part.first.bias.data.zero_()
+        part.fragile.bias.data.fill_(1000)  # With an input of zeros, the offset is taken off exactly.
+    x, zeros = torch.randn(4, 16), torch.zeros(4, 16)
+    samples = [(x, zeros), (zeros, x)]
+    result = castplan.convert(model, samples)
+    assert {"first.fragile", "second.fragile"} <= {op.key.module for op in result.plan.ops if op.rule == "measured"}
+    assert all((result.module(*each) - model(*each)).norm() < 1e-2 * model(*each).norm() for each in samples)
 
 
 def test_the_responsible_layer_is_pinned_and_no_other():

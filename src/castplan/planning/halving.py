@@ -7,12 +7,21 @@ fails. So the pins in hand always pass, and stopping early costs only precision 
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache
+from heapq import nlargest
 
 Trial = Callable[[frozenset[int]], float]  # It gives the error with these ops pinned.
+Blame = Callable[[int], float]  # It guesses how likely an op is to need a pin.
+
+_SUSPECTS = 4
+_FEWEST_TO_GUESS = 16  # Halving a smaller group takes no more trials than a guess.
 
 
-def fewest_pins(trial: Trial, groups: Sequence[Sequence[int]], aim: float, budget: int) -> dict[int, float | None]:
+def fewest_pins(
+    trial: Trial, groups: Sequence[Sequence[int]], aim: float, budget: int, blame: Blame | None = None
+) -> dict[int, float | None]:
     """`groups` holds the candidates, those most worth lowering first. Each gets an equal part of the budget.
+
+    If `blame` points to the right few ops of a group, the number of trials does not grow with the group.
 
     Returns each pin with the error that dropping it alone gives, or None if the trials ran out before that.
     """
@@ -31,8 +40,18 @@ def fewest_pins(trial: Trial, groups: Sequence[Sequence[int]], aim: float, budge
             evidence[ops[0]] = pins, error
         return error <= aim
 
+    def narrowed(group: Sequence[int]) -> Sequence[int]:
+        """Releases all but the suspects if they cause most of the error. Otherwise the heaviest ops must go first."""
+        if blame is None or len(group) < _FEWEST_TO_GUESS or (error := trial(pins.difference(group))) <= aim:
+            return group
+        suspects = set(nlargest(_SUSPECTS, group, key=blame))
+        others = [op for op in group if op not in suspects]
+        if trial(pins.difference(others)) < error / 2 and release(others):
+            return [op for op in group if op in suspects]
+        return group
+
     for number, group in enumerate(groups, 1):
-        pending = deque([group] if group else [])
+        pending = deque([narrowed(group)] if group else [])
         while pending and trials < budget * number // len(groups):
             ops = pending.popleft()
             if not release(ops) and len(ops) > 1:

@@ -1,14 +1,11 @@
 """Takes a plan's pins and scales away again, to show what each is worth. Every run is emulated."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
-import torch
-
-from castplan.base.log import caught, tolerating
+from castplan.base.log import caught
 from castplan.base.progress import Progress
-from castplan.metrics.outputs import Metric, compare
-from castplan.planning.edits import edits
+from castplan.metrics.outputs import Metric
 from castplan.planning.graph import Origin, Trait
 from castplan.planning.plan import Plan
 from castplan.planning.planner import assemble
@@ -16,13 +13,13 @@ from castplan.planning.precisions import DEFAULT
 from castplan.planning.rules import Kind, Tier
 from castplan.report.details import Prevented
 from castplan.report.text import is_pin
-from castplan.torchlib.program import OpFailure, Probe
+from castplan.torchlib.program import OpFailure
+from castplan.tuning.drift import Drift
 from castplan.tuning.objectives import Case, output_error
 from castplan.tuning.observe import Observed
 
 _SECONDS = 30  # This becomes a number of trials without a clock, so that the page is reproducible.
 _FEWEST_TRIALS = 24
-_KEPT_ELEMENTS = 2048  # This many of each value are compared along the depth.
 _FOR_SPEED = ("placement", "timing")
 
 
@@ -38,19 +35,9 @@ class Ablation:
 
     def errors_by_op(self) -> tuple[dict[int, float], dict[int, float]]:
         """Each op's error on the first batch, under the plan and with everything low that can be."""
-        inputs, reference = self._observed.batches[0], _Excerpts(self._graph.producers)
-        self._program.observe(inputs, reference)
-
-        def errors(plan: Plan) -> dict[int, float]:
-            probe = _Excerpts(reference.values)
-            with tolerating("The ops before the failure still show how it came about.", OpFailure):
-                self._program.runner(edits(self._graph, plan), emulate=True, probe=probe)(inputs, None)
-            return {
-                self._graph.producers[value]: compare(reference.values[value], excerpt, "l2").error
-                for value, excerpt in probe.values.items()
-            }
-
-        return errors(self._plan), errors(self._without(op for op in self._held if not self._why_untried(op)))
+        drift = Drift(self._program, self._observed.batches[0])
+        all_low = self._without(op for op in self._held if not self._why_untried(op))
+        return drift.errors(self._plan, emulate=True), drift.errors(all_low, emulate=True)
 
     def prevented(self, progress: Progress) -> list[Prevented]:
         """One op at a time while the trials last, pins first. The rest are tried together, by rule."""
@@ -106,17 +93,3 @@ class Ablation:
             for op, decision in enumerate(plan.ops)
         ]
         return assemble(self._graph, plan.policy, plan.fingerprints, decisions)
-
-
-class _Excerpts(Probe):
-    """Evenly spaced elements of each value, since all of them would not fit in memory."""
-
-    def __init__(self, wanted: Collection[int]) -> None:
-        self.values: dict[int, torch.Tensor] = {}
-        self._wanted = wanted
-
-    def on_value(self, value: int, tensor: torch.Tensor) -> None:
-        if value in self._wanted and tensor.layout == torch.strided:
-            flat = tensor.flatten()
-            step = len(flat) // _KEPT_ELEMENTS | 1  # It is odd, so as not to follow one channel.
-            self.values[value] = flat[::step].to("cpu", torch.float32, copy=True)

@@ -1,8 +1,9 @@
 """Brings a plan within the tolerance, and checks it on every batch."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 from torch import nn
 
@@ -17,6 +18,7 @@ from castplan.planning.ranges import Reason
 from castplan.planning.rules import Kind
 from castplan.torchlib.program import Inputs, OpFailure
 from castplan.torchlib.timing import Clock
+from castplan.tuning.drift import Drift, blame
 from castplan.tuning.judge import Judge, Verdict
 
 # A search that stopped right at the tolerance would miss it on half of all new data.
@@ -118,26 +120,44 @@ class _Search:
         limit = self._planner.policy.limit
         is_optional = self._planner.policy.goal.is_timed and not self._planner.forced
         enough, share = (_TIMED_AIM, _TIMED_AIM) if is_optional else (1, AIM)
-        if limit == math.inf or (unpinned := self._measure(frozenset())).error <= enough * limit * self._trust:
+        if limit == math.inf:
+            return self._plan({})
+        unpinned = self._measure(frozenset(), self.batches)
+        if unpinned.error <= enough * limit * self._trust:
             return self._plan({})
 
         groups = self._candidates()
-        floor = self._measure(frozenset(op for group in groups for op in group)).error
+        floor = self._measure(frozenset(op for group in groups for op in group), self.batches).error
         if floor > limit:
             raise self._out_of_reach(floor)
         aim = floor + share * self._trust * (limit - floor)
         with self._progress.stage("Searching for the ops to keep FP32") as advance:
-
-            def trial(pins: frozenset[int]) -> float:
-                advance()
-                error = self._measure(pins, stop_above=aim).error
-                log.info("A trial with %d pins has error %s, for an aim of %s.", len(pins), figure(error), figure(aim))
-                return error
-
-            pins = fewest_pins(trial, groups, aim, self._budget())
+            pins = self._fewest_pins(groups, aim, advance)
         self._effort /= 2  # The plan may fail its check, and then the search runs again.
         self._explain(unpinned, pins)
         return self._plan(pins)
+
+    def _fewest_pins(self, groups: list[list[int]], aim: float, advance: Callable[[], None]) -> dict[int, float | None]:
+        """Searches on the worst batch alone, since its pins usually serve the others. If not, it searches on all."""
+        observed, unpinned = self._judge.observed, self._plan({})
+        worst, *others = sorted(self.batches, key=lambda n: -self._judge.worst(unpinned, [n], self.emulate).error)
+
+        @cache
+        def blames() -> list[float]:
+            errors = Drift(observed.program, observed.batches[worst]).errors(unpinned, self._judge.slow_kernels)
+            return blame(self._planner.graph, errors)
+
+        def trial(batches: list[int], pins: frozenset[int]) -> float:
+            advance()
+            error = self._measure(pins, batches, stop_above=aim).error
+            log.info("A trial with %d pins has error %s, for an aim of %s.", len(pins), figure(error), figure(aim))
+            return error
+
+        def search(batches: list[int]) -> dict[int, float | None]:
+            return fewest_pins(partial(trial, batches), groups, aim, self._budget(), lambda op: blames()[op])
+
+        pins = search([worst])
+        return pins if trial([worst, *others], frozenset(pins)) <= aim else search([worst, *others])
 
     def distrust_emulation(self, plan: Plan, real_error: float) -> None:
         """The real kernels failed where emulation passed. Use them, or leave more room if they are too slow."""
@@ -173,10 +193,10 @@ class _Search:
     def _plan(self, pins: Mapping[int, float | None]) -> Plan:
         return self._build({op: self._reason(error) for op, error in pins.items()} | self._broken)
 
-    def _measure(self, pins: frozenset[int], stop_above: float = math.inf) -> Comparison:
+    def _measure(self, pins: frozenset[int], batches: Sequence[int], stop_above: float = math.inf) -> Comparison:
         while True:
             try:
-                return self._judge.worst(self._plan(dict.fromkeys(pins)), self.batches, self.emulate, stop_above)
+                return self._judge.worst(self._plan(dict.fromkeys(pins)), batches, self.emulate, stop_above)
             except OpFailure as failure:
                 self.note_broken(failure)
 
