@@ -38,6 +38,8 @@ from castplan.torchlib.timing import in_rounds, seconds_for
 
 TOLERANCE = 1e-2
 HOPELESS = 3  # An option that is this many times slower than FP32 on one row would take minutes on sixteen.
+CLEARLY_SLOWER = 1.25
+BASE = f"torch {FP32}"
 CPU = torch.device("cpu")
 # For each target: the name of its file, its format, and the runtime that loads it.
 FILES = {
@@ -171,15 +173,31 @@ def run(name, arguments, folder):
                 for label, entry in entries.items():
                     errors[label] = max(errors[label], error_of(expected, entry.logits(inputs), is_language_model))
             timers = {label: partial(entry.seconds, timed) for label, entry in entries.items()}
-            times = in_rounds(timers, arguments.seconds, arguments.rounds)
+            times = timed_closely(timers, theirs, errors, arguments)
         print(f"\n{name}, batch {rows}, metric {metric}")
         yield f"{name}, {rows}", report(theirs, ours, errors, times, durations, model)
         print(f"  Not timed, as this CPU runs them over {HOPELESS} times slower than FP32: {', '.join(slow) or 'none'}")
 
 
+def timed_closely(timers, theirs, errors, arguments):
+    """After two rounds of everything, the time goes to castplan's files and to the peers that could be the best."""
+    first = in_rounds(timers, 0, 2)
+
+    def is_out(label):
+        rivals = [
+            peer for peer in theirs if theirs[peer].runtime == theirs[label].runtime and errors[peer] <= TOLERANCE
+        ]
+        return label not in rivals or min(first[label]) > CLEARLY_SLOWER * min(min(first[peer]) for peer in rivals)
+
+    close = {
+        label: timer for label, timer in timers.items() if label not in theirs or label == BASE or not is_out(label)
+    }
+    return first | in_rounds(close, arguments.seconds, arguments.rounds)
+
+
 def report(theirs, ours, errors, times, durations, model):
     def ratios(label, other):
-        return statistics.quantiles([a / b for a, b in zip(times[other], times[label], strict=True)])
+        return statistics.quantiles([a / b for a, b in zip(times[other], times[label], strict=False)])
 
     def fastest(labels):
         return min(labels, key=lambda label: statistics.median(times[label]))
@@ -194,7 +212,7 @@ def report(theirs, ours, errors, times, durations, model):
             figure(errors[label]) + ("" if errors[label] <= TOLERANCE else " MISS"),
             f"{entry.weight_bytes / fp32_bytes:.2f}" if entry.weight_bytes else "",
             f"{statistics.median(times[label]) * 1e3:.1f} ms",
-            spread(ratios(label, f"torch {FP32}")),
+            spread(ratios(label, BASE)),
             spread(ratios(label, own[label])) if label in own else "",
             entry.remark,
         )
@@ -242,7 +260,7 @@ def main():
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS)}; by default all")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 16], help="batch sizes")
     parser.add_argument("--targets", nargs="+", choices=FILES, default=list(FILES))
-    parser.add_argument("--seconds", type=float, default=30, help="the least time spent timing each table")
+    parser.add_argument("--seconds", type=float, default=60, help="the least time spent timing each table")
     parser.add_argument("--rounds", type=int, default=5, help="the fewest rounds for each table")
     parser.add_argument("--keep", type=Path, help="keep the files here, and reuse the peers' files in a later run")
     parser.add_argument("--peers-only", action="store_true", help="only write the peers' files, for --keep")

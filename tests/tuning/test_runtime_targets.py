@@ -120,3 +120,11 @@ def test_openvinos_own_default_wins_only_within_the_tolerance(tolerance, tmp_pat
         each.find("rt_info") is not None for each in ElementTree.parse(saved.path).iterfind(".//*[@type='SoftMax']")
     ]
     assert marks == [tolerance == 1e-3, True]
+
+
+def test_a_file_has_the_weights_that_the_module_has_when_it_is_saved(tmp_path, monkeypatch):
+    Machine(monkeypatch)
+    result = castplan.convert(Mlp(64), noise(4, 64), target="onnxruntime")
+    result.module.head.weight = nn.Parameter(torch.zeros_like(result.module.head.weight))
+    with pytest.raises(castplan.ToleranceError):
+        result.save(tmp_path / "m.onnx")

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from castplan.torchlib._compat import version_of
+from castplan.torchlib.weights import writes_to
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,3 @@ class Again:
     def __reduce__(self) -> Any:
         """A copy cannot take the link to the model along."""
         return type(None), ()
-
-
-def writes_to(module: nn.Module) -> list[int]:
-    return [number for weight in module.parameters() for number in (weight.data_ptr(), version_of(weight))]

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from castplan.api.again import Again, writes_to
+from castplan.api.again import Again
 from castplan.api.options import DEFAULT_TOLERANCE, policy_from, saved_plan
 from castplan.api.saving import Expected, Saved, save
 from castplan.base.characters import printable
@@ -36,6 +36,7 @@ from castplan.torchlib.samples import read_batches
 from castplan.torchlib.selectors import Selectors
 from castplan.torchlib.state import isolated
 from castplan.torchlib.timing import Clock
+from castplan.torchlib.weights import writes_to
 from castplan.tuning.compiling import try_compiling
 from castplan.tuning.judge import Judge
 from castplan.tuning.objectives import output_error
@@ -210,7 +211,7 @@ def _result(captured: Captured, judge: Judge, tuned: Tuned, metric: Metric, deta
     ]
 
     meaning = edits(program.graph, plan)
-    converted = program.converted(meaning, captured.example, first[1])
+    converted = tuned.converted or program.converted(meaning, captured.example, first[1])
     # If no plan was faster, return a copy of the original model, which keeps any fused paths that it has.
     is_unchanged = plan.policy.goal.has_kernels and not (plan.lowers_anything or plan.is_device_specific)
     better = tuned.module or (program.original() if is_unchanged else None)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from castplan.base.errors import CastplanError
-from castplan.torchlib._compat import owner_of
+from castplan.torchlib._compat import owner_of, version_of
 
 
 class Kind(Enum):
@@ -129,3 +129,8 @@ def weight_tree(weights: Iterable[Weight]) -> nn.Module:
         else:
             owner.register_buffer(name, weight.tensor.detach())
     return root.eval()
+
+
+def writes_to(module: torch.nn.Module) -> list[int]:
+    """It changes when one of the module's parameters is written or replaced."""
+    return [number for weight in module.parameters() for number in (weight.data_ptr(), version_of(weight))]

@@ -1,7 +1,7 @@
 """Writes plans as files, and opens them in the runtime of their target, so that they are measured where they run."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from castplan.planning.edits import edits
 from castplan.planning.plan import Plan
 from castplan.runtimes.table import Session, runtimes_for
 from castplan.runtimes.worker import Worker, with_operators
+from castplan.torchlib.program import Converted
 from castplan.tuning.judge import Judge
 from castplan.tuning.objectives import Case
 from castplan.tuning.search import Bench
@@ -40,6 +41,7 @@ class Files(Judge):
         self._bench, self._format, self._worker, self._folder = bench, format, worker, folder
         self._open: dict[bytes, OpenFile] = {}
         self._numbers = itertools.count()
+        self._converted: dict[Hashable, Converted] = {}
 
     def affordable(self, quickly: bool = False) -> list[int]:
         facts = self.observed.facts
@@ -54,6 +56,16 @@ class Files(Judge):
         """Each open file holds a copy of the model's weights."""
         for digest in self._open.keys() - {plan.digest for plan in plans}:
             self._open.pop(digest).session.close()
+        for key in self._converted.keys() - {_precisions(plan) for plan in plans if plan.lowers_anything}:
+            del self._converted[key]
+
+    def converted(self, plan: Plan) -> Converted:
+        """Plans that differ only in their kernels get the same one, which a format then exports only once."""
+        program, key = self.observed.program, _precisions(plan)
+        if key not in self._converted:
+            meaning = edits(program.graph, plan)
+            self._converted[key] = program.converted(meaning, self._bench.example, self.observed.reference(0))
+        return self._converted[key]
 
     def _measurer(self, plan: Plan) -> Callable[[Case], Comparison]:
         in_torch = cache(partial(self._bench.judge.objective, plan))
@@ -71,8 +83,7 @@ class Files(Judge):
 
     def _write(self, plan: Plan) -> OpenFile:
         program, metric, format = self.observed.program, self._bench.metric, self._format
-        converted = program.converted(edits(program.graph, plan), self._bench.example, self.observed.reference(0))
-        source = converted.source_for(format.name)
+        source = self.converted(plan).source_for(format.name)
         calls = ((number, source.call(self.observed.batches[number])) for number in self.affordable())
         cases = [job.Case(call[1], None, metric, call[0], number) for number, call in calls if call]
         if not cases:
@@ -91,3 +102,7 @@ class Files(Judge):
             if case.number is None
         )
         return OpenFile(session, written, {case.number: case for case in written.cases}, max(errors, default=0.0))
+
+
+def _precisions(plan: Plan) -> Hashable:
+    return tuple((op.precision, op.scales) for op in plan.ops)

@@ -84,6 +84,7 @@ class _Tuner:
             notes=(*self._found[chosen].notes, *self._notes),
             speedups={name: seconds[_BASELINE] / seconds[name] for name in self._found if name != _BASELINE},
             chosen=chosen,
+            converted=self._files.converted(self._found[chosen].plan),
             runtime=self._policy.goal.runtime,
             speedup_over_torch=seconds[_TORCH] / seconds[chosen],
         )

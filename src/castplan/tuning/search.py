@@ -16,7 +16,7 @@ from castplan.planning.plan import Plan
 from castplan.planning.planner import Planner
 from castplan.planning.ranges import Reason
 from castplan.planning.rules import Kind
-from castplan.torchlib.program import Inputs, OpFailure
+from castplan.torchlib.program import Converted, Inputs, OpFailure
 from castplan.torchlib.timing import Clock
 from castplan.tuning.drift import Drift, blame
 from castplan.tuning.judge import Judge, Verdict
@@ -47,6 +47,7 @@ class Tuned:
     runtime: str | None = None  # Where those speeds were measured, if that is not torch.
     speedup_over_torch: float | None = None  # The result's speed there, over the FP32 model's in torch.
     module: nn.Module | None = None  # It is given if the result is more than the rewritten graph.
+    converted: Converted | None = None  # The rewritten graph, if tuning has built it already.
 
 
 @dataclass(frozen=True)

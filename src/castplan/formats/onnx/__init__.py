@@ -8,6 +8,7 @@ from castplan.base.onnx_providers import providers_for
 from castplan.formats.job import Job, Written
 from castplan.formats.onnx.build import build
 from castplan.formats.onnx.calling import calling_notes, flat_cases, leaves_like
+from castplan.formats.onnx.reuse import built_once
 from castplan.formats.onnx.scores import harmed_by_low_scores, low_attention
 from castplan.fx.portable import Exportable
 
@@ -26,10 +27,7 @@ _DTYPE_NOTES = {
 
 
 def write(job: Job[Exportable]) -> Written:
-    program = job.source.exported()
-    attention = low_attention(program)
-    harmed = harmed_by_low_scores(program, [case.batch for case in job.cases], job.limit) if attention else set()
-    model = build(job.source, program, low_inside=attention - harmed)
+    model, build_notes = built_once(job, _build)
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
     companions = [job.path.with_name(f"{job.path.name}.data")] if size > _LARGEST_SINGLE_FILE else []
     ir.save(model, job.path, format="protobuf", external_data=companions[0].name if companions else None)
@@ -39,12 +37,7 @@ def write(job: Job[Exportable]) -> Written:
         raise CastplanError(f"torch.onnx made an invalid graph ({summary(error)}). Try .pt2 or .pt.") from error
 
     dtypes = {value.dtype for node in model.graph.all_nodes() for value in node.outputs}
-    notes = [note for dtype, note in _DTYPE_NOTES.items() if dtype in dtypes]
-    if harmed:
-        notes.append(
-            f"{len(harmed)} of {len(attention)} low attention ops compute in FP32 in this file, because their scores "
-            "would overflow or lose too much by rounding."
-        )
+    notes = [note for dtype, note in _DTYPE_NOTES.items() if dtype in dtypes] + build_notes
     notes += calling_notes(model.graph, job.source)
     notes += [f"The weights are in {each.name}. Keep it beside the file." for each in companions]
     advice = (
@@ -61,3 +54,14 @@ def write(job: Job[Exportable]) -> Written:
         complete=leaves_like,
         advice=advice,
     )
+
+
+def _build(job: Job[Exportable]) -> tuple[ir.Model, list[str]]:
+    program = job.source.exported()
+    attention = low_attention(program)
+    harmed = harmed_by_low_scores(program, [case.batch for case in job.cases], job.limit) if attention else set()
+    note = (
+        f"{len(harmed)} of {len(attention)} low attention ops compute in FP32 in this file, because their scores "
+        "would overflow or lose too much by rounding."
+    )
+    return build(job.source, program, low_inside=attention - harmed), [note] if harmed else []

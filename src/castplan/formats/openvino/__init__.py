@@ -10,9 +10,10 @@ from castplan.base.errors import CastplanError
 from castplan.formats.job import Job, Written
 from castplan.formats.onnx.build import build
 from castplan.formats.onnx.calling import calling_notes, flat_cases, leaves_like
+from castplan.formats.onnx.reuse import built_once
 from castplan.formats.onnx.scores import low_attention
 from castplan.formats.openvino.marks import save_marked
-from castplan.formats.openvino.retype import retype_to_fp32
+from castplan.formats.openvino.retype import Planned, retype_to_fp32
 from castplan.formats.openvino.translate import translate
 from castplan.fx.portable import Exportable
 from castplan.planning.precisions import WIDENED_ONCE
@@ -36,14 +37,7 @@ _ONE_THREAD_NOTE = (
 def write(job: Job[Exportable]) -> Written:
     if job.path.suffix != ".xml":
         raise CastplanError(f"OpenVINO needs a name that ends in .xml. Use {job.path.with_suffix('.xml').name}.")
-    program = job.source.exported()
-    # OpenVINO fuses the parts of an op again, with FP32 inside. For attention that is certain, and for the other ops
-    # a plan that was tuned in OpenVINO has measured it.
-    is_tuned_here = job.plan.policy.goal.format == "openvino"
-    low_inside = {node.name for node in program.graph.nodes} if is_tuned_here else low_attention(program)
-    source = build(job.source, program, low_inside)
-    notes = calling_notes(source.graph, job.source)
-    planned = retype_to_fp32(source)
+    source, planned = built_once(job, _build)
     widens_once = any(op.kernel == WIDENED_ONCE for op in job.plan.ops)
     # The translated model reads its weights from this folder until it is saved.
     with tempfile.TemporaryDirectory(dir=job.path.parent) as scratch:
@@ -52,7 +46,7 @@ def write(job: Job[Exportable]) -> Written:
     has_bfloat16 = ir.DataType.BFLOAT16 in planned.values()
     load_options = {} if has_bfloat16 else dict(_HELD_TO_FP32)
     weights = job.path.with_suffix(".bin")
-    notes += [f"The weights are in {weights.name}. Keep it beside the file."]
+    notes = [*calling_notes(source.graph, job.source), f"The weights are in {weights.name}. Keep it beside the file."]
     notes += [_BFLOAT16_NOTE if has_bfloat16 else _FP32_NOTE, _ONE_THREAD_NOTE]
     arguments = f'path, "CPU", {json.dumps(load_options)}' if load_options else 'path, "CPU"'
     return Written(
@@ -64,3 +58,13 @@ def write(job: Job[Exportable]) -> Written:
         complete=leaves_like,
         advice='OpenVINO rounds in other places than torch. Convert with target="openvino", which searches there.',
     )
+
+
+def _build(job: Job[Exportable]) -> tuple[ir.Model, Planned]:
+    program = job.source.exported()
+    # OpenVINO fuses the parts of an op again, with FP32 inside. For attention that is certain, and for the other ops
+    # a plan that was tuned in OpenVINO has measured it.
+    is_tuned_here = job.plan.policy.goal.format == "openvino"
+    low_inside = {node.name for node in program.graph.nodes} if is_tuned_here else low_attention(program)
+    source = build(job.source, program, low_inside)
+    return source, retype_to_fp32(source)

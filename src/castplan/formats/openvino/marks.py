@@ -82,7 +82,7 @@ def _shield_from_bias_fusion(layer: Any, widens_once: bool) -> None:
     """OpenVINO replaces a matmul and its bias with one new layer, which has no mark.
 
     A clamp without bounds between them prevents that. All three still become one kernel, at a later stage. But the
-    fastest kernel for FP32 weights can fuse nothing, so for those a reshape that changes nothing keeps the rest away.
+    fastest kernel for FP32 weights can fuse nothing, so for those the shield is the result's maximum with itself.
     """
     if layer.get_type_name() != "MatMul" or not _is_weight(source_of(layer, 1)):
         return
@@ -91,10 +91,11 @@ def _shield_from_bias_fusion(layer: Any, widens_once: bool) -> None:
         return
     if not any(_is_weight(value.get_node()) for value in readers[0].get_node().input_values()):
         return
-    rank = layer.get_output_partial_shape(0).rank
-    if rank.is_static and (widens_once or not widens_a_weight(source_of(layer, 1))):
-        layer = openvino.opset1.reshape(layer, [0] * rank.get_length(), special_zero=True)
-    readers[0].replace_source_output(openvino.opset1.clamp(layer, -math.inf, math.inf).output(0))
+    if widens_once or not widens_a_weight(source_of(layer, 1)):
+        shield = openvino.opset1.maximum(layer, layer)
+    else:
+        shield = openvino.opset1.clamp(layer, -math.inf, math.inf)
+    readers[0].replace_source_output(shield.output(0))
 
 
 def _is_weight(layer: Any) -> bool:

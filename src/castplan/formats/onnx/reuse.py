@@ -1,0 +1,26 @@
+"""Keeps the ONNX graph of a module that was tuned on files, because exporting it again would take most of the time."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from castplan.formats.job import Job
+from castplan.fx.portable import Exportable
+from castplan.torchlib.weights import writes_to
+
+T = TypeVar("T")
+
+# Each graph shares its module's weights, and goes when the module does.
+_BUILT: WeakKeyDictionary[nn.Module, tuple[list[int], Any]] = WeakKeyDictionary()
+
+
+def built_once(job: Job[Exportable], build: Callable[[Job[Exportable]], T]) -> T:
+    """What `build` gives, which the caller must not change. A tuned result has only one format to build."""
+    module = job.source.module
+    if job.plan.policy.goal.format is None or job.source.is_stateful:
+        return build(job)
+    if module not in _BUILT or _BUILT[module][0] != writes_to(module):
+        _BUILT[module] = writes_to(module), build(job)
+    return _BUILT[module][1]
