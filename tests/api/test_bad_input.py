@@ -96,8 +96,7 @@ def test_training_is_judged_by_the_graph_and_not_by_the_flag():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (Mlp().half(), r"already in half.*model.float\(\)"),
-        (Mlp().bfloat16(), "already in half"),
+        (torch.export.export(Mlp().half(), (torch.ones(4, 16).half(),)), r"already in half.*model.float\(\)"),
         (Mlp().double(), "float64"),
         (Mlp().to("meta"), "no data"),
         (nn.LazyLinear(4), "no data"),

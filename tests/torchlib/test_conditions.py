@@ -121,7 +121,7 @@ def test_the_report_lists_the_limits_that_are_not_vacuous():
         ("s[0][0] % 5 != 4", "x: dimension 0 must not be a multiple of 5 plus 4"),
         ("s[1] != 4", "y must not be 4"),
         ("s[0][0] == s[1][2]", "y: dimension 2 must equal dimension 0 of x"),
-        ("100 >= s[0][0] * s[0][1]", "(x's dimension 0) * (x's dimension 1) must be at most 100"),
+        ("100 >= s[0][0] * s[0][1]", "dimension 0 times dimension 1 of x must be at most 100"),
         ("s[0][1] % s[1][1] == 0", "dimension 1 of x must be a multiple of dimension 1 of y"),
     ],
 )

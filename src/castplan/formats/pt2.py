@@ -15,6 +15,7 @@ from torch.export.passes import move_to_device_pass
 from castplan.base.errors import CastplanError, summary
 from castplan.base.files import ArchiveFile
 from castplan.formats.job import Job, Written
+from castplan.formats.text_results import drop_text, text_notes, with_text
 from castplan.formats.torch_files import written_for_torch
 from castplan.fx.nodes import name_of
 from castplan.fx.portable import Exportable, custom_operators, nodes_of
@@ -26,6 +27,7 @@ def write(job: Job[Exportable]) -> Written:
     if job.device != job.source.device and is_present(job.device):
         program = move_to_device_pass(program, job.device)
     _loosen_data_dependent_sizes(program)
+    drop_text(program)  # The stock loader fails on it.
     archive = job.path.with_name("program.pt2")  # Torch insists on this suffix.
     try:
         with ArchiveFile(archive) as file:
@@ -37,7 +39,8 @@ def write(job: Job[Exportable]) -> Written:
             f"torch.export.save failed ({summary(error)}). Check the free space, and that every argument that "
             "is not a tensor is a number, a string or None."
         ) from error
-    written = written_for_torch(job, "torch.export.load(path).module()", custom_operators(program))
+    loader, notes = "torch.export.load(path).module()", text_notes(job.source.outputs)
+    written = replace(written_for_torch(job, loader, custom_operators(program), notes), complete=with_text)
     if is_present(job.device):
         archive.replace(job.path)
         return written

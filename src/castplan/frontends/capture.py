@@ -14,10 +14,13 @@ from torch.export import ExportedProgram
 
 from castplan.base.errors import CaptureError, CastplanError
 from castplan.base.log import caught
+from castplan.frontends import low_models
 from castplan.frontends.exported import capture as exported
+from castplan.frontends.exported.program import CapturedProgram
 from castplan.frontends.torchscript import capture as torchscript
 from castplan.torchlib.program import Captured
 from castplan.torchlib.samples import read_batches
+from castplan.torchlib.weights import main_dtype
 
 
 def is_torchscript(path: Path) -> bool:
@@ -50,6 +53,13 @@ def capture(model: object, samples: object, dynamic_shapes: Any, methods: Mappin
         return torchscript.capture(model, {**forward, **(methods or {})})
     if methods:
         raise CastplanError("methods is for TorchScript modules. Convert torch.jit.script(model), or leave it out.")
+    if isinstance(model, nn.Module) and low_models.is_low(model):
+        batches = low_models.batches_in_fp32(read_batches(samples, None))
+        captured = capture(low_models.in_fp32(model), batches, dynamic_shapes, None)
+        if isinstance(captured.program, CapturedProgram):
+            captured.program.take_low_inputs()
+        captured.program.notes.append(low_models.NOTE.format(main_dtype(model.parameters())))
+        return captured
     if isinstance(model, ExportedProgram) or dynamic_shapes is not None:
         return exported.capture(model, samples, dynamic_shapes)
 

@@ -1,6 +1,7 @@
 """Runs the caller's own model in FP32, without changing it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,32 +9,36 @@ from torch import nn
 
 from castplan.base.errors import CastplanError, summary
 from castplan.contracts import references, regions
+from castplan.torchlib._compat import pytree
+from castplan.torchlib.containers import boxed, unboxed
 from castplan.torchlib.python_model import preserved, user_line
 from castplan.torchlib.samples import Batch
 from castplan.torchlib.state import seeded
 
 
-def check_references(
-    model: nn.Module, batches: Iterable[Batch], device: torch.device, written: Sequence[torch.Tensor]
-) -> None:
-    """The graph holds a function's reference, so only the model itself can show that its kernel agrees."""
-    if not references.declared:
-        return
-    for batch in batches:
-        with references.checking_references() as checked:
-            run_eagerly(model, batch, device, written)
-        if not checked:
-            return
+def run_eagerly(
+    model: nn.Module,
+    batch: Batch,
+    device: torch.device,
+    written: Iterable[torch.Tensor],
+    watcher: AbstractContextManager[Any] | None = None,
+) -> Any:
+    with preserved(model, written):
+        return call_model(model, batch, device, watcher)
 
 
-def run_eagerly(model: nn.Module, batch: Batch, device: torch.device, written: Iterable[torch.Tensor]) -> Any:
+def call_model(
+    model: nn.Module, batch: Batch, device: torch.device, watcher: AbstractContextManager[Any] | None = None
+) -> Any:
+    """The call may change the model, so it belongs inside `preserved`. `watcher` is entered around the call alone."""
     # Export never takes attention's fused path, which differs from the plain one at padded positions.
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
-    args, kwargs = batch.map(torch.clone)
+    args, kwargs = unboxed(batch.map_once_each(torch.clone))
     try:
-        with preserved(model, written), seeded(device), references.checking_references(), regions.plans_suspended():
-            return model(*args, **kwargs)
+        # The graph holds a function's reference, so only the model itself can show that its kernel agrees.
+        with seeded(device), references.checking_references(), regions.plans_suspended(), watcher or nullcontext():
+            outputs = model(*args, **kwargs)
     except references.WrongReferenceError:
         raise
     except Exception as error:  # The model is the user's code.
@@ -43,3 +48,5 @@ def run_eagerly(model: nn.Module, batch: Batch, device: torch.device, written: I
         ) from error
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
+    # An output may be one of the model's own tensors, whose data `preserved` puts back.
+    return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, boxed(outputs))

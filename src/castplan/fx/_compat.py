@@ -2,41 +2,69 @@
 
 import copy
 import logging
+import sys
+import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
-from functools import partial
+from functools import lru_cache, partial
 from io import StringIO
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 from torch.export._unlift import _get_input_guards_for_graph
+from torch.export.exported_program import _convert_guards_to_code
 from torch.export.pt2_archive._package import load_pt2
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._sympy.functions import Mod, PythonMod
 
-from castplan.base.log import log
+from castplan.base.log import caught, log
 from castplan.fx.declarations import ReferencesInPlace, declarations_shown
+from castplan.fx.names import spellable
 from castplan.torchlib._compat import pytree, replaced
 
 __all__ = ["GuardOnDataDependentSymNode", "HigherOrderOperator", "OpOverload"]
 
+unrecorded = disable_proxy_modes_tracing
+may_hook_saved_tensors = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+
 _RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_EXTREME_SIZES = (sympy.Integer(2), sympy.Integer(1 << 40))
 
 
 def schema_of(node: fx.Node) -> Any:
     return node.target._schema if isinstance(node.target, OpOverload) else None
 
 
-def unlifted(program: ExportedProgram) -> fx.GraphModule:
-    """The program with its weights as attributes and its mutations as in-place ops."""
+def unlifted(program: ExportedProgram) -> tuple[fx.GraphModule, dict[str, str]]:
+    """The program with its weights as attributes and its mutations as in-place ops.
+
+    Also gives the real name of each attribute that had to get another.
+    """
+    names = spellable([*program.state_dict, *program.constants])
     with quiet():
-        return program.module(check_guards=False)
+        module = (_with_weights_renamed(program, names) if names else program).module(check_guards=False)
+    return module, {new: old for old, new in names.items()}
+
+
+def _with_weights_renamed(program: ExportedProgram, names: dict[str, str]) -> ExportedProgram:
+    renamed = copy.copy(program)
+    renamed._state_dict = {names.get(name, name): each for name, each in program.state_dict.items()}
+    renamed._constants = {names.get(name, name): each for name, each in program.constants.items()}
+    renamed._graph_signature = signature = copy.deepcopy(program.graph_signature)
+    specs: list[Any] = [*signature.input_specs, *signature.output_specs]
+    for spec in specs:
+        spec.target = names.get(spec.target, spec.target)
+    return renamed
 
 
 def load_program(path: Path) -> ExportedProgram:
@@ -48,6 +76,11 @@ def load_program(path: Path) -> ExportedProgram:
 def recorded_guards(program: ExportedProgram) -> list[str]:
     """Conditions that tracing relied on, as Python over `L`, the arguments by name."""
     return list(program._guards_code)
+
+
+def current_guards(program: ExportedProgram) -> list[str]:
+    """Like `recorded_guards`, but with those that later passes over the program relied on."""
+    return _convert_guards_to_code(program.graph_module)
 
 
 def set_guards(program: ExportedProgram, guards: list[str]) -> None:
@@ -67,6 +100,42 @@ def tracing(size_one_is_free: bool, for_file: bool = True) -> Iterator[None]:
     ones = shape_config.patch(backed_size_oblivious=size_one_is_free)  # type: ignore[attr-defined]
     with quiet(), torch.fx.traceback.preserve_node_meta(), declarations, ones, free_lengths(_RNNS):
         yield
+
+
+@contextmanager
+def size_thresholds(take: Callable[[FrameType, bool], bool | None]) -> Iterator[None]:
+    """Asks `take` about each `if` that compares free sizes with a threshold above 2, with the answer for the example.
+
+    If it gives None, tracing records a guard as usual. Any other answer is used without a guard.
+    """
+    usual, thread = torch.SymBool.__bool__, threading.current_thread()
+
+    def decide(condition: torch.SymBool) -> bool:
+        expression, hint = condition.node.expr, condition.node.hint
+        is_threshold = threading.current_thread() is thread and hint is not None and _is_threshold(expression)
+        answer = take(sys._getframe(1), bool(hint)) if is_threshold else None
+        return usual(condition) if answer is None else answer
+
+    with replaced(torch.SymBool, "__bool__", decide):
+        yield
+
+
+@lru_cache(maxsize=1024)
+def _is_threshold(expression: Any) -> bool:
+    if not isinstance(expression, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge) or expression.has(Mod, PythonMod):
+        return False
+    try:
+        small, large = (expression.xreplace(dict.fromkeys(expression.free_symbols, size)) for size in _EXTREME_SIZES)
+    except ZeroDivisionError:
+        caught("A comparison of sizes divides by their difference, so it is no threshold.")
+        return False
+    return small != large
+
+
+def recorded_tensors() -> Any:
+    """While export traces: a mapping whose keys are the tensors that stand for nodes of its graph. Otherwise None."""
+    proxies = get_proxy_mode()
+    return None if proxies is None else proxies.tracer.tensor_tracker
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from castplan.fx._compat import recorded_guards, shape_guards
 from castplan.fx.nodes import example_of
 from castplan.torchlib._compat import pytree
 from castplan.torchlib.conditions import SIZE, Condition, operation, parse, parts_of, spell
+from castplan.torchlib.containers import holds_a_box
 from castplan.torchlib.interface import Interface, Slot, positional_names
 from castplan.torchlib.samples import Batch
 from castplan.torchlib.sizes import Region, Sizes
@@ -43,6 +44,7 @@ def interface_of(program: ExportedProgram, signature: inspect.Signature | None) 
         slots=tuple(_slot(names[position], example_of(node)) for position, node in enumerate(placeholders)),
         sizes=Sizes(_conditions(program, placeholders, arguments)),
         output_structure=program.call_spec.out_spec,
+        returns_boxes=holds_a_box(program.call_spec.out_spec),
     )
 
 
@@ -67,10 +69,28 @@ def _slot(name: str, example: Any) -> Slot:
 def _conditions(program: ExportedProgram, placeholders: Sequence[fx.Node], arguments: dict[str, Any]) -> Region:
     sized = [i for i, node in enumerate(placeholders) if isinstance(example_of(node), torch.Tensor | torch.SymInt)]
     conditions = [parse(guard, sized) for guard in shape_guards(program, [placeholders[i] for i in sized])]
+    conditions += conditions_in(recorded_guards(program), arguments)
+    return _without_exact_divisions(tuple(dict.fromkeys(map(_canonical, conditions))))
+
+
+def _without_exact_divisions(conditions: Region) -> Region:
+    """`view(rows, -1)` leaves three guards on a quotient, which together say that two products are equal."""
+    for condition in conditions:
+        match parts_of(condition):
+            case "Eq", Basic(name="FloorDiv", args=[total, rows]) as quotient, Indexed() as columns:
+                divides = operation("Eq", operation("Mod", total, rows), 0)
+                if divides in conditions:
+                    implied = (condition, divides, operation("Eq", total, operation("Mult", rows, quotient)))
+                    product = operation("Eq", total, operation("Mult", rows, columns))
+                    return _without_exact_divisions((*(each for each in conditions if each not in implied), product))
+    return conditions
+
+
+def conditions_in(guards: Sequence[str], arguments: dict[str, Any]) -> list[Condition]:
+    """`arguments` are nested as the program takes them, with each input's flat position in its place."""
     # Strides do not matter, since every view in the cleaned graph may copy.
-    recorded = [guard for guard in recorded_guards(program) if not re.search(r"\.(stride|storage_offset)\(", guard)]
-    conditions += [parse(guard, _ByName(arguments)) for guard in recorded]
-    return tuple(dict.fromkeys(map(_canonical, conditions)))
+    on_sizes = (guard for guard in guards if not re.search(r"\.(stride|storage_offset)\(", guard))
+    return [parse(guard, _ByName(arguments)) for guard in on_sizes]
 
 
 def lower_bounds(program: ExportedProgram) -> Region:

@@ -53,12 +53,12 @@ class _Autocast:
 
 
 def clean(program: ExportedProgram, weights: Mapping[str, Weight]) -> Cleaned:
-    source = unlifted(program)
+    source, real_names = unlifted(program)
     graph = fx.Graph()
     lifted: dict[Weight, fx.Node] = {}
     known: dict[fx.Node, Any] = {}
     for node in source.graph.find_nodes(op="get_attr"):
-        weight = weights.get(str(node.target))
+        weight = weights.get(real_names.get(str(node.target), str(node.target)))
         if weight is not None and node.users:
             if weight not in lifted:
                 lifted[weight] = _placeholder(graph, f"weight_{len(lifted)}", weight.tensor)

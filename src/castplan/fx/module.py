@@ -45,7 +45,7 @@ class ConvertedModule(nn.Module):
                 outputs = self._code.forward(*state, *inputs)
         else:
             outputs = self._code.forward(*state, *inputs)
-        return self._interface.output_structure.unflatten(outputs)
+        return self._interface.result(outputs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self._interface.signature,), vars(self)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import repeat
@@ -15,16 +15,18 @@ from torch.export import ExportedProgram
 from castplan.base.errors import CastplanError, summary
 from castplan.base.log import caught, tolerating
 from castplan.fx import nodes
-from castplan.fx._compat import set_guards, tracing
-from castplan.fx.calling import free_sizes
+from castplan.fx._compat import current_guards, set_guards, tracing
+from castplan.fx.calling import conditions_in, free_sizes
 from castplan.fx.module import ConvertedModule, new_module, parts_of
+from castplan.fx.names import spellable
 from castplan.torchlib._compat import leaves_with_paths, pytree
-from castplan.torchlib.conditions import spell, with_message
+from castplan.torchlib.conditions import Condition, conjuncts, spell, with_message
+from castplan.torchlib.containers import class_of
 from castplan.torchlib.interface import Interface
 from castplan.torchlib.program import Inputs
 from castplan.torchlib.resizing import with_ones
 from castplan.torchlib.samples import Batch
-from castplan.torchlib.sizes import Sizes
+from castplan.torchlib.sizes import Sizes, only_excludes_one
 from castplan.torchlib.state import seeded
 
 _TORCH_LIBRARIES = ("aten", "prims", "higher_order")
@@ -73,7 +75,12 @@ class Exportable:
 
     def notes(self) -> list[str]:
         uncached = ["The file holds one uncached forward pass: it has no key-value cache and no generate()."]
-        return uncached if self.had_cache else []
+        names = self.interface.names
+        ordered = sorted({*self.interface.ordered, *self.interface.keyword_order})
+        in_order = [f"The model depends on the order in {', '.join(ordered)}. The file always uses the samples' order."]
+        pairs = ", ".join(f"{names[first]} and {names[second]}" for first, second in self.interface.distinct)
+        apart = [f"The file always computes what the model does for separate tensors as {pairs}."]
+        return [*(uncached if self.had_cache else []), *(in_order if ordered else []), *(apart if pairs else [])]
 
     def batch(self, inputs: Inputs) -> Batch:
         """The arguments with which a saved file is called."""
@@ -108,6 +115,16 @@ class Exportable:
             "Python, and its plan can be saved."
         ) from failure
 
+    def assumed_since(self, program: ExportedProgram, known: Collection[str]) -> list[Condition]:
+        """The conditions on sizes that passes over an exported program have added to its `known` guards.
+
+        Those that only set a size of 1 apart are left out. They come from checks of layout, and `other_sizes` tries 1.
+        """
+        added = [guard for guard in current_guards(program) if guard not in known]
+        positions = self.plain_interface().by_argument(range(len(self.interface.slots)))
+        conditions = (part for each in conditions_in(added, positions) for part in conjuncts(each))
+        return [part for part in dict.fromkeys(conditions) if not only_excludes_one(part)]
+
     def flattening(self) -> list[str]:
         trees = self.interface.by_argument(self.example) | {"The output": self.outputs}
         notes = []
@@ -117,7 +134,7 @@ class Exportable:
                 paths = zip(leaves_with_paths(plain), leaves_with_paths(tree), strict=True)
                 leaves = (_renamed(pytree.keystr(new), pytree.keystr(old)) for (new, _), (old, _) in paths)
                 notes.append(
-                    f"{name} ({type(tree).__name__}) is a {type(plain).__name__} of plain values in the file: "
+                    f"{name} ({class_of(tree).__name__}) is a {type(plain).__name__} of plain values in the file: "
                     f"{', '.join(leaves)}."
                 )
         return notes
@@ -135,6 +152,10 @@ class Exportable:
             # Checked first, these keep export from giving an input a size like min(512, n), which AOTInductor refuses.
             sizes=Sizes(interface.sizes.simple_limits()),
             output_structure=pytree.tree_structure(_plain(self.outputs)),
+            returns_boxes=False,
+            distinct=(),
+            ordered=frozenset(),
+            keyword_order=(),
         )
 
     def _twin(self, state: Mapping[str, torch.Tensor]) -> ConvertedModule:
@@ -144,6 +165,8 @@ class Exportable:
             replace(weight, tensor=state.get(weight.names[0], weight.tensor).detach().to(weight.tensor.device))
             for weight in parts.weights
         ]
+        names = spellable([name for weight in weights for name in weight.names])  # The stock loaders generate code.
+        weights = [replace(each, names=tuple(names.get(name, name) for name in each.names)) for each in weights]
         return new_module(*parts._replace(interface=self.plain_interface(), weights=weights))
 
     def _guards(self) -> list[str]:

@@ -10,6 +10,7 @@ import torch
 from castplan.base.errors import CastplanError, summary
 from castplan.metrics.detections import aligned
 from castplan.torchlib._compat import leaves_with_paths, pytree
+from castplan.torchlib.containers import boxed, unboxed
 
 Metric = str | Callable[[Any, Any], float]
 
@@ -32,7 +33,7 @@ class Comparison:
 def named_outputs(outputs: Any) -> list[tuple[str, Any]]:
     """The leaves of a model's result, under names such as `output`, `output[1]` and `logits`."""
     named = []
-    for path, leaf in leaves_with_paths(outputs):
+    for path, leaf in leaves_with_paths(boxed(outputs)):
         head = getattr(path[0], "key", getattr(path[0], "name", None)) if path else None
         name = head + pytree.keystr(path[1:]) if isinstance(head, str) else "output" + pytree.keystr(path)
         named.append((name, leaf))
@@ -48,6 +49,7 @@ def logits_among(names: Sequence[str], metric: Metric) -> list[str]:
 
 
 def compare(reference: Any, outputs: Any, metric: Metric) -> Comparison:
+    reference, outputs = boxed(reference), boxed(outputs)
     expected, actual = named_outputs(reference), pytree.tree_leaves(outputs)
     if len(expected) != len(actual):
         return Comparison(math.inf, ())
@@ -85,7 +87,7 @@ def _call_metric(metric: Callable[[Any, Any], float], reference: Any, actual: li
         for want, got in zip(expected, actual, strict=True)
     ]
     try:
-        error = float(metric(*(pytree.tree_unflatten(side, structure) for side in zip(*copies, strict=True))))
+        error = float(metric(*(unboxed(structure.unflatten(side)) for side in zip(*copies, strict=True))))
     except Exception as failure:
         raise CastplanError(
             f"The metric failed ({summary(failure)}). It is called as metric(reference_outputs, outputs) "

@@ -11,6 +11,7 @@ from torch import nn
 from castplan.base.errors import CastplanError
 from castplan.base.log import caught
 from castplan.base.progress import Progress
+from castplan.frontends import low_models
 from castplan.frontends.capture import capture, finder_of
 from castplan.metrics.outputs import Metric
 from castplan.planning.plan import Plan
@@ -61,6 +62,7 @@ def _measure(
         try:
             if (model := find_model()) is None:
                 return NotMeasured("The FP32 model no longer exists. Keep it in a variable until the page is made.")
+            model = low_models.in_fp32(model) if low_models.is_low(model) else model
             with bars.stage("Capturing the model again"):
                 captured = capture(model, batches, dynamic_shapes, None)
         except CastplanError as error:

@@ -34,6 +34,7 @@ next_sequence_number = torch._C._autograd._get_sequence_nr
 running_autograd_node = torch._C._current_autograd_node
 
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+MODULE_CHILDREN = "_modules"  # Unlike `named_children`, it lists a shared module under each of its names.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 MODULE_CAST = "_apply"  # The method that `.to()` and `.half()` call.
 # The attributes in which torch.compile and activation checkpointing keep the module that they wrap.

@@ -44,6 +44,14 @@ def joined(name: str, conditions: Sequence[Condition]) -> Condition:
     return operation(name, *conditions) if len(conditions) > 1 else next(iter(conditions), sympy.true)
 
 
+def conjuncts(condition: Condition) -> list[Condition]:
+    """The parts that must all hold."""
+    match parts_of(condition):
+        case "And", *parts:
+            return [each for part in parts for each in conjuncts(part)]
+    return [condition]
+
+
 def axes_in(condition: Condition) -> list[Axis]:
     return sorted(position_of(size) for size in condition.atoms(sympy.Indexed) if size.rank == 2)
 

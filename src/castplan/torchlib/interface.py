@@ -1,6 +1,7 @@
 """How a captured graph is called: from the model's own arguments to flat inputs, checked, and back."""
 
 import inspect
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -11,6 +12,7 @@ import torch
 from castplan.base.errors import CaptureError, CastplanError, did_you_mean
 from castplan.torchlib._compat import not_compiled, pytree
 from castplan.torchlib.conditions import axes_in, holds
+from castplan.torchlib.containers import Box, items_of, unboxed
 from castplan.torchlib.samples import Batch
 from castplan.torchlib.sentences import sentence
 from castplan.torchlib.sizes import Sizes, shapes_of
@@ -62,6 +64,11 @@ class Interface:
     slots: tuple[Slot, ...]
     sizes: Sizes
     output_structure: pytree.TreeSpec
+    returns_boxes: bool = False  # Whether the result holds containers that torch does not know.
+    # The model was seen to act on these, which the graph cannot.
+    distinct: tuple[tuple[int, int], ...] = ()  # Pairs of flat inputs that must not be one tensor.
+    ordered: frozenset[str] = frozenset()  # The arguments whose mappings must keep the order of their keys.
+    keyword_order: tuple[str, ...] = ()  # The order that the arguments in `**kwargs` must keep.
 
     @property
     def names(self) -> list[str]:
@@ -72,7 +79,24 @@ class Interface:
         inputs = self.gather(args, kwargs)
         if not self.sizes.accept(shapes_of(inputs)):
             raise self._misfit(inputs)
+        for first, second in self.distinct:
+            if inputs[first] is inputs[second]:
+                raise CastplanError(
+                    f"{self.names[first]} and {self.names[second]} are one tensor. The model computes something else "
+                    "then, and the graph holds only what it does for two. Pass a clone if you mean that, or else "
+                    "convert a module that takes the tensor once."
+                )
+        if self.keyword_order and tuple(name for name in kwargs if name in self.keyword_order) != self.keyword_order:
+            raise CastplanError(
+                "The model's result depends on the order of its keyword arguments, and the graph was captured for "
+                f"{', '.join(self.keyword_order)}. Pass them in that order, or convert once for each order."
+            )
         return inputs
+
+    def result(self, outputs: Sequence[Any]) -> Any:
+        """The graph's flat outputs, in the model's own containers."""
+        result = self.output_structure.unflatten(outputs)
+        return unboxed(result) if self.returns_boxes else result
 
     def gather(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """Flatten and check everything but the sizes."""
@@ -83,7 +107,7 @@ class Interface:
             if structure is None:
                 inputs.append(value)
             else:
-                inputs += _flatten_like(structure, name, value)
+                inputs += _flatten_like(structure, name, value, name in self.ordered)
         for name, value in given.items():
             if not _same(value, self.defaults.get(name, _ABSENT)):
                 raise CastplanError(
@@ -107,7 +131,10 @@ class Interface:
 
     def batch_of(self, inputs: Sequence[Any]) -> Batch:
         """The arguments in the calling convention of the example."""
-        named = list(self.by_argument(inputs).items())
+        return self.as_batch(self.by_argument(inputs))
+
+    def as_batch(self, arguments: Mapping[str, Any]) -> Batch:
+        named = list(arguments.items())
         return Batch(tuple(value for _, value in named[: self.by_position]), dict(named[self.by_position :]))
 
     def size_limits(self) -> list[str]:
@@ -160,17 +187,51 @@ def by_name(positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str,
     return given
 
 
-def _flatten_like(structure: pytree.TreeSpec, name: str, value: Any) -> list[Any]:
-    # DataLoader turns tuples into lists, and most models take either.
-    if structure.type in (tuple, list) and type(value) in (tuple, list):
-        value = structure.type(value)
-    try:
-        return structure.flatten_up_to(value)
-    except ValueError as error:
-        raise CaptureError(
-            f"{name} is not nested as it was when the graph was captured ({str(error).rstrip('.')}). "
-            "Keep its containers, keys and lengths the same, or convert once for each."
-        ) from None
+def _flatten_like(structure: pytree.TreeSpec, name: str, value: Any, in_order: bool) -> list[Any]:
+    if structure.is_leaf():
+        return [value]
+    keys = _keys_of(structure)
+    if keys is not None:
+        children = _values_under(keys, name, value, in_order)
+    elif structure.type in (tuple, list):  # DataLoader turns tuples into lists, and most models take either.
+        if type(value) not in (tuple, list) or len(value) != structure.num_children:
+            raise _nested_otherwise(name, f"a {structure.type.__name__} of {structure.num_children}", value)
+        children = value
+    else:
+        children, found = pytree.tree_flatten(value, is_leaf=lambda node: node is not value)
+        if (found.type, found.context, len(children)) != (structure.type, structure.context, structure.num_children):
+            raise _nested_otherwise(name, f"a {structure.type.__name__} with the same fields", value)
+    pairs = zip(structure.children(), children, strict=True)
+    return [leaf for inner, child in pairs for leaf in _flatten_like(inner, name, child, in_order)]
+
+
+def _keys_of(structure: pytree.TreeSpec) -> Sequence[Any] | None:
+    if structure.type is Box or structure.type is defaultdict:
+        return structure.context[1]
+    return structure.context if structure.type is dict or structure.type is OrderedDict else None
+
+
+def _values_under(keys: Sequence[Any], name: str, value: Any, in_order: bool) -> list[Any]:
+    """One kind of mapping stands for another, as a tokenizer's output does for a dict."""
+    items = value if type(value) is dict else items_of(value)
+    if items is None or len(items) != len(keys) or not all(key in items for key in keys):
+        raise _nested_otherwise(name, f"the keys {list(keys)}", value)
+    if in_order and list(items) != list(keys):
+        raise CastplanError(
+            f"The model's result depends on the order of the keys in {name}. The graph was captured for {list(keys)}, "
+            f"but was given {list(items)}. Keep that order, or convert once for each."
+        )
+    return [items[key] for key in keys]
+
+
+def _nested_otherwise(name: str, wanted: str, value: Any) -> CaptureError:
+    items = items_of(value)
+    length = f" of {len(value)}" if isinstance(value, tuple | list) else ""
+    found = _describe(value) + length if items is None else f"the keys {list(items)}"
+    return CaptureError(
+        f"{name} is not nested as it was when the graph was captured (it had {wanted}, and now has {found}). "
+        "Keep its containers, keys and lengths the same, or convert once for each."
+    )
 
 
 def _same(value: Any, other: Any) -> bool:

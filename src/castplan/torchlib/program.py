@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from castplan.base.errors import summary
+from castplan.base.errors import CastplanError, figure, summary
 from castplan.planning.edits import Edits
 from castplan.planning.graph import Graph
 from castplan.planning.plan import Fingerprints
@@ -42,6 +42,14 @@ class OpFailure(Exception):
         super().__init__(summary(error))
         self.op = op
         self.source = source or "an op with no source line"
+
+
+def graph_differs(error: float, where: str = "") -> CastplanError:
+    return CastplanError(
+        f"The captured graph does not compute what the model does{where} (error {figure(error)} in FP32). The model "
+        "may use NumPy or Python random numbers, keep state in a global, or act differently while it is exported. "
+        "Move that step out of forward, or write it with torch operations."
+    )
 
 
 class FileSource(Protocol):
@@ -98,6 +106,9 @@ class Program(Protocol):
 
     def observe(self, inputs: Inputs, probe: Probe | None = None) -> Any:
         """Run the graph in FP32, and give its outputs."""
+
+    def reference(self, inputs: Inputs) -> Any:
+        """Run the user's own model in FP32, and give its outputs."""
 
     def runner(self, edits: Edits, emulate: bool, probe: Probe | None = None) -> Run:
         """With `emulate`, low matmuls, convolutions and attention use FP32 kernels and round the result.

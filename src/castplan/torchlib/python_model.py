@@ -3,26 +3,28 @@
 import copy
 import hashlib
 import inspect
-import itertools
 import sysconfig
 import traceback
-from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from castplan.base.errors import CastplanError, did_you_mean
 from castplan.planning.graph import Graph
 from castplan.planning.plan import Fingerprints
 from castplan.torchlib.interface import by_name, positional_names
 from castplan.torchlib.samples import Batch
+from castplan.torchlib.snapshots import Snapshot
 
-_CONTAINERS = (dict, list, set, OrderedDict, defaultdict)  # Their subclasses are left out, since they may be frozen.
 _TORCH = Path(torch.__file__).parent
 _CASTPLAN = Path(__file__).parent.parent
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def signature_of(model: nn.Module) -> inspect.Signature:
@@ -52,15 +54,25 @@ def shapes_digest(parameters: Mapping[str, torch.Tensor]) -> str:
     return hashlib.sha256(repr(sorted(shapes)).encode()).hexdigest()[:16]
 
 
-def parameters_digest(parameters: Mapping[str, torch.Tensor]) -> str:
-    """Of their values. A tied parameter counts once, under its first name."""
+def parameters_digest(parameters: Mapping[str, torch.Tensor], as_fp32: bool = False) -> str:
+    """Of their values. A tied parameter counts once, under its first name. `as_fp32` widens the low ones first."""
     first_names = {
         (weight.data_ptr(), weight.shape, weight.stride()): name for name, weight in reversed(list(parameters.items()))
     }
     digest = hashlib.sha256()
     for name in sorted(first_names.values()):
-        digest.update(parameters[name].detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        weight = parameters[name].detach().cpu()
+        weight = weight.float() if as_fp32 and weight.dtype in (torch.float16, torch.bfloat16) else weight
+        digest.update(weight.contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
+
+
+def may_take_one_mapping(model: nn.Module, batch: Batch) -> bool:
+    """Whether a batch of keywords names none of the arguments of a forward that needs exactly one."""
+    parameters = signature_of(model).parameters
+    variable = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    required = [each for each in parameters.values() if each.default is each.empty and each.kind not in variable]
+    return not batch.args and len(required) == 1 and parameters.keys().isdisjoint(batch.kwargs)
 
 
 def check_arguments(model: nn.Module, batch: Batch) -> None:
@@ -84,26 +96,40 @@ def check_arguments(model: nn.Module, batch: Batch) -> None:
 
 @contextmanager
 def preserved(model: nn.Module, written: Iterable[torch.Tensor] = ()) -> Iterator[None]:
-    """Undo what a forward pass does to the model: to its attributes, its buffers and the `written` tensors."""
-    saved = [(module, dict(vars(module))) for module in model.modules()]
-    attributes = [value for _, state in saved for value in state.values()]
-    containers = [(value, copy.copy(value)) for value in attributes if type(value) in _CONTAINERS]
-    plain_tensors = (value for value in attributes if isinstance(value, torch.Tensor))
-    at_risk = itertools.chain(model.buffers(), plain_tensors, written)
-    tensors = {tensor: tensor.data for tensor in at_risk if not tensor.is_inference()}  # Those are read-only here.
+    """Undo what a forward pass does to the model: to its Python objects, its buffers and the `written` tensors.
+
+    Other parameters are too large to copy for each run, so only an assignment to their `data` is undone.
+    """
+    snapshot, written = Snapshot(model), set(written)
+    tensors = [tensor for tensor in {*snapshot.tensors, *written} if not (is_lazy(tensor) or tensor.is_inference())]
+    saved = [(tensor, tensor.data, tensor.requires_grad, tensor.grad if tensor.is_leaf else None) for tensor in tensors]
     try:
-        for tensor, data in tensors.items():
-            tensor.data = data.clone()
+        for tensor, data, _, gradient in saved:
+            if tensor in written or not isinstance(tensor, nn.Parameter):
+                tensor.data = data.clone()
+            if gradient is not None:
+                tensor.grad = None
         yield
     finally:
-        for tensor, data in tensors.items():
-            tensor.data = data
-        for container, contents in containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
-        for module, state in saved:
-            vars(module).clear()
-            vars(module).update(state)
+        for tensor, data, requires_grad, gradient in saved:
+            if (
+                type(tensor) in (torch.Tensor, nn.Parameter)
+                or tensor in written
+                or not isinstance(tensor, nn.Parameter)
+            ):
+                tensor.data = data
+            if tensor.is_leaf:
+                tensor.requires_grad, tensor.grad = requires_grad, gradient
+        snapshot.restore()
+
+
+def copy_of(model: Model, replacements: Mapping[torch.Tensor, torch.Tensor] | None = None) -> Model:
+    """A deep copy that holds the replacements themselves.
+
+    `deepcopy` alone refuses a tensor that was computed from parameters, such as the one that `weight_norm` keeps.
+    """
+    computed = {tensor: tensor.detach().clone() for tensor in Snapshot(model).tensors if not tensor.is_leaf}
+    return copy.deepcopy(model, {id(old): new for old, new in {**computed, **(replacements or {})}.items()})
 
 
 def user_line(error: BaseException) -> str:

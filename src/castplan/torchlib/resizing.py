@@ -36,7 +36,7 @@ def with_ones(sizes: Sizes, example: Inputs) -> Inputs:
     return example
 
 
-def axis_groups(sizes: Sizes, inputs: Inputs) -> list[Group]:
+def axis_groups(sizes: Sizes, inputs: Inputs, every_axis: bool = False) -> list[Group]:
     """Axes that probably change together, the likeliest first: conditions link them, or they look alike."""
     size_of = {
         (index, axis): size
@@ -65,7 +65,7 @@ def axis_groups(sizes: Sizes, inputs: Inputs) -> list[Group]:
         return axis, -len(group) if axis == 0 else len(group), group
 
     groups = {frozenset(group) for sets in (linked, alike) for group in sets.to_sets()}
-    return [group for axis, _, group in sorted(rank(sorted(group)) for group in groups) if axis < _AXES]
+    return [group for axis, _, group in sorted(rank(sorted(group)) for group in groups) if every_axis or axis < _AXES]
 
 
 def resized(inputs: Inputs, axes: Group, size: int) -> Inputs:

@@ -1,7 +1,7 @@
 """Reads the `samples` argument into batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy
@@ -9,6 +9,7 @@ import torch
 
 from castplan.base.errors import CastplanError
 from castplan.torchlib._compat import pytree
+from castplan.torchlib.containers import boxed, items_of
 from castplan.torchlib.spool import Mapped, Spool
 
 _FORMS = "a tensor, a tuple of arguments or a mapping of keyword arguments"
@@ -26,19 +27,24 @@ class Batch(NamedTuple):
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         return Batch(*pytree.tree_map_only(torch.Tensor, change, tuple(self)))
 
+    def map_once_each(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        """Unlike with `map`, a tensor that is passed twice stays one tensor, which a model can tell."""
+        return self.map(cache(change))
+
 
 def read_batches(samples: object, device: torch.device | None) -> Sequence[Batch]:
     """Copy each batch to `device` as it arrives, since a loader may reuse its buffers."""
     if isinstance(samples, Spool | Mapped):  # These were read before.
-        return Mapped(lambda batch: batch.map(partial(_moved, device=device, copy=False)), samples)
-    is_one_batch = isinstance(samples, torch.Tensor | tuple | Mapping | numpy.ndarray)
+        return Mapped(lambda batch: batch.map_once_each(partial(_moved, device=device, copy=False)), samples)
+    is_record = not isinstance(samples, Iterable) and items_of(samples) is not None
+    is_one_batch = is_record or isinstance(samples, torch.Tensor | tuple | Mapping | numpy.ndarray)
     if not is_one_batch and (isinstance(samples, str | bytes) or not isinstance(samples, Iterable)):
         given = "No samples were given" if samples is None else f"samples cannot be a {type(samples).__name__}"
         raise CastplanError(f"{given}. Pass one batch of real inputs ({_FORMS}), or a list of batches.")
 
     items: Any = [samples] if is_one_batch else samples
     batches = Spool(
-        _as_batch(item, number).map(partial(_moved, device=device, copy=not isinstance(item, Batch)))
+        _as_batch(item, number).map_once_each(partial(_moved, device=device, copy=not isinstance(item, Batch)))
         for number, item in enumerate(items, 1)
     )
     if not batches:
@@ -47,6 +53,10 @@ def read_batches(samples: object, device: torch.device | None) -> Sequence[Batch
             f"real inputs ({_FORMS})."
         )
     return batches
+
+
+def as_one_argument(batch: Batch) -> Batch:
+    return Batch((batch.kwargs,), {})
 
 
 def each_fitted(batches: Iterable[Any], fit: Callable[[Any], T], notes: Sequence[str] = ()) -> Iterator[T]:
@@ -65,11 +75,11 @@ def _moved(tensor: torch.Tensor, device: torch.device | None, copy: bool) -> tor
 
 def _as_batch(item: object, number: int) -> Batch:
     if isinstance(item, Batch):
-        return item
+        return boxed(item)
     if isinstance(item, Mapping):
-        batch = Batch((), dict(item))
+        batch = boxed(Batch((), dict(item)))
     else:
-        batch = Batch(tuple(item) if isinstance(item, tuple | list) else (item,), {})
+        batch = boxed(Batch(tuple(item) if isinstance(item, tuple | list) else (item,), {}))
     if any(isinstance(leaf, numpy.ndarray) for leaf in pytree.tree_leaves(tuple(batch))):
         raise CastplanError(f"Batch {number} holds a NumPy array. Convert it with torch.from_numpy().")
     if not any(tensor.numel() for tensor in batch.tensors()):

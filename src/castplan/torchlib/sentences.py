@@ -66,6 +66,9 @@ def _quantity(part: Condition, names: Sequence[str]) -> str:
     if isinstance(part, Indexed):
         index, *axis = position_of(part)
         return f"dimension {axis[0]} of {names[index]}" if axis else names[index]
+    match parts_of(part):
+        case "Mult", Indexed(rank=2) as first, Indexed(rank=2) as second if first.indices[0] == second.indices[0]:
+            return f"dimension {position_of(first)[1]} times {_quantity(second, names)}"
     return spell(part, names, "({name}'s dimension {axis})")
 
 

@@ -8,7 +8,18 @@ import torch
 from sympy import Function, Indexed, Integer
 
 from castplan.base.log import caught
-from castplan.torchlib.conditions import Condition, Shapes, compiled, holds, joined, parse, parts_of, position_of, spell
+from castplan.torchlib.conditions import (
+    Axis,
+    Condition,
+    Shapes,
+    compiled,
+    holds,
+    joined,
+    parse,
+    parts_of,
+    position_of,
+    spell,
+)
 from castplan.torchlib.sentences import sentence, sentences
 
 Region = tuple[Condition, ...]  # Conditions that must all hold.
@@ -49,6 +60,15 @@ class Sizes:
     def simple_limits(self) -> list[Condition]:
         return [part for part in self.limits() if equates_sizes(part) or _is_upper_bound(part)]
 
+    def determined_axes(self) -> set[Axis]:
+        """Those that are fixed, or that must equal an earlier one."""
+        found = set()
+        for part in self.limits():
+            match parts_of(part):
+                case ("Eq", Indexed(rank=2) as size, Integer()) | ("Eq", Indexed(rank=2), Indexed(rank=2) as size):
+                    found.add(position_of(size))
+        return found
+
     def with_messages(self, names: Sequence[str]) -> list[tuple[Condition, str]]:
         """What a saved file must check, and what it says if a check fails."""
         checks = [(part, sentence(part, names)) for part in self.limits()]
@@ -72,6 +92,18 @@ def equates_sizes(condition: Condition) -> bool:
     match parts_of(condition):
         case "Eq", Indexed(rank=2), Indexed(rank=2):
             return True
+    return False
+
+
+def only_excludes_one(condition: Condition) -> bool:
+    """Whether it says no more than that some quantity is not 1, or is above 0 or 1."""
+    match parts_of(condition):
+        case ("NotEq" | "Gt", _, Integer(p=0 | 1)) | ("NotEq" | "Lt", Integer(p=0 | 1), _):
+            return not any(part.name == "Mod" for part in condition.atoms(Function))
+        case ("GtE", _, Integer(p=0 | 1 | 2)) | ("LtE", Integer(p=0 | 1 | 2), _):
+            return True
+        case "Or", *parts:
+            return any(map(only_excludes_one, parts))
     return False
 
 

@@ -1,5 +1,6 @@
 """Keeps castplan's runs and the caller's thread-local torch state apart."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,11 +10,23 @@ from castplan.torchlib._compat import autocast_disabled
 
 SEED = 0
 
+# Tracing sets flags and patches functions for the whole process, and the default generator is shared too.
+_ONE_AT_A_TIME = threading.RLock()
+
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """No gradients, no autocast, no inference mode, and the CPU generator is put back afterwards."""
-    with torch.inference_mode(False), torch.no_grad(), autocast_disabled(), torch.random.fork_rng(devices=[]):
+    """No gradients, no autocast, no inference mode, and the CPU generator is put back afterwards.
+
+    Other threads that call castplan wait for their turn.
+    """
+    with (
+        _ONE_AT_A_TIME,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        autocast_disabled(),
+        torch.random.fork_rng(devices=[]),
+    ):
         yield
 
 

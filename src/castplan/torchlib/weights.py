@@ -48,8 +48,8 @@ def weights_of(program: ExportedProgram) -> dict[str, Weight]:
     return weights
 
 
-def check_precision(tensors: Iterable[torch.Tensor]) -> None:
-    """Refuse a model that is not mostly FP32, or whose weights have no data."""
+def main_dtype(tensors: Iterable[torch.Tensor]) -> torch.dtype:
+    """The float dtype of most elements. Weights with no data are an error."""
     elements: dict[torch.dtype, int] = {}
     for tensor in tensors:
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
@@ -58,7 +58,12 @@ def check_precision(tensors: Iterable[torch.Tensor]) -> None:
             )
         if tensor.is_floating_point():
             elements[tensor.dtype] = elements.get(tensor.dtype, 0) + tensor.numel()
-    dtype = max(elements, key=lambda dtype: elements[dtype], default=torch.float32)
+    return max(elements, key=lambda dtype: elements[dtype], default=torch.float32)
+
+
+def check_precision(tensors: Iterable[torch.Tensor]) -> None:
+    """Refuse a model that is not mostly FP32, or whose weights have no data."""
+    dtype = main_dtype(tensors)
     if dtype == torch.float64:
         raise CastplanError("The model is in float64, and castplan starts from FP32. Call model.float() first.")
     if dtype != torch.float32:

@@ -12,11 +12,12 @@ import torch
 
 from castplan.base.errors import CastplanError
 from castplan.base.progress import Progress
-from castplan.metrics.outputs import named_outputs
+from castplan.metrics.outputs import difference, named_outputs
 from castplan.planning.graph import Graph, Origin, Profile
 from castplan.planning.rules import Kind
 from castplan.torchlib.flops import flops_of
-from castplan.torchlib.program import Call, Inputs, OpFailure, Probe, Program
+from castplan.torchlib.program import Call, Inputs, OpFailure, Probe, Program, graph_differs
+from castplan.torchlib.state import SAME
 
 _KEPT_OUTPUT_BYTES = 32 << 20  # Beyond this, references are computed again when they are needed.
 _RECENT_OUTPUTS = 5  # This is enough for the batches of a search.
@@ -34,7 +35,7 @@ class Observed:
         self.program = program
         self.batches = batches
         self._references: dict[int, Any] = {}
-        self._recomputed = lru_cache(_RECENT_OUTPUTS)(lambda number: program.observe(batches[number]))
+        self._recomputed = lru_cache(_RECENT_OUTPUTS)(lambda number: program.reference(batches[number]))
         probe = RangeProbe(program.graph)
         convolutions = [i for i, op in enumerate(program.graph.ops) if op.rule is Kind.CONVOLUTION]
         totals, kept_bytes = [(0, 0)], 0
@@ -75,7 +76,10 @@ class Observed:
                     f"{self._first_nan(number)}, so there is nothing to check against. Fix that batch or the model.",
                     batch=number + 1,
                 )
-        return outputs
+        reference = self.program.reference(self.batches[number])
+        if (error := difference(reference, outputs)) > SAME:
+            raise graph_differs(error, f" on batch {number + 1}")
+        return reference
 
     def _first_nan(self, number: int) -> str:
         probe = _NanProbe()

@@ -11,10 +11,11 @@ from torch.export import ExportedProgram
 
 from castplan.api.checking.matching import cast_input
 from castplan.base.errors import CastplanError, cause_of
-from castplan.frontends import huggingface
+from castplan.frontends import huggingface, low_models
 from castplan.frontends.eager_runs import run_eagerly
 from castplan.fx.calling import interface_of
 from castplan.runtimes.table import Declared
+from castplan.torchlib.containers import unboxed
 from castplan.torchlib.interface import by_name, positional_names
 from castplan.torchlib.python_model import check_arguments, signature_of
 from castplan.torchlib.samples import Batch
@@ -34,6 +35,10 @@ Reference = Callable[[Batch], Referred]
 
 
 def reference_for(model: nn.Module | ExportedProgram, device: torch.device, notes: set[str]) -> Reference:
+    if isinstance(model, nn.Module) and low_models.is_low(model):
+        notes.add("The model is in half precision, so the reference is the same weights in FP32.")
+        in_fp32 = reference_for(low_models.in_fp32(model), device, notes)
+        return lambda batch: in_fp32(low_models.batch_in_fp32(batch))
     check_precision(model.parameters())
     if isinstance(model, ExportedProgram):
         return _exported(model, device)
@@ -50,7 +55,7 @@ def reference_for(model: nn.Module | ExportedProgram, device: torch.device, note
         signature = signature_of(model)
         positional = positional_names(signature, len(batch.args))
         arguments = _in_order([*positional, *signature.parameters], by_name(positional, *batch))
-        return Referred(arguments, outputs, partial(model, *batch.args, **batch.kwargs))
+        return Referred(arguments, outputs, partial(model, *unboxed(batch.args), **unboxed(batch.kwargs)))
 
     return run
 

@@ -12,24 +12,32 @@ from torch.export import ExportedProgram
 
 from castplan.base.errors import CastplanError, summary
 from castplan.formats.onnx.attention import attention
+from castplan.formats.onnx.calling import is_in_file, without_python_results
 from castplan.formats.onnx.opsets import lowest_opset
+from castplan.formats.onnx.pooling import adaptive_average
 from castplan.formats.onnx.size_guards import enforce_sizes
 from castplan.formats.onnx.widen import widen_split_ops
 from castplan.formats.unsupported import unsupported
 from castplan.fx import nodes
-from castplan.fx._compat import free_lengths, quiet
+from castplan.fx._compat import current_guards, free_lengths, quiet
 from castplan.fx.portable import Exportable, nodes_of
 from castplan.metrics.outputs import named_outputs
 from castplan.planning.graph import plain_name
 
-_TRANSLATIONS: dict[Any, Any] = {torch.ops.aten.scaled_dot_product_attention.default: attention}
+_TRANSLATIONS: dict[Any, Any] = {
+    torch.ops.aten.scaled_dot_product_attention.default: attention,
+    torch.ops.aten._adaptive_avg_pool2d.default: adaptive_average,
+    torch.ops.aten._adaptive_avg_pool3d.default: adaptive_average,
+}
 
 
 def build(source: Exportable, program: ExportedProgram, low_inside: Collection[str]) -> ir.Model:
     """`program` is exported from `source`, and is changed. `low_inside` names the ops whose parts may all be low."""
     widen_split_ops(program, spared=low_inside)
     inputs = _identifiers(slot.name for slot in source.interface.slots if not slot.is_fixed)
-    outputs = _identifiers((name for name, leaf in named_outputs(source.outputs) if leaf is not None), taken=inputs)
+    outputs = _identifiers((name for name, leaf in named_outputs(source.outputs) if is_in_file(leaf)), taken=inputs)
+    without_python_results(program)
+    guards_before = set(current_guards(program))
     try:
         with quiet(), free_lengths(("lstm", "gru")):
             exported = torch.onnx.export(
@@ -47,7 +55,7 @@ def build(source: Exportable, program: ExportedProgram, low_inside: Collection[s
     with quiet():
         _tidy(model)
     _part_transposes_from_matmuls(model.graph)
-    enforce_sizes(model.graph, source.interface)
+    enforce_sizes(model.graph, source.interface, source.assumed_since(program, guards_before))
     _name(model, inputs, outputs)
     return model
 

@@ -6,21 +6,49 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import TensorArgument
 
 from castplan.formats.job import Case, Job
+from castplan.formats.onnx.size_guards import EXPORTER_LIMITS
+from castplan.formats.text_results import drop_text, text_notes
 from castplan.fx.portable import Exportable
 from castplan.torchlib._compat import pytree
 from castplan.torchlib.samples import Batch
 
+_SCALAR = torch.ops.aten.scalar_tensor.default
+
 
 def calling_notes(graph: ir.Graph, source: Exportable) -> list[str]:
     notes = [f"It takes {_names(graph.inputs)} and gives {_names(graph.outputs)}."]
+    if limits := graph.meta.get(EXPORTER_LIMITS):
+        notes.append(f"The exporter limited sizes that the model leaves free. {'; '.join(limits)}.")
+    notes += text_notes(source.outputs)
     if source.is_stateful:
         notes.append(
             f"This format holds no state, but the model changes {', '.join(source.initial_state)}. Every call of the "
             "file starts from their values at conversion."
         )
     return notes
+
+
+def is_in_file(result: Any) -> bool:
+    return not isinstance(result, str | None)
+
+
+def without_python_results(program: ExportedProgram) -> None:
+    """The exporter takes only tensors and None as constant results, so text becomes None and numbers tensors."""
+    drop_text(program)
+    output = program.graph.output_node()
+    results: list[Any] = list(pytree.tree_leaves(output.args[0]))
+    for position, (result, spec) in enumerate(zip(results, program.graph_signature.output_specs, strict=True)):
+        if isinstance(result, int | float):
+            options = {"dtype": torch.tensor(result).dtype}
+            with program.graph.inserting_before(output):
+                results[position] = node = program.graph.call_function(_SCALAR, (result,), options)
+            node.meta["val"], spec.arg = _SCALAR(result, **options), TensorArgument(node.name)
+    output.args = (tuple(results),)
+    program.graph_module.recompile()
 
 
 def flat_cases(job: Job[Exportable]) -> list[Case]:
@@ -37,11 +65,11 @@ def _flat(source: Exportable, batch: Batch) -> Batch:
 
 
 def leaves_like(reference: Any, outputs: Any) -> list[Any]:
-    """ONNX leaves out a None, and gives numbers as tensors."""
+    """ONNX leaves out None and text, and gives numbers as tensors."""
     remaining, leaves = iter(pytree.tree_leaves(outputs)), list[Any]()
     for leaf in pytree.tree_leaves(reference):
-        if leaf is None:
-            leaves.append(None)
+        if not is_in_file(leaf):
+            leaves.append(leaf)
         elif (output := next(remaining, None)) is not None:
             leaves.append(output if isinstance(leaf, torch.Tensor) else type(leaf)(output.item()))
     return [*leaves, *remaining]

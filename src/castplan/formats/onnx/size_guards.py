@@ -1,6 +1,7 @@
 """Makes an ONNX graph fail for sizes that it was not captured for. ONNX has no assertion, but a reshape can fail."""
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -10,6 +11,9 @@ import sympy
 from castplan.formats import guards
 from castplan.torchlib.conditions import SIZE, Condition, operation
 from castplan.torchlib.interface import Interface
+from castplan.torchlib.sentences import sentence, sentences
+
+EXPORTER_LIMITS = "castplan_exporter_limits"  # A key of the graph's `meta`, which is not saved.
 
 _OPS = {"eq": "Equal", "lt": "Less"}  # the other primitives have their own names, capitalised
 _KEEP_INTEGERS = "Add Sub Mult FloorDiv Mod USub min max abs Eq NotEq Lt LtE Gt GtE And Or Not IfExp".split()
@@ -35,8 +39,13 @@ class _Nodes:
         return self._made[key]
 
 
-def enforce_sizes(graph: ir.Graph, interface: Interface) -> None:
-    """Fixed sizes are in the inputs' declared shapes, which runtimes check by themselves."""
+def enforce_sizes(graph: ir.Graph, interface: Interface, assumed: Sequence[Condition]) -> None:
+    """`assumed` are the conditions that the exporter relied on, although the model does not.
+
+    Fixed sizes are in the inputs' declared shapes, which runtimes check by themselves.
+    """
+    graph.meta[EXPORTER_LIMITS] = sentences(assumed, interface.names)
+    wanted = [*guards.guards_of(interface), *(guards.Guard(part, sentence(part, interface.names)) for part in assumed)]
     inputs = dict(zip((i for i, slot in enumerate(interface.slots) if not slot.is_fixed), graph.inputs, strict=True))
     for value in graph.inputs:
         if value.shape is not None:  # The exporter may give a fixed size as a name, such as "8", which nothing checks.
@@ -48,7 +57,7 @@ def enforce_sizes(graph: ir.Graph, interface: Interface) -> None:
         if isinstance(length, int)
     }
     nodes = _Nodes()
-    ones = [_one_if(guard, inputs, nodes) for guard in guards.guards_of(interface) if guard.condition not in declared]
+    ones = [_one_if(guard, inputs, nodes) for guard in wanted if guard.condition not in declared]
     if ones:
         _attach(graph, reduce(lambda a, b: nodes.op("Mul", a, b), ones), nodes)
 

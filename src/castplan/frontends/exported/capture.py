@@ -1,8 +1,9 @@
 """Captures a module, an exported program or a .pt2 file, and fits the samples to it."""
 
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,19 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from castplan.base.errors import CastplanError, figure, summary
-from castplan.base.log import caught
+from castplan.base.errors import CastplanError, summary
+from castplan.base.log import tolerating
 from castplan.frontends import huggingface
-from castplan.frontends.eager_runs import check_references, run_eagerly
+from castplan.frontends.eager_runs import run_eagerly
 from castplan.frontends.exported import size_one
+from castplan.frontends.exported.call_forms import guard_call_forms
+from castplan.frontends.exported.hidden_branches import check_hidden_branches
 from castplan.frontends.exported.program import CapturedProgram
-from castplan.frontends.exported.tracing import trace
+from castplan.frontends.exported.python_state import check_python_state
+from castplan.frontends.exported.size_branches import without_harmless_branches
+from castplan.frontends.exported.small_sizes import guard_ones, guard_zeros
+from castplan.frontends.exported.tracing import Trace, trace, trace_once
+from castplan.frontends.exported.trials import outcome_of
 from castplan.fx._compat import load_program
 from castplan.fx.calling import interface_of
 from castplan.fx.portable import Exportable
@@ -26,9 +33,10 @@ from castplan.planning.plan import Decision
 from castplan.planning.planner import assemble
 from castplan.planning.policy import Policy
 from castplan.planning.precisions import FP32
-from castplan.torchlib.program import Captured, Inputs, OpFailure
-from castplan.torchlib.python_model import check_arguments
-from castplan.torchlib.samples import Batch, each_fitted, read_batches
+from castplan.torchlib.program import Captured, Inputs, OpFailure, graph_differs
+from castplan.torchlib.python_model import check_arguments, may_take_one_mapping
+from castplan.torchlib.resizing import without_ones
+from castplan.torchlib.samples import Batch, as_one_argument, each_fitted, read_batches
 from castplan.torchlib.spool import Mapped, Spool
 from castplan.torchlib.state import SAME
 from castplan.torchlib.weights import check_precision
@@ -95,6 +103,11 @@ def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any, had_cac
     batches = read_batches(samples, _device_of(weights) if weights else None)
     device = _device_of(weights or batches[0].tensors())
 
+    if may_take_one_mapping(model, batches[0]):
+        with tolerating("The model does not take the mapping as one argument, so it holds keywords.", CastplanError):
+            run_eagerly(model, as_one_argument(batches[0]), device, model.parameters())
+            batches = Mapped(as_one_argument, batches)
+
     def checked(batch: Batch) -> Batch:
         check_arguments(model, batch)
         return batch
@@ -108,9 +121,12 @@ def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any, had_cac
         batches = Spool(each_fitted(batches, lambda batch: huggingface.with_decoder_inputs(model, batch, device)))
         widest = fewest_ones(batches)
 
-    program, example = _capture_widely(model, widest, device, dynamic_shapes)
+    has_empty_samples = any(tensor.numel() == 0 for batch in batches for tensor in batch.tensors())
+    program, example = _capture_widely(model, widest, device, dynamic_shapes, has_empty_samples)
+    check_python_state(model, program, example)
+    guard_call_forms(program, example)
     inputs = _flattened(batches, program)
-    check_references(model, batches, device, [weight.tensor for weight in program.written_weights])
+    check_hidden_branches(program, example, inputs)
     program.had_cache = had_cache
     if had_cache:
         program.notes.insert(0, huggingface.CACHE_NOTE)
@@ -121,55 +137,46 @@ def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any, had_cac
 
 
 def _capture_widely(
-    model: nn.Module, batch: Batch, device: torch.device, dynamic_shapes: Any
+    model: nn.Module, batch: Batch, device: torch.device, dynamic_shapes: Any, has_empty_samples: bool = False
 ) -> tuple[CapturedProgram, Inputs]:
-    def captured(example: Batch) -> CapturedProgram:
-        traced = trace(model, example, device, dynamic_shapes)
+    def program_of(traced: Trace) -> CapturedProgram:
         program = CapturedProgram(traced.exported, traced.interface, device, model)
         program.notes += [traced.note] if traced.note else []
+        program.traced_reads = traced.value_reads
         return program
 
-    first = captured(batch)
-    batch_of = first.interface.batch_of
+    traced = trace(model, batch, device, dynamic_shapes)
+    traced = without_harmless_branches(traced, partial(trace_once, model, batch, traced.attempt, dynamic_shapes))
+    first = program_of(traced)
+    example = first.interface.gather(*batch.map(torch.clone))
+    _check_same(first, example)
 
-    def eager(inputs: Inputs) -> Any:
-        return run_eagerly(model, batch_of(inputs), device, [weight.tensor for weight in first.written_weights])
+    def trace_again(inputs: Inputs, fix_ones: bool) -> Trace:
+        return trace(model, first.interface.batch_of(inputs), device, fix_ones=fix_ones, unguarded=traced.unguarded)
 
-    def gap(program: CapturedProgram, inputs: Inputs) -> float:
-        return difference(eager(inputs), program.observe(inputs))
+    python = size_one.Model(
+        capture=lambda inputs: program_of(trace_again(inputs, fix_ones=False)),
+        conditions=lambda inputs: trace_again(inputs, fix_ones=True).interface.sizes.conditions,
+        runs=lambda inputs: outcome_of(first, first.interface.batch_of(inputs)) is not None,
+    )
+    program, example = size_one.widen(first, example, python) if dynamic_shapes is None else (first, example)
+    guard_ones(program, without_ones(program.interface.sizes, example))
+    size_one.admit_size_one(program, example, python, every_axis=dynamic_shapes is not None)
+    # A custom kernel may crash on an empty tensor, so it gets one only if the samples have such.
+    guard_zeros(program, example, may_try=has_empty_samples or not program.has_custom_operators)
+    return program, example
 
-    example = first.interface.gather(*batch)
+
+def _check_same(program: CapturedProgram, example: Inputs) -> None:
     try:
-        error = gap(first, example)
+        error = difference(program.reference(example), program.observe(example))
     except OpFailure as failure:
         raise CastplanError(
             f"The model runs, but its captured graph fails at {failure.source}: {failure}. "
             "If that is a custom operator, check that its fake kernel gives the real shapes and dtypes."
         ) from failure
     if error > SAME:
-        raise CastplanError(
-            f"The captured graph does not compute what the model does (error {figure(error)} in FP32). The model "
-            "may use NumPy or Python random numbers, or act differently while it is exported. Move that step "
-            "out of forward, or write it with torch operations."
-        )
-
-    python = size_one.Model(
-        capture=lambda inputs: captured(batch_of(inputs)),
-        conditions=lambda inputs: trace(model, batch_of(inputs), device, fix_ones=True).interface.sizes.conditions,
-        runs=lambda inputs: _succeeds(lambda: eager(inputs) is not None),
-        agrees=lambda program, inputs: _succeeds(lambda: gap(program, inputs) <= SAME),
-    )
-    program, example = size_one.widen(first, example, python) if dynamic_shapes is None else (first, example)
-    size_one.admit_size_one(program, example, python)
-    return program, example
-
-
-def _succeeds(check: Callable[[], bool]) -> bool:
-    try:
-        return check()
-    except (CastplanError, OpFailure):
-        caught("The model or its graph does not run on a resized sample.")
-        return False
+        raise graph_differs(error)
 
 
 def _flattened(batches: Sequence[Batch], program: CapturedProgram) -> Sequence[Inputs]:

@@ -1,7 +1,7 @@
 """A captured model that can be run under a plan and rewritten."""
 
-import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -12,8 +12,10 @@ from torch.export import ExportedProgram
 
 from castplan.base.log import caught
 from castplan.frontends import huggingface
+from castplan.frontends.eager_runs import run_eagerly
 from castplan.frontends.exported.lowering import Lowering, named, unique_bytes
 from castplan.fx import nodes
+from castplan.fx._compat import unlifted
 from castplan.fx.clean import clean
 from castplan.fx.describe import describe
 from castplan.fx.direct_calls import call_directly
@@ -24,12 +26,14 @@ from castplan.fx.portable import Exportable
 from castplan.fx.prefixes import Resuming, new_snapshots
 from castplan.planning.edits import Edits
 from castplan.planning.plan import Fingerprints
+from castplan.torchlib.containers import unboxed
 from castplan.torchlib.interface import Interface
 from castplan.torchlib.program import Inputs, Probe, Run
-from castplan.torchlib.python_model import class_names, fingerprints_of
+from castplan.torchlib.python_model import class_names, copy_of, fingerprints_of
 from castplan.torchlib.resizing import without_ones
+from castplan.torchlib.samples import Batch
 from castplan.torchlib.state import seeded
-from castplan.torchlib.weights import Kind, Weight, check_no_overlap, weights_of
+from castplan.torchlib.weights import Kind, Weight, check_no_overlap, identity, weights_of
 
 _LEAST_SNAPSHOT_BYTES = 16 << 20
 
@@ -50,7 +54,10 @@ class CapturedProgram:
         self.device = device
         self.notes: list[str] = []
         self.had_cache = False  # Whether capture turned a key-value cache off.
+        self.traced_reads: Collection[Hashable] = ()  # Where tracing saw the model read a tensor's values.
+        self._takes_low_inputs = False  # Whether the user's own model is low, and this is a copy of it in FP32.
         self._model = model
+        self._source = unlifted(exported)[0] if model is None else model
         self._all_weights = weights_of(exported)
         self._cleaned = clean(exported, self._all_weights)
         fuse_gelu(self._cleaned.graph)
@@ -68,12 +75,39 @@ class CapturedProgram:
         return fingerprints_of(parameters, self.graph)
 
     @property
+    def written_tensors(self) -> list[torch.Tensor]:
+        """The parameters of the original that a call writes to, under all the objects that share their memory."""
+        written = {identity(weight.tensor) for weight in self.written_weights}
+        return [tensor for tensor in self._source.parameters() if identity(tensor) in written] if written else []
+
+    @property
+    def has_custom_operators(self) -> bool:
+        return any(not op.key.name.startswith(("aten::", "prims::", "higher_order::")) for op in self.graph.ops)
+
+    @property
     def layers(self) -> Collection[int]:
         return self._lowering.layers
+
+    def take_low_inputs(self) -> None:
+        self._takes_low_inputs = True
+        slots = (replace(slot, any_float=slot.dtype == torch.float32) for slot in self.interface.slots)
+        self.interface = replace(self.interface, slots=tuple(slots))
 
     def observe(self, inputs: Inputs, probe: Probe | None = None) -> Any:
         weights = [self._for_one_run(weight, weight.tensor.dtype) for weight in self._cleaned.weights.values()]
         return self._run(Executor(self._cleaned.graph, self._index, probe).run, weights, inputs)
+
+    def observe_in_turn(self, calls: Iterable[Inputs]) -> Iterator[Any]:
+        """Each call sees the state that the one before it left."""
+        weights = [self._for_one_run(weight, weight.tensor.dtype) for weight in self._cleaned.weights.values()]
+        return (self._run(Executor(self._cleaned.graph, self._index).run, weights, inputs) for inputs in calls)
+
+    def reference(self, inputs: Inputs) -> Any:
+        return self.run_model(self.interface.batch_of(inputs))
+
+    def run_model(self, batch: Batch, watcher: AbstractContextManager[Any] | None = None) -> Any:
+        with huggingface.cache_off(self._source):
+            return run_eagerly(self._source, batch, self.device, self.written_tensors, watcher)
 
     def runner(self, edits: Edits, emulate: bool, probe: Probe | None = None) -> Run:
         lowered, length = self._lowering.lower(edits), len(self._cleaned.graph.nodes)
@@ -106,20 +140,20 @@ class CapturedProgram:
         return Exportable(self.build(edits), state, example, outputs, self.had_cache)
 
     def call(self, module: nn.Module, inputs: Inputs) -> Callable[[], Any]:
-        args, kwargs = self.interface.batch_of(inputs).map(torch.clone)
+        args, kwargs = unboxed(self.interface.batch_of(inputs).map(torch.clone))
         return partial(module, *args, **kwargs)
 
     def size_limits(self) -> list[str]:
         return self.interface.size_limits()
 
     def original(self) -> nn.Module | None:
-        if self._model is None:
+        if self._model is None or self._takes_low_inputs:
             return None
         try:
             with huggingface.cache_off(self._model):
-                return copy.deepcopy(self._model).requires_grad_(False)
+                return copy_of(self._model).requires_grad_(False)
         except (RuntimeError, TypeError):
-            caught("The model cannot be copied. It may hold a lock, a handle or a tensor that is not a leaf.")
+            caught("The model cannot be copied. It may hold a lock or a handle.")
             return None
 
     def weight_bytes(self, edits: Edits | None) -> int:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from castplan.base.errors import CastplanError
 from castplan.base.log import log, tolerating
 from castplan.frontends.exported.program import CapturedProgram
+from castplan.frontends.exported.trials import agrees
 from castplan.torchlib.conditions import SIZE, Condition, holds, operation
 from castplan.torchlib.resizing import Group, Inputs, axis_groups, resized, without_ones
 from castplan.torchlib.sizes import Region, Sizes, shapes_of
@@ -28,7 +29,6 @@ class Model:
     capture: Callable[[Inputs], CapturedProgram]
     conditions: Callable[[Inputs], Region]
     runs: Callable[[Inputs], bool]
-    agrees: Callable[[CapturedProgram, Inputs], bool]
 
 
 def widen(program: CapturedProgram, example: Inputs, model: Model) -> tuple[CapturedProgram, Inputs]:
@@ -38,21 +38,22 @@ def widen(program: CapturedProgram, example: Inputs, model: Model) -> tuple[Capt
         log.info("Tracing fixed a size of 1, so capturing again with the sizes %s.", shapes_of(wide))
         with tolerating("The size stays fixed at 1, and the report lists it.", CastplanError):
             general = model.capture(wide)
-            if model.agrees(general, example):
+            if agrees(general, example):
                 _add_corner(general, example, program.interface.sizes.conditions)
                 return general, wide
     return program, example
 
 
-def admit_size_one(program: CapturedProgram, example: Inputs, model: Model) -> None:
+def admit_size_one(program: CapturedProgram, example: Inputs, model: Model, every_axis: bool) -> None:
+    """Without `every_axis`, only the batch and the length are tried."""
     base = without_ones(program.interface.sizes, example)
     admitted: list[Group] = []
-    for axes in axis_groups(program.interface.sizes, base):
+    for axes in axis_groups(program.interface.sizes, base, every_axis):
         is_new = not any(set(axes) & set(other) for other in admitted) and len(admitted) < _MOST_GROUPS
         if not is_new or not _accepts(program, resized(base, axes, 2)):
             continue
         trial = resized(base, axes, 1)
-        if not _accepts(program, trial) and model.agrees(program, trial):
+        if not _accepts(program, trial) and agrees(program, trial):
             log.info("Tracing again for the conditions that hold with the sizes %s.", shapes_of(trial))
             with tolerating("This size of 1 stays refused, and the report lists that.", CastplanError):
                 _add_corner(program, trial, model.conditions(trial))
@@ -65,7 +66,7 @@ def admit_size_one(program: CapturedProgram, example: Inputs, model: Model) -> N
         for chosen in itertools.combinations(range(len(admitted)), count):
             axes = [axis for number in chosen for axis in admitted[number]]
             trial = resized(base, axes, 1)
-            if not _accepts(program, trial) and model.agrees(program, trial):
+            if not _accepts(program, trial) and agrees(program, trial):
                 ones = (operation("Eq", SIZE[index, axis], 1) for index, axis in axes)
                 _add_corner(program, trial, itertools.chain(ones, *(regions[number] for number in chosen)))
 

@@ -1,9 +1,11 @@
 """Calls torch.export, keeping as many sizes free as it allows."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from inspect import Parameter, Signature
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 import torch.fx.config
@@ -14,59 +16,117 @@ from castplan.base.errors import CaptureError, summary
 from castplan.base.log import caught, log
 from castplan.frontends import huggingface
 from castplan.frontends.eager_runs import run_eagerly
-from castplan.fx._compat import GuardOnDataDependentSymNode, tracing
+from castplan.frontends.exported.gradients import GradientsTraced
+from castplan.frontends.exported.value_reads import Site, ValueReads
+from castplan.fx._compat import GuardOnDataDependentSymNode, size_thresholds, tracing
 from castplan.fx.calling import free_sizes, interface_of, lower_bounds
 from castplan.torchlib._compat import replaced
+from castplan.torchlib.containers import boxed, unboxed
 from castplan.torchlib.interface import Interface
-from castplan.torchlib.python_model import preserved, signature_of, user_line
+from castplan.torchlib.python_model import is_library_file, preserved, signature_of, user_line
 from castplan.torchlib.samples import Batch
 from castplan.torchlib.sizes import Sizes
+
+_MOST_FLIPS = 256  # A forced branch may be the condition of a loop.
 
 
 @dataclass(frozen=True)
 class Trace:
     exported: ExportedProgram
     interface: Interface
+    attempt: "Attempt"
+    value_reads: Collection[Site]  # Where the model read a tensor's values.
+    size_branches: Collection[Site]  # Where it compared a free size with a threshold, which left a guard.
+    unguarded: Mapping[Site, bool]
     note: str = ""
 
 
+class Attempt(NamedTuple):
+    sizes_are_free: bool
+    size_one_is_free: bool
+
+
 def trace(
-    model: nn.Module, example: Batch, device: torch.device, dynamic_shapes: Any = None, fix_ones: bool = False
+    model: nn.Module,
+    example: Batch,
+    device: torch.device,
+    dynamic_shapes: Any = None,
+    fix_ones: bool = False,
+    unguarded: Mapping[Site, bool] | None = None,
 ) -> Trace:
+    """A branch on a size at one of the `unguarded` sites leaves no guard."""
     is_default = dynamic_shapes is None
-    # Each attempt says whether sizes are free, and whether a size of 1 is free too.
-    attempts = [(True, False)] if fix_ones else [(True, True), (True, False)]
+    attempts = [Attempt(True, False)] if fix_ones else [Attempt(True, True), Attempt(True, False)]
     if is_default:
-        attempts.append((False, False))
-    failure: Exception | None = None
-    for is_dynamic, size_one_is_free in attempts:
-        batch = example.map(torch.clone)
-        log.info("Exporting the model (free sizes: %s, sizes of 1 too: %s).", is_dynamic, size_one_is_free)
-        # A trace that is made only for its guards saves the time of recording source lines.
-        source_lines = replaced(torch.fx.config, "do_not_emit_stack_traces", fix_ones)
+        attempts.append(Attempt(False, False))
+    failure: BaseException | None = None
+    for attempt in attempts:
         try:
-            with preserved(model), tracing(size_one_is_free, for_file=False), source_lines:
-                _spell_out_keywords(model, batch)
-                _freeze_inference_tensors(model)
-                shapes = free_sizes(model, batch) if is_default else _with_decoder_sizes(dynamic_shapes, batch)
-                exported = torch.export.export(
-                    model, *batch, dynamic_shapes=shapes if is_dynamic else None, strict=False
-                )
-        except Exception as error:  # Export runs the user's code.
+            # A trace that is made only for its guards saves the time of recording source lines.
+            with replaced(torch.fx.config, "do_not_emit_stack_traces", fix_ones):
+                traced = trace_once(model, example, attempt, dynamic_shapes, unguarded or {})
+        except _ExportFailure as error:
             caught("This attempt to export the model failed.")
-            failure = error
+            failure = error.__cause__
             continue
-        interface = interface_of(exported, signature_of(model))
-        if is_default and not size_one_is_free:
-            interface = replace(interface, sizes=Sizes(interface.sizes.conditions + lower_bounds(exported)))
-        if failure and not is_dynamic:
-            note = f"All sizes are fixed: export failed with free ones ({summary(failure)})."
-            return Trace(exported, interface, note)
-        return Trace(exported, interface)
+        if failure and not attempt.sizes_are_free:
+            return replace(traced, note=f"All sizes are fixed: export failed with free ones ({summary(failure)}).")
+        return traced
 
     assert failure is not None
     run_eagerly(model, example, device, model.parameters())  # If the samples are to blame, this says so.
     raise CaptureError(_explain(failure, is_default)) from failure
+
+
+class _ExportFailure(CaptureError):
+    pass
+
+
+def trace_once(
+    model: nn.Module, example: Batch, attempt: Attempt, dynamic_shapes: Any, unguarded: Mapping[Site, bool]
+) -> Trace:
+    """An unguarded branch that maps to True is sent the other way."""
+    log.info("Exporting the model (free sizes: %s, sizes of 1 too: %s).", *attempt)
+    batch, reads, branches = example.map(torch.clone), ValueReads(), _SizeBranches(unguarded)
+    try:
+        with preserved(model), tracing(attempt.size_one_is_free, for_file=False), reads, size_thresholds(branches.take):
+            _spell_out_keywords(model, batch)
+            _freeze_inference_tensors(model)
+            _open_boxes(model)
+            shapes = free_sizes(model, batch) if dynamic_shapes is None else _with_decoder_sizes(dynamic_shapes, batch)
+            with GradientsTraced():
+                exported = torch.export.export(
+                    model, *batch, dynamic_shapes=shapes if attempt.sizes_are_free else None, strict=False
+                )
+    except Exception as error:  # Export runs the user's code.
+        raise _ExportFailure(summary(error)) from error
+    interface = interface_of(exported, signature_of(model))
+    if not attempt.size_one_is_free:
+        interface = replace(interface, sizes=Sizes(interface.sizes.conditions + lower_bounds(exported)))
+    return Trace(exported, interface, attempt, reads.answers.keys(), branches.guarded, unguarded)
+
+
+class _SizeBranches:
+    def __init__(self, unguarded: Mapping[Site, bool]) -> None:
+        self.guarded: list[Site] = []
+        self._unguarded, self._flips = unguarded, 0
+
+    def take(self, frame: FrameType, usual: bool) -> bool | None:
+        site = Site.of(frame)
+        if site not in self._unguarded:
+            if site not in self.guarded and not is_library_file(site.filename):
+                self.guarded.append(site)
+            return None
+        self._flips += self._unguarded[site]
+        if self._flips > _MOST_FLIPS:
+            raise RuntimeError(f"The loop at {site} does not end.")
+        return usual != self._unguarded[site]
+
+
+def _open_boxes(model: nn.Module) -> None:
+    """The model sees its own containers, and export sees ones that it knows. `preserved` removes the hooks."""
+    model.register_forward_pre_hook(lambda _, args, kwargs: unboxed((args, kwargs)), prepend=True, with_kwargs=True)
+    model.register_forward_hook(lambda _, args, outputs: boxed(outputs))
 
 
 def _spell_out_keywords(model: nn.Module, example: Batch) -> None:
@@ -95,7 +155,7 @@ def _with_decoder_sizes(dynamic_shapes: Any, example: Batch) -> Any:
     return dynamic_shapes
 
 
-def _explain(failure: Exception, default_shapes: bool) -> str:
+def _explain(failure: BaseException, default_shapes: bool) -> str:
     if isinstance(failure, GuardOnDataDependentSymNode):
         cause = "its Python code depends on a tensor's values"
         remedy = "Write that step with torch.cond, torch.while_loop or torch.where."
@@ -104,7 +164,7 @@ def _explain(failure: Exception, default_shapes: bool) -> str:
         remedy = (
             "Rewrite that step with torch operations on tensors, or register it with torch.library.custom_op "
             "and give it a fake kernel, or give it a castplan.contract with reference=. Inputs and outputs must "
-            "be tensors in tuples, lists, dicts or classes registered with torch.export.register_dataclass."
+            "be tensors in tuples, lists, mappings or dataclasses."
             if default_shapes
             else "Check dynamic_shapes against the model's arguments, or leave it out to keep every size free."
         )

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +79,10 @@ def capture(
     log.info("Running %d batches through the frozen TorchScript graph to find its dtypes.", len(batches))
     seen = survey(frozen, list(samples), batches, device)
     classes = class_names(model) if model is not None else _class_names(module)
-    program = ScriptProgram(module, frozen, list(samples), seen, classes, pins, device)
+    reference = partial(_run_original, module, model, frozen, device=device)
+    program = ScriptProgram(module, frozen, list(samples), seen, classes, pins, device, reference)
     for inputs in first_calls.values():
-        _check_same(program, _run_original(module, model, frozen, inputs, device), inputs)
+        _check_same(program, reference(inputs), inputs)
     if others := [name for name in frozen.methods if name not in samples and not name.startswith("_")]:
         program.notes.append(
             f"These methods had no samples: {', '.join(others)}. They still compute in FP32, from the weights as "
@@ -106,7 +108,7 @@ def _bind(schema: Any, batch: Batch) -> Inputs:
 def _run_original(module: Any, model: nn.Module | None, frozen: Frozen, inputs: Inputs, device: torch.device) -> Any:
     method, *arguments = inputs
     if model is not None and method == "forward":
-        return run_eagerly(model, Batch(tuple(arguments), {}), device, ())
+        return run_eagerly(model, Batch(tuple(arguments), {}), device, model.parameters() if frozen.state else ())
     module = copy.deepcopy(module) if frozen.state else module
     with seeded(device), _compat.unoptimised():
         try:

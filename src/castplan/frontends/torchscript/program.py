@@ -39,7 +39,9 @@ class ScriptProgram:
         classes: Mapping[str, tuple[str, ...]],
         pins: Sequence[str],
         device: torch.device,
+        reference: Callable[[Inputs], Any],
     ) -> None:
+        self._reference = reference
         self.device = device
         self.notes: list[str] = []
         self._module, self._frozen, self.entries = module, frozen, methods
@@ -57,6 +59,9 @@ class ScriptProgram:
     def observe(self, inputs: Inputs, probe: Probe | None = None) -> Any:
         self._probe = probe or Probe()
         return self._fp32(inputs[0], probe is not None)(inputs)
+
+    def reference(self, inputs: Inputs) -> Any:
+        return self._reference(inputs)
 
     def runner(self, edits: Edits, emulate: bool, probe: Probe | None = None) -> Run:
         storing = self._storing(edits)
