@@ -1,15 +1,19 @@
 """Checks that a plan and a Python model belong together."""
 
 import os
+from collections.abc import Mapping
 
 import torch
 from torch import nn
 
 from castplan.base.errors import CastplanError
 from castplan.base.files import PathLike
+from castplan.eager.adapters import around_adapters, classes_in_the_base
+from castplan.planning.graph import Graph
 from castplan.planning.plan import Plan
+from castplan.planning.selectors import contradiction, module_paths, names_op
 from castplan.torchlib.calls import plain_path
-from castplan.torchlib.python_model import shapes_digest
+from castplan.torchlib.python_model import class_names, shapes_digest
 
 
 def fitted(plan: Plan | PathLike, model: nn.Module, caller: str) -> Plan:
@@ -27,9 +31,25 @@ def fitted(plan: Plan | PathLike, model: nn.Module, caller: str) -> Plan:
     again = "Pass the model that was converted, or make a plan for this one with castplan.convert."
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise CastplanError("The model has lazy weights, whose shapes are unknown. Run it once first.")
-    if plan.fingerprints.model != shapes_digest(parameters_of(model)):
-        raise CastplanError(f"The plan was made for another model: its weights' names or shapes differ. {again}")
-    return plan
+    if plan.fingerprints.model == shapes_digest(parameters_of(model)):
+        _check_policy(plan, {plain_path(path): names for path, names in class_names(model).items()})
+        return plan
+    if adapted := around_adapters(plan, model):
+        _check_policy(plan, classes_in_the_base(model))
+        return adapted
+    raise CastplanError(f"The plan was made for another model: its weights' names or shapes differ. {again}")
+
+
+def _check_policy(plan: Plan, classes: Mapping[str, tuple[str, ...]]) -> None:
+    """A plan's ops say what runs, so a selector that was added to its policy by hand must agree with them."""
+    outline = Graph((), (), (), classes)
+    for selector in plan.policy.keep_fp32:
+        paths = set() if "::" in selector else module_paths(outline, "The plan's keep_fp32", selector)
+        prefixes = tuple(f"{path}.".lstrip(".") for path in paths)
+        for op in plan.ops:
+            is_kept = names_op(selector, op.key.name) if "::" in selector else f"{op.key.module}.".startswith(prefixes)
+            if is_kept and op.lowered:
+                raise contradiction(selector, op.key)
 
 
 def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -1,8 +1,8 @@
 """`apply`: a plan on the original Python class, with low weights."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +12,8 @@ from castplan.base.errors import CastplanError, summary
 from castplan.base.files import PathLike
 from castplan.contracts.terms import LOW, map_floats
 from castplan.eager.checkpoints import Checkpoint
-from castplan.eager.fitting import fitted
+from castplan.eager.fitting import fitted, parameters_of
+from castplan.eager.pretrained import guard_save_pretrained
 from castplan.eager.steps import PlanMode, Steps, heavy_decisions, steps_for
 from castplan.eager.storing import REPLAN, Places, Slot, guard_weights, slots_for
 from castplan.eager.weights import thread
@@ -23,6 +24,7 @@ from castplan.torchlib._compat import autocast_disabled
 from castplan.torchlib.calls import run_as
 from castplan.torchlib.devices import refuse_casts
 from castplan.torchlib.overrides import Override
+from castplan.torchlib.python_model import copy_of, parameters_digest
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -53,6 +55,7 @@ def apply(model: Model, plan: Plan | PathLike, *, inplace: bool = False, weights
         _Served(module, steps_for(decisions.get(module, ())))
     guard_weights([Places(served, slot) for slot in slots])
     _NoCasts(served)
+    guard_save_pretrained(served)
     return served
 
 
@@ -63,6 +66,12 @@ def _check(model: nn.Module, plan: Plan, slots: list[Slot], has_checkpoint: bool
         if isinstance(module, torch.jit.ScriptModule):
             raise CastplanError(f"{path} is TorchScript, which apply cannot change. Use castplan.convert's module.")
     needed = {(KERNELS[op.kernel], op.precision) for op in plan.ops if keeps_own_weights(op)}
+
+    @cache
+    def was_planned_low() -> bool:
+        """Whether the plan was made from these very weights, so that their rounding is a part of its reference."""
+        return parameters_digest(parameters_of(model), as_fp32=True) == plan.fingerprints.weights
+
     for slot in slots:
         weight = model.get_parameter(slot.names[0])
         for kernel, precision in needed if slot.is_packed and not weight.is_meta else ():
@@ -70,7 +79,8 @@ def _check(model: nn.Module, plan: Plan, slots: list[Slot], has_checkpoint: bool
                 raise CastplanError(
                     f"The plan packs weights for {kernel.needs}, and the model is on {weight.device}. {REPLAN}"
                 )
-        if weight.dtype in LOW and weight.dtype != slot.dtype and not (weight.is_meta or has_checkpoint):
+        is_rounded = weight.dtype in LOW and weight.dtype != slot.dtype and not (weight.is_meta or has_checkpoint)
+        if is_rounded and not was_planned_low():
             raise CastplanError(
                 f"{slot.names[0]} is already {weight.dtype}, but the plan needs it in {slot.dtype}. Load the model "
                 "in FP32, or pass its checkpoint as weights=."
@@ -120,7 +130,7 @@ def _tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
 def _copy_with(model: Model, new: dict[str, torch.Tensor]) -> Model:
     """A copy of the model that has the `new` tensors in place of its own, which are not copied."""
     try:
-        return copy.deepcopy(model, {id(old): new[name] for name, old in _tensors_of(model).items() if name in new})
+        return copy_of(model, {old: new[name] for name, old in _tensors_of(model).items() if name in new})
     except (RuntimeError, TypeError) as error:
         raise CastplanError(f"The model cannot be copied ({summary(error)}). Pass inplace=True.") from error
 

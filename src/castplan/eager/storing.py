@@ -11,12 +11,13 @@ from torch import nn
 from castplan.base.errors import CastplanError, figure
 from castplan.contracts.pins import pinned_modules
 from castplan.contracts.terms import LOW
-from castplan.eager.weights import PlannedWeight, value_of
+from castplan.eager.weights import PlannedWeight, as_stored, value_of
 from castplan.planning.edits import keeps_own_weights
 from castplan.planning.plan import Decision, Plan
 from castplan.planning.precisions import FP32
 from castplan.planning.rules import Kind
 from castplan.torchlib.aten import kind_of
+from castplan.torchlib.calls import plain_path
 from castplan.torchlib.devices import refuse_casts
 from castplan.torchlib.overrides import Override
 
@@ -68,6 +69,11 @@ def slots_for(model: nn.Module, plan: Plan, decisions: Mapping[nn.Module, list[D
                 slot.dtype = torch.float32
             if sole and _takes_weight_second(ops[0].key.name):
                 sole.dtype, sole.scale = getattr(torch, ops[0].dtype), ops[0].scales[1]
+    # The planner gives a rule for each op that it keeps in FP32. One with no rule was edited after `plan.weights`.
+    for path in {op.key.module for op in plan.ops if not (op.lowered or op.rule)}:
+        for module in (module for module, prefix in paths.items() if plain_path(prefix) == f"{path}.".lstrip(".")):
+            for slot in (slots[name] for name in _weights_read_by(module, paths[module], decisions) if name in slots):
+                slot.dtype, slot.scale = torch.float32, 1.0
     for module in pinned_modules(model):
         for slot in (slot for name, slot in slots.items() if name.startswith(paths[module])):
             slot.dtype, slot.scale, slot.is_packed = torch.float32, 1.0, False
@@ -134,7 +140,8 @@ class _Saving(_Guard):
     method = "_save_to_state_dict"
 
     def __call__(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        self.__wrapped__(state, prefix, keep_vars)
+        with as_stored():
+            self.__wrapped__(state, prefix, keep_vars)
         for name, places in self.own.items():
             if places.slot.scale != 1:
                 value = value_of(getattr(self.module, name))
@@ -154,7 +161,8 @@ class _Loading(_Guard):
                 if current.is_meta or metadata.get("assign_to_params_buffers"):
                     places.put(weight)
                 state[prefix + name] = weight
-        self.__wrapped__(state, prefix, metadata, *rest)
+        with as_stored():
+            self.__wrapped__(state, prefix, metadata, *rest)
 
 
 class _Moving(_Guard):
@@ -167,10 +175,12 @@ class _Moving(_Guard):
         moved = refuse_casts(convert, device)
         if moved.type not in ("cpu", "meta") and any(places.slot.is_packed for places in self.own.values()):
             raise CastplanError(f"This plan packs weights for the CPU, so the model cannot move to {moved}. {REPLAN}")
-        result = self.__wrapped__(convert, recurse)
+        with as_stored():
+            result = self.__wrapped__(convert, recurse)
         if moved != device:  # torch may have made plain, untied parameters.
             for name, places in self.own.items():
-                places.put(places.slot.holding(getattr(self.module, name).data))
+                with as_stored():
+                    places.put(places.slot.holding(getattr(self.module, name).data))
         return result
 
 

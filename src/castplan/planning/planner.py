@@ -18,7 +18,7 @@ from castplan.planning.precisions import DEFAULT, FP32, FULL, LOW_FORMATS, UNIFO
 from castplan.planning.ranges import Reason, misfit
 from castplan.planning.rules import Kind
 from castplan.planning.scaling import RESCALED, Scaling, factors_of, find_scalings
-from castplan.planning.selectors import Selection, select
+from castplan.planning.selectors import Selection, contradiction, select
 
 _CHEAPER = "running it low would cost more in casts than it saves"
 # The rules under which the user or the model's author asked for FP32. Such an op keeps the very kernel that it had.
@@ -198,6 +198,9 @@ def adopt(plan: Plan, graph: Graph, fingerprints: Fingerprints) -> Plan:
     for op, decision in zip(graph.ops, decisions, strict=True):
         if decision.rescaled and not factors_of(op):
             raise CastplanError(f"The plan gives scales to {op}, which is not a matmul or convolution. Remove them.")
+    for index, selector in select(graph, plan.policy).kept.items():
+        if selector in plan.policy.keep_fp32 and decisions[index].lowered:
+            raise contradiction(selector, graph.ops[index])
     for root, writers in graph.writers.items():
         outlives_call = [FP32] if graph.values[root].origin is not Origin.COMPUTED else []
         if len({*(decisions[op].dtype for op in writers), *outlives_call}) > 1:

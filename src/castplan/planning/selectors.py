@@ -28,6 +28,13 @@ def select(graph: Graph, policy: Policy) -> Selection:
     return Selection(kept, forced)
 
 
+def contradiction(selector: str, op: object) -> CastplanError:
+    return CastplanError(
+        f'The plan\'s policy keeps "{selector}" in FP32, but the plan lowers {op}. The policy only records how the '
+        "plan was made: set that op's dtype to float32, or convert again with this keep_fp32 and without the plan."
+    )
+
+
 def _lowerable_matches(graph: Graph, selector: str) -> list[int]:
     matches = _matches(graph, "force_low", selector)
     rules = {op: graph.ops[op].rule for op in matches}

@@ -1,0 +1,43 @@
+"""Makes `save_pretrained` of a served transformers model write a folder that loads right."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from castplan.base.errors import CastplanError
+from castplan.torchlib.overrides import Override
+
+
+def guard_save_pretrained(model: nn.Module) -> None:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    for module in model.modules():
+        if modeling and isinstance(module, modeling.PreTrainedModel):
+            _SavingPretrained(module)
+
+
+class _SavingPretrained(Override):
+    """transformers writes the first weight's dtype into the config, and would then run the whole model in it."""
+
+    method = "save_pretrained"
+
+    def __call__(self, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("push_to_hub"):
+            raise CastplanError("A served model corrects its config after saving. Call push_to_hub() on it instead.")
+        config: Any = self.module.config
+        try:
+            result = self.__wrapped__(save_directory, *args, **kwargs)
+        finally:
+            _mark_as_fp32(config)
+        if Path(save_directory, "config.json").is_file() and kwargs.get("is_main_process", True):
+            config.save_pretrained(save_directory)
+        return result
+
+
+def _mark_as_fp32(config: Any) -> None:
+    config.dtype = torch.float32
+    for name in config.sub_configs:
+        if (inner := getattr(config, name, None)) is not None:
+            _mark_as_fp32(inner)
