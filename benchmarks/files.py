@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import onnx
 import torch
 import transformers
 from real_inputs import MODELS
@@ -42,7 +43,15 @@ def run(name: str, formats: list[str], folder: Path) -> None:
         arguments = [path, format, folder / "unseen.bin", Path(__file__).parents[1] / "tests"]
         error = float(subprocess.check_output([sys.executable, "-W", "ignore", "-c", JUDGE, *arguments]))
         ratio = path.stat().st_size / sum(weight.nbytes for weight in model.parameters())
-        print(f"{name:<16} {format:<12} error {error:.1e}   size {ratio:.3f} of the FP32 weights", flush=True)
+        share = f"   {low_share(path):.0%} of the matmul and convolution nodes low" if format == "onnx" else ""
+        print(f"{name:<16} {format:<12} error {error:.1e}   size {ratio:.3f} of the FP32 weights{share}", flush=True)
+
+
+def low_share(path: Path) -> float:
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    dtypes = {each.name: each.type.tensor_type.elem_type for each in (*graph.value_info, *graph.output)}
+    heavy = [node for node in graph.node if node.op_type in ("MatMul", "Gemm", "Conv", "Einsum")]
+    return sum(dtypes[node.output[0]] == onnx.TensorProto.FLOAT16 for node in heavy) / len(heavy)
 
 
 def main() -> None:
