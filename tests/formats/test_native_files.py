@@ -1,7 +1,6 @@
 """Files of results that are tuned for this CPU. The kernels are given by plans, so no clock decides anything."""
 
 import copy
-import dataclasses
 import io
 import platform
 import shutil
@@ -11,9 +10,10 @@ from collections import Counter
 import pytest
 import torch
 from loaders import load
+from machines import Machine
 from models import Mlp, Wrapped, noise
 from oracle import error_of, watch
-from plans import PACKED, PREPACKED, Linears, Residual, native_plan, with_kernel
+from plans import PACKED, PREPACKED, Linears, Residual, with_kernel
 from torch import nn
 
 import castplan
@@ -111,15 +111,14 @@ def test_a_low_addmm_is_not_split_and_rounded_twice(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 @pytest.mark.parametrize("has_state", [False, True])
-def test_a_package_for_the_aoti_target_is_frozen_unless_it_has_state(has_state, tmp_path):
+def test_a_package_for_the_aoti_target_is_frozen_unless_it_has_state(has_state, tmp_path, monkeypatch):
     def forward(m, x):
         return m.convolution(x).relu() * (m.calls.add_(1) if has_state else 1)
 
     model = Wrapped(forward, convolution=nn.Conv2d(3, 8, 3), calls=torch.zeros(()))
-    samples = noise(2, 3, 8, 8)
-    plan = native_plan(model, samples, lambda op: {"dtype": "float32"})
-    plan = dataclasses.replace(plan, policy=dataclasses.replace(plan.policy, target="aoti"))
-    path = castplan.convert(model, samples, plan=plan).save(tmp_path / "m.pt2", "aoti").path
+    Machine(monkeypatch)
+    result = castplan.convert(model, noise(2, 3, 8, 8), target="aoti")
+    path = result.save(tmp_path / "m.pt2", "aoti").path
     with zipfile.ZipFile(path) as archive:
         source = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("wrapper.cpp"))
     assert (b"mkldnn__convolution_pointwise" in source) != has_state

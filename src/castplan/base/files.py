@@ -4,6 +4,7 @@ import io
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,6 +48,14 @@ def identity_of(path: Path) -> Hashable:
 
 def _followed(path: Path) -> Path:
     return Path(os.path.realpath(path)) if path.is_symlink() else path
+
+
+class Scratch:
+    """A temporary folder that lasts as long as this object does."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="castplan-"))
+        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
 
 class ArchiveFile(io.FileIO):

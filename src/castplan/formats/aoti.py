@@ -1,22 +1,33 @@
 """An AOTInductor package, for `torch._inductor.aoti_load_package` and C++'s `AOTIModelPackageLoader`."""
 
 import os
+import shutil
 import sys
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from torch.export.passes import move_to_device_pass
 
 from castplan.base.errors import CastplanError, summary
-from castplan.base.files import ArchiveFile
+from castplan.base.files import ArchiveFile, Scratch
 from castplan.base.tools import host_compiler
-from castplan.formats._compat import compile_package
+from castplan.formats._compat import Shapes, compile_package
 from castplan.formats.aoti_checks import fits, input_checks, narrower_than_model
 from castplan.formats.job import Job, Written
+from castplan.formats.reuse import built_once
 from castplan.formats.torch_files import written_for_torch
 from castplan.fx._compat import quiet
 from castplan.fx.portable import Exportable, custom_operators
 from castplan.torchlib.devices import is_present
+
+_NAME = "package.pt2"  # Torch insists on this suffix.
+
+
+class _Package(NamedTuple):
+    folder: Scratch
+    shapes: Shapes  # The sizes that the compiler fixed.
+    operators: list[str]
 
 
 def write(job: Job[Exportable]) -> Written:
@@ -30,22 +41,10 @@ def write(job: Job[Exportable]) -> Written:
     interface = job.source.interface
     if numbers := [slot.name for slot in interface.slots if not slot.dtype and not slot.is_fixed]:
         raise CastplanError(f"An AOTInductor package takes only tensors, unlike {numbers[0]}. Save a .pt2 or a .pt.")
-    program = job.source.exported(fix_ones=True)  # Inductor would not broadcast a free size of 1
-    program = program if job.device == job.source.device else move_to_device_pass(program, job.device)
-    archive = job.path.with_name("package.pt2")  # Torch insists on this suffix.
-    try:
-        with quiet(), ArchiveFile(archive) as file:
-            shapes = compile_package(program, file, partial(input_checks, interface), _options(job))
-    except (OSError, CastplanError):
-        raise
-    except Exception as error:  # The compiler runs the user's fake kernels, and its errors share no base class.
-        raise CastplanError(
-            f"AOTInductor cannot compile this model ({summary(error)}). It needs a C++ compiler, such as g++, and a "
-            "fake kernel for each custom operator. Formats that need neither: pt2, torchscript."
-        ) from error
-    narrower = narrower_than_model(interface, shapes)
+    package = built_once(job, _compile)
+    narrower = narrower_than_model(interface, package.shapes)
     fitting = [case for case in job.cases if fits(narrower, job.source.plain_interface().gather(*case.batch))]
-    archive.replace(job.path)
+    shutil.copyfile(package.folder.path / _NAME, job.path)
     notes = ["The package is machine code. Load it with this version of torch, on this kind of processor."]
     notes += [f"{guard.message}: the compiler fixed that size, although the model does not." for guard in narrower]
     if job.plan.policy.target == "aoti" and job.source.is_stateful:
@@ -53,7 +52,24 @@ def write(job: Job[Exportable]) -> Written:
     if fixed := [f"{slot.name}={slot.fixed!r}" for slot in interface.slots if slot.is_fixed]:
         notes.append(f"It is compiled for {', '.join(fixed)}, and its loader ignores any other value.")
     loader = "torch._inductor.aoti_load_package(path)"
-    return written_for_torch(replace(job, cases=fitting), loader, custom_operators(program), notes)
+    return written_for_torch(replace(job, cases=fitting), loader, package.operators, notes)
+
+
+def _compile(job: Job[Exportable]) -> _Package:
+    program = job.source.exported(fix_ones=True)  # Inductor would not broadcast a free size of 1
+    program = program if job.device == job.source.device else move_to_device_pass(program, job.device)
+    folder = Scratch()
+    try:
+        with quiet(), ArchiveFile(folder.path / _NAME) as file:
+            shapes = compile_package(program, file, partial(input_checks, job.source.interface), _options(job))
+    except (OSError, CastplanError):
+        raise
+    except Exception as error:  # The compiler runs the user's fake kernels, and its errors share no base class.
+        raise CastplanError(
+            f"AOTInductor cannot compile this model ({summary(error)}). It needs a C++ compiler, such as g++, and a "
+            "fake kernel for each custom operator. Formats that need neither: pt2, torchscript."
+        ) from error
+    return _Package(folder, shapes, custom_operators(program))
 
 
 def _options(job: Job[Exportable]) -> dict[str, bool]:

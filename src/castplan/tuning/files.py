@@ -56,7 +56,7 @@ class Files(Judge):
         """Each open file holds a copy of the model's weights."""
         for digest in self._open.keys() - {plan.digest for plan in plans}:
             self._open.pop(digest).session.close()
-        for key in self._converted.keys() - {_precisions(plan) for plan in plans if plan.lowers_anything}:
+        for key in self._converted.keys() - set(map(_precisions, plans)):
             del self._converted[key]
 
     def converted(self, plan: Plan) -> Converted:

@@ -8,8 +8,8 @@ from castplan.base.onnx_providers import providers_for
 from castplan.formats.job import Job, Written
 from castplan.formats.onnx.build import build
 from castplan.formats.onnx.calling import calling_notes, flat_cases, leaves_like
-from castplan.formats.onnx.reuse import built_once
 from castplan.formats.onnx.scores import harmed_by_low_scores, low_attention
+from castplan.formats.reuse import built_once
 from castplan.fx.portable import Exportable
 
 _LARGEST_SINGLE_FILE = (2 << 30) - (64 << 20)  # protobuf's limit, less room for the graph

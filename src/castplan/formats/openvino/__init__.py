@@ -10,11 +10,11 @@ from castplan.base.errors import CastplanError
 from castplan.formats.job import Job, Written
 from castplan.formats.onnx.build import build
 from castplan.formats.onnx.calling import calling_notes, flat_cases, leaves_like
-from castplan.formats.onnx.reuse import built_once
 from castplan.formats.onnx.scores import low_attention
 from castplan.formats.openvino.marks import save_marked
 from castplan.formats.openvino.retype import Planned, retype_to_fp32
 from castplan.formats.openvino.translate import translate
+from castplan.formats.reuse import built_once
 from castplan.fx.portable import Exportable
 from castplan.planning.precisions import WIDENED_ONCE
 

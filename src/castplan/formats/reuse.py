@@ -1,4 +1,4 @@
-"""Keeps the ONNX graph of a module that was tuned on files, because exporting it again would take most of the time."""
+"""Keeps what a format built for a module that was tuned on files, since building it again would take most of `save`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,8 +12,8 @@ from castplan.torchlib.weights import writes_to
 
 T = TypeVar("T")
 
-# Each graph shares its module's weights, and goes when the module does.
-_BUILT: WeakKeyDictionary[nn.Module, tuple[list[int], Any]] = WeakKeyDictionary()
+# An ONNX graph shares its module's weights, and a package waits on disk. Each goes when the module does.
+_BUILT: WeakKeyDictionary[nn.Module, tuple[Any, Any]] = WeakKeyDictionary()
 
 
 def built_once(job: Job[Exportable], build: Callable[[Job[Exportable]], T]) -> T:
@@ -21,6 +21,7 @@ def built_once(job: Job[Exportable], build: Callable[[Job[Exportable]], T]) -> T
     module = job.source.module
     if job.plan.policy.goal.format is None or job.source.is_stateful:
         return build(job)
-    if module not in _BUILT or _BUILT[module][0] != writes_to(module):
-        _BUILT[module] = writes_to(module), build(job)
+    key = job.device, writes_to(module)
+    if module not in _BUILT or _BUILT[module][0] != key:
+        _BUILT[module] = key, build(job)
     return _BUILT[module][1]
