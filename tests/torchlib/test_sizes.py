@@ -104,3 +104,9 @@ def test_inputs_that_are_not_contiguous():
     model = Wrapped(lambda m, x: m.layer(x.contiguous().view(-1, 8)), layer=nn.Linear(8, 8))
     module = castplan.convert(model, torch.randn(4, 16)).module
     assert error_of(module, model, torch.randn(16, 4).t()) < 1e-2
+
+
+def test_a_limit_that_follows_from_the_others_is_not_listed():
+    model = Wrapped(lambda m, x: m.layer(x.unflatten(-1, (-1, 16))).mean(1), layer=nn.Linear(16, 4))
+    limits = castplan.convert(model, torch.randn(3, 64)).report.size_limits
+    assert limits == ("inputs_0: dimension 1 must be a multiple of 16",)

@@ -44,11 +44,13 @@ class OpFailure(Exception):
         self.source = source or "an op with no source line"
 
 
-def graph_differs(error: float, where: str = "") -> CastplanError:
+def graph_differs(error: float, batch: int | None = None) -> CastplanError:
+    where = f" on batch {batch}" if batch else ""
     return CastplanError(
         f"The captured graph does not compute what the model does{where} (error {figure(error)} in FP32). The model "
         "may use NumPy or Python random numbers, keep state in a global, or act differently while it is exported. "
-        "Move that step out of forward, or write it with torch operations."
+        "Move that step out of forward, or write it with torch operations.",
+        batch=batch,
     )
 
 

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import Any
 
 import torch
 from sympy import Function, Indexed, Integer
 
-from castplan.base.log import caught
+from castplan.base.log import caught, tolerating
 from castplan.torchlib.conditions import (
+    SIZE,
     Axis,
     Condition,
     Shapes,
@@ -23,6 +25,9 @@ from castplan.torchlib.conditions import (
 from castplan.torchlib.sentences import sentence, sentences
 
 Region = tuple[Condition, ...]  # Conditions that must all hold.
+
+_MOST_SIZES_TO_TRY = 3
+_SIZES_TO_TRY = (*range(1, 2049), *range(1 << 20, (1 << 20) + 2049))
 
 
 class Sizes:
@@ -79,7 +84,8 @@ class Sizes:
     def described(self, names: Sequence[str]) -> list[str]:
         """The limits that are worth telling the user, written with the inputs' names."""
         added = dict.fromkeys(part for corner in self.corners for part in corner if part not in self.conditions)
-        always = sentences((part for part in self.limits() if not is_vacuous(part)), names)
+        limits = self.limits()
+        always = sentences((part for part in limits if not is_vacuous(part) and not _follows(part, limits)), names)
         in_corners = sentences((part for part in added if not is_vacuous(part, in_corner=True)), names)
         return always + [f"{each} where another size is 1" for each in in_corners]
 
@@ -104,6 +110,30 @@ def only_excludes_one(condition: Condition) -> bool:
             return True
         case "Or", *parts:
             return any(map(only_excludes_one, parts))
+    return False
+
+
+def _follows(condition: Condition, limits: Sequence[Condition]) -> bool:
+    """Whether a condition on several sizes adds nothing to their own limits, judging by small and large sizes."""
+    sizes = [position_of(size) for size in condition.atoms(Indexed)]
+    if not 1 < len(sizes) <= _MOST_SIZES_TO_TRY or any(len(position) != 2 for position in sizes):
+        return False
+
+    def allowed(index: int, axis: int) -> list[int]:
+        own = compiled(joined("And", [part for part in limits if part.atoms(Indexed) == {SIZE[index, axis]}]))
+        shapes: Any = ({index: {axis: size}} for size in _SIZES_TO_TRY)
+        found = [each[index][axis] for each in shapes if own(each)]
+        return [*found[:3], *found[-2:]]
+
+    def shapes(lengths: Sequence[int]) -> Any:
+        found: dict[int, dict[int, int]] = defaultdict(dict)
+        for (index, axis), length in zip(sizes, lengths, strict=True):
+            found[index][axis] = length
+        return found
+
+    with tolerating("A condition has no value for some size, so it is listed.", ArithmeticError):
+        mixes = list(product(*(allowed(*position) for position in sizes)))
+        return bool(mixes) and all(holds(condition, shapes(lengths)) for lengths in mixes)
     return False
 
 

@@ -78,7 +78,7 @@ class Observed:
                 )
         reference = self.program.reference(self.batches[number])
         if (error := difference(reference, outputs)) > SAME:
-            raise graph_differs(error, f" on batch {number + 1}")
+            raise graph_differs(error, number + 1)
         return reference
 
     def _first_nan(self, number: int) -> str:
