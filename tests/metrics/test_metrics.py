@@ -47,3 +47,16 @@ def test_logits_is_the_probability_moved():
 
 def test_nan_from_a_metric_function_is_a_miss():
     assert compare(torch.ones(1), torch.ones(1), lambda reference, outputs: math.nan).error == INF
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_small_columns_beside_large_ones_are_judged_on_their_own(axis):
+    boxes, scores = 640 * torch.rand(2, 50, 4), torch.rand(2, 50, 3)
+    want, got = (torch.cat([boxes, each], -1).movedim(-1, axis) for each in (scores, 1.2 * scores))
+    assert compare(want, got, "l2").error == pytest.approx(0.2, rel=1e-3)
+
+
+def test_columns_that_are_small_by_chance_or_mostly_zero_are_not():
+    few, sparse = torch.tensor([[1.0, 1e-3]]), torch.stack([torch.ones(64), 1e-2 * torch.eye(64)[0]], -1)
+    for want in (few, sparse):
+        assert compare(want, want * torch.tensor([1.0, 2.0]), "l2").error < 2e-3

@@ -11,6 +11,7 @@ from torch import nn
 
 import castplan
 from castplan.planning.halving import fewest_pins
+from castplan.tuning.headroom import error_to_expect
 
 
 def additive_trial(harm):
@@ -190,3 +191,24 @@ def test_no_room_for_the_samples_names_the_way_out(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
     with pytest.raises(castplan.CastplanError, match="Set TMPDIR"):
         castplan.convert(Mlp(), noise(4, 16))
+
+
+def test_a_first_plan_that_barely_passes_is_given_headroom():
+    model, fresh = nn.Sequential(Mlp(32), nn.Linear(4, 32)).eval(), torch.randn(200, 4, 32)
+    plain = castplan.convert(model, fresh[0], dtype="bfloat16", tolerance=None).module
+    by_error = sorted(fresh, key=lambda x: error_of(plain, model, x))
+    samples, tolerance = by_error[60:141:40], error_of(plain, model, by_error[145])
+    result = castplan.convert(model, samples, dtype="bfloat16", tolerance=tolerance)
+    before, after = (sum(error_of(each, model, x) > tolerance for x in fresh) for each in (plain, result.module))
+    assert after <= 10 < before
+    assert ("too few" in str(result.report)) == (result.report.error > tolerance / 4)
+
+
+def test_the_margin_shrinks_with_more_samples_and_grows_with_their_spread():
+    one, many, spread = (error_to_expect(each) for each in ([1.0], [1.0] * 100, [0.3, 0.4, 0.5, 1.0]))
+    assert 1 <= many < 1.1 < spread < one < 2
+
+
+def test_large_weights_that_no_rule_lowers_are_named():
+    model = Wrapped(lambda m, x: torch.cdist(m.first(x), m.table), first=nn.Linear(8, 8), table=torch.randn(500, 8))
+    assert "table (read by aten::cdist)" in str(castplan.convert(model, noise(4, 8)).report)

@@ -184,3 +184,8 @@ def _rnn_shapes(sequence: torch.Tensor, initial: Any, *options: Any) -> tuple[to
     width = states[0].shape[-1] * (2 if bidirectional else 1)
     output = sequence.new_empty((*sequence.shape[:2], width))
     return (output, *(state.new_empty(state.shape) for state in states))
+
+
+def symbols_in(size: int | torch.SymInt) -> set[Any]:
+    """The free sizes that this one depends on. Asking adds no guard."""
+    return size.node.expr.free_symbols if isinstance(size, torch.SymInt) else set()

@@ -11,7 +11,7 @@ from torch import fx
 from castplan.contracts import regions
 from castplan.contracts.operators import planning_contract
 from castplan.fx import nodes
-from castplan.fx._compat import schema_of
+from castplan.fx._compat import schema_of, symbols_in
 from castplan.fx.clean import Cleaned
 from castplan.fx.nodes import arguments_of, example_of, is_fp32, name_of, nodes_in
 from castplan.planning.graph import Contract, Graph, Op, Operand, OpKey, Origin, Trait, Value, plain_name
@@ -257,7 +257,25 @@ def _traits(node: fx.Node, is_fill: bool) -> Trait:
         traits |= Trait.DISCRETE
     if given.get("accumulate") or given.get("reduce") or (name == "batch_norm" and given["training"]):
         traits |= Trait.REDUCES
+    if _sums_free_length(node, name):
+        traits |= Trait.SUMS_FREE_LENGTH
     return traits
+
+
+def _sums_free_length(node: fx.Node, name: str) -> bool:
+    def free(*shapes: Any) -> set[Any]:
+        return {symbol for shape in shapes for size in shape for symbol in symbols_in(size)}
+
+    tensors = [each for each in map(example_of, nodes_in(node.args)) if isinstance(each, torch.Tensor) and each.dim()]
+    if not tensors:
+        return False
+    if name in ("mm", "bmm", "matmul", "baddbmm", "addmm"):
+        # Against a weight the size is fixed, even where tracing has not yet replaced its symbol.
+        return bool(free(tensors[-2].shape[-1:]) and free(tensors[-1].shape[-2:][:1]))
+    if name == "cumsum":
+        return bool(free([tensors[0].shape[arguments_of(node)["dim"]]]))
+    is_sum = name in ("sum", "nansum", "einsum", "tensordot")
+    return is_sum and bool(free(*(each.shape for each in tensors)) - free(example_of(node).shape))
 
 
 def _is_discrete(example: Any) -> bool:

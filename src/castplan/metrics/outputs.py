@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from castplan.base.errors import CastplanError, summary
+from castplan.metrics.columns import small_columns
 from castplan.metrics.detections import aligned
 from castplan.torchlib._compat import leaves_with_paths, pytree
 from castplan.torchlib.containers import boxed, unboxed
@@ -111,6 +112,8 @@ def _compare_output(name: str, want: Any, got: Any, as_logits: bool) -> OutputEr
 
     got = got.to(want.dtype)
     error = _relative_l2(want, got)
+    for axis, group in small_columns(want) if 0 < error < math.inf and not as_logits else ():
+        error = max(error, _relative_l2(want.index_select(axis, group), got.index_select(axis, group)))
     if not as_logits or want.dim() == 0 or want.numel() == 0:
         return OutputError(name, error)
     # A row that is all -inf has no softmax. The L2 check has already required the same of `got`.

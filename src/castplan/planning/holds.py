@@ -4,6 +4,7 @@ from collections.abc import Collection
 from itertools import chain
 
 from castplan.planning.graph import Graph, Origin, Profile, Trait
+from castplan.planning.growth import growth_checks
 from castplan.planning.precisions import LowFormat
 from castplan.planning.ranges import Holds, Reason, range_checks
 from castplan.planning.rules import Kind, Tier
@@ -27,6 +28,7 @@ def find_holds(
         _by_author(graph),
         _unseen(graph, profile),
         range_checks(graph, profile, low),
+        growth_checks(graph, profile, low),
     ):
         for op, reason in found:
             if op not in selection.forced and not (op in rescaled and reason.rule in ("overflow", "underflow")):

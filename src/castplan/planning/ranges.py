@@ -83,7 +83,7 @@ def _masks(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
     ]
     seeds += [value for value, peak in profile.peaks.items() if graph.origin(value) is Origin.WEIGHT and is_huge(peak)]
     reason = Reason("mask", f"may meet a mask constant that {low.name} would turn into infinity")
-    for op, operand in _downstream(graph, seeds, carries):
+    for op, operand in downstream(graph, seeds, carries):
         if not graph.ops[op].rule.is_heavy and operand.role.is_data:
             yield op, reason
 
@@ -96,7 +96,7 @@ def _epsilons(graph: Graph, low: LowFormat) -> Holds:
         for value in op.results
     ]
     reason = Reason("epsilon", f"relies on an epsilon that is too small for {low.name}")
-    for op, _ in _downstream(graph, seeds, lambda op: Trait.POWER in op.traits):
+    for op, _ in downstream(graph, seeds, lambda op: Trait.POWER in op.traits):
         if not graph.ops[op].rule.is_heavy:
             yield op, reason
 
@@ -116,7 +116,7 @@ def _whole_numbers(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
     for value in seeds:
         if value in profile.whole and profile.peaks[value] * HEADROOM > low.exact_up_to:
             yield from ((maker, reason) for maker in _holders(graph, value))
-    for index, operand in _downstream(graph, seeds, moves):
+    for index, operand in downstream(graph, seeds, moves):
         # A heavy op mixes its inputs, so to it they are numbers like any other.
         if operand.role.is_data and not graph.ops[index].rule.is_heavy:
             yield index, reason
@@ -126,11 +126,12 @@ def _paths_to_decisions(graph: Graph, profile: Profile) -> Holds:
     """Ops on the way to an index, an angle or a coordinate.
 
     The path ends at a heavy op, which is left to the search unless it multiplies positions or digits, or its
-    result is rounded. Rounding has a threshold at every step, so samples that cross none were only lucky.
+    result is rounded or sampled at. Rounding has a threshold at every step, so samples that cross none were only lucky,
+    and the error of a coordinate grows with the image. A matmul with no weights is geometry, and the path goes on.
     """
     counts = set(_counts(profile))
     seen: set[int] = set()
-    for end in sorted(graph.ops, key=lambda op: not _rounds(op)):
+    for end in sorted(graph.ops, key=lambda op: not _needs_every_digit(op)):
         is_exact = end.rule in (Kind.DECISION, Kind.ANGLE)
         pending = [operand.value for operand in end.operands if is_exact or operand.role is Role.COORDINATES]
         goal = "an integer" if end.kind is Kind.CONVERSION and Trait.ROUNDS in end.traits else plain_name(end.key.name)
@@ -140,17 +141,19 @@ def _paths_to_decisions(graph: Graph, profile: Profile) -> Holds:
                 seen.add(index)
                 op = graph.ops[index]
                 inputs = [operand.value for operand in op.operands]
-                if not op.rule.is_heavy and op.rule is not Kind.LOOKUP:
+                is_geometry = _needs_every_digit(end) and op.rule is Kind.MATMUL and not graph.weights_of(op)
+                if is_geometry or (not op.rule.is_heavy and op.rule is not Kind.LOOKUP):
                     pending += inputs
                     yield index, reason
-                elif (_rounds(end) and op.rule is not Kind.LOOKUP) or (
+                elif (_needs_every_digit(end) and op.rule is not Kind.LOOKUP) or (
                     counts.intersection(inputs) and _only_scales(op, profile.flops.get(index, 0), profile)
                 ):
                     yield index, reason
 
 
-def _rounds(op: Op) -> bool:
-    return op.rule is Kind.DECISION and Trait.ROUNDS in op.traits
+def _needs_every_digit(op: Op) -> bool:
+    rounds = op.rule is Kind.DECISION and Trait.ROUNDS in op.traits
+    return rounds or any(operand.role is Role.COORDINATES for operand in op.operands)
 
 
 def _only_scales(op: Op, flops: int, profile: Profile) -> bool:
@@ -170,7 +173,7 @@ def _counts(profile: Profile) -> list[int]:
     return [value for value in sorted(profile.whole) if profile.peaks[value] > 1]
 
 
-def _downstream(graph: Graph, seeds: Iterable[int], carries: Callable[[Op], bool]) -> Iterator[tuple[int, Operand]]:
+def downstream(graph: Graph, seeds: Iterable[int], carries: Callable[[Op], bool]) -> Iterator[tuple[int, Operand]]:
     """Every read of the seeds or their views, and of what the ops that `carries` accepts make of them."""
     pending = list(seeds)
     seen: set[int] = set()

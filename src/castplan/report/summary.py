@@ -4,16 +4,21 @@ from collections.abc import Sequence
 
 from castplan.metrics.outputs import Comparison, OutputError
 from castplan.planning.edits import Edits
-from castplan.planning.graph import Graph, Profile
+from castplan.planning.graph import Graph, Origin, Profile
 from castplan.planning.plan import Plan
 from castplan.planning.policy import CUSTOM_METRIC
 from castplan.planning.precisions import FP32
+from castplan.planning.rules import Kind
 from castplan.report.data import OutputReport
 from castplan.report.details import Details, OpRange
 from castplan.report.report import Report
 from castplan.torchlib.program import Program
 from castplan.tuning.search import Tuned
 from castplan.tuning.slowness import slowness_warning
+
+# These are shares of all the weights: for one weight, and for such weights together.
+_LARGE, _WORTH_A_NOTE = 0.001, 0.2
+_MOST_NAMED = 3
 
 
 def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, details: Details) -> Report:
@@ -24,6 +29,7 @@ def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, de
     notes = [*program.notes, *tuned.notes]
     if unseen := sum(decision.rule == "unseen" for decision in plan.ops):
         notes.append(f"No sample took a branch, so {unseen} ops stay FP32. Add a sample that takes it.")
+    notes += _unplanned_weights(program.graph, plan, profile, len(verdict.comparisons), program.weight_bytes(None))
     if warning := slowness_warning(plan, tuned.speedup_over_torch):
         notes.append(warning)
     if metric == CUSTOM_METRIC:
@@ -56,6 +62,25 @@ def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, de
         notes=tuple(notes),
         details=details,
     )
+
+
+def _unplanned_weights(graph: Graph, plan: Plan, profile: Profile, runs: int, all_bytes: int) -> list[str]:
+    """Names the large weights that stay FP32 outside any heavy op, whose work the share of low FLOPs cannot count."""
+    sizes = {}
+    for root in graph.aliases:
+        readers = [graph.ops[op] for op, _ in graph.reads_of(root)]
+        if plan.weights.get(graph.values[root].name) == FP32 and graph.origin(root) is Origin.WEIGHT:
+            size = 4 * profile.elements.get(root, 0) // runs
+            if readers and not any(op.rule.is_heavy or op.rule is Kind.LOOKUP for op in readers):
+                sizes[f"{graph.values[root].name} (read by {readers[0].key.name})"] = size
+    large = [name for name in sorted(sizes, key=sizes.__getitem__, reverse=True) if sizes[name] > _LARGE * all_bytes]
+    if plan.policy.goal.is_timed or sum(sizes.values()) < _WORTH_A_NOTE * all_bytes or not large:
+        return []
+    more = f" and {len(large) - _MOST_NAMED} more" if len(large) > _MOST_NAMED else ""
+    return [
+        f"{sum(sizes.values()) / all_bytes:.0%} of the weights stay FP32 in ops that are not known as heavy, so the "
+        f"share of low FLOPs leaves their work out: {', '.join(large[:_MOST_NAMED])}{more}."
+    ]
 
 
 def op_ranges(graph: Graph, profile: Profile, plan: Plan) -> tuple[OpRange, ...]:

@@ -52,6 +52,8 @@ _TRAITS = {
     Trait.LINEAR: "add sub rsub mul".split(),
     Trait.GUARDS: "add clamp clamp_min clip".split(),
     Trait.POWER: "sqrt rsqrt reciprocal pow".split(),
+    Trait.SCALES: ["mul"],
+    Trait.SATURATES: "sigmoid tanh erf hardtanh hardsigmoid relu6 log log1p log2 log10".split(),
     Trait.ROUNDS: "round floor ceil trunc floor_divide to to_copy".split(),
 }
 

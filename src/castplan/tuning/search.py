@@ -19,6 +19,7 @@ from castplan.planning.rules import Kind
 from castplan.torchlib.program import Converted, Inputs, OpFailure
 from castplan.torchlib.timing import Clock
 from castplan.tuning.drift import Drift, blame
+from castplan.tuning.headroom import error_to_expect, too_few_note
 from castplan.tuning.judge import Judge, Verdict
 
 # A search that stopped right at the tolerance would miss it on half of all new data.
@@ -28,6 +29,8 @@ _TIMED_AIM = 0.5
 # Real kernels can exceed emulation by 15%, so emulation settles the matter only below this share of the tolerance.
 _CLEAR = 0.75
 _SEARCH_BATCHES = 4
+_MOST_FOR_SPREAD = 32
+_LEAST_ROOM = 0.4
 _MOST_MISSES = 2
 _NOMINAL_SECONDS = 60  # Roughly what the trials of an effort of 1 take on two cores.
 _FEWEST_TRIALS, _MOST_TRIALS = 64, 4000
@@ -79,7 +82,8 @@ def tune(planner: Planner, bench: Bench, build: Build | None = None, effort: flo
         failing = [number for number, each in enumerate(verdict.comparisons) if each.error > limit]
         if not failing:
             held_out = tuple(number for number in range(count) if number not in search.batches)
-            return Tuned(plan, verdict, held_out, tuple(search.notes))
+            few = too_few_note([each.error for each in verdict.comparisons], planner.policy.limit)
+            return Tuned(plan, verdict, held_out, (*search.notes, *few))
         if newcomers := [number for number in failing if number not in search.batches]:
             search.batches.insert(0, max(newcomers, key=lambda number: verdict.comparisons[number].error))
         else:
@@ -124,6 +128,8 @@ class _Search:
         if limit == math.inf:
             return self._plan({})
         unpinned = self._measure(frozenset(), self.batches)
+        room = self._room(unpinned.error) if unpinned.error > 0 else 1.0
+        enough, share = min(enough, room), min(share, room)
         if unpinned.error <= enough * limit * self._trust:
             return self._plan({})
 
@@ -137,6 +143,18 @@ class _Search:
         self._effort /= 2  # The plan may fail its check, and then the search runs again.
         self._explain(unpinned, pins)
         return self._plan(pins)
+
+    def _room(self, error: float) -> float:
+        """The share of the tolerance that the searched batches may use, so that new ones stay within it too."""
+        if error == math.inf:
+            return 1.0
+        unpinned, others = self._plan({}), range(min(len(self._judge.observed.batches), _MOST_FOR_SPREAD))
+        try:
+            errors = [self._judge.worst(unpinned, [n], self.emulate).error for n in {*self.batches, *others}]
+        except OpFailure:
+            caught("A batch outside the search fails. The final check meets that again, and pins the op.")
+            return 1.0
+        return max(max(errors) / error_to_expect(errors), _LEAST_ROOM) if max(errors) < math.inf else 1.0
 
     def _fewest_pins(self, groups: list[list[int]], aim: float, advance: Callable[[], None]) -> dict[int, float | None]:
         """Searches on the worst batch alone, since its pins usually serve the others. If not, it searches on all."""
