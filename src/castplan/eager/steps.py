@@ -25,7 +25,7 @@ from castplan.planning.edits import reads_for
 from castplan.planning.plan import Decision, Plan
 from castplan.planning.precisions import DEFAULT, FP32, FULL, SPELLINGS, Precision
 from castplan.torchlib._compat import body_of, plain_tensors
-from castplan.torchlib.aten import kind_of, role_of
+from castplan.torchlib.aten import kind_of, real_name, role_of
 from castplan.torchlib.calls import ATTENTION_LAYER, op_name, plain_path, running_modules
 from castplan.torchlib.casting import run_now, scaled_back
 from castplan.torchlib.layers import layer_of
@@ -64,7 +64,7 @@ def steps_for(decisions: Collection[Decision]) -> dict[str, Step]:
     """Ordinals are no guide here: a cache, a loop or a recomputation changes how often an op runs."""
     choices, kernels = defaultdict(set), {}
     for each in decisions:
-        choices[each.key.name].add((each.precision, each.scales))
+        choices[real_name(each.key.name)].add((each.precision, each.scales))
         if each.lowered and each.kernel != DEFAULT:
             kernels[each.key.name, each.precision] = each.kernel
     steps = {}
@@ -130,7 +130,7 @@ class PlanMode(TorchFunctionMode):
 
 @lru_cache(maxsize=1024)
 def _name_if_heavy(function: Callable[..., Any]) -> str:
-    name = op_name(function).replace("__matmul__", "matmul")
+    name = real_name(op_name(function).replace("__matmul__", "matmul"))
     return name if kind_of(name).is_heavy and not name.endswith("_") else ""
 
 

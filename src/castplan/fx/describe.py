@@ -19,7 +19,7 @@ from castplan.planning.rules import Kind
 from castplan.torchlib.aten import classified, is_custom, kind_of
 
 _SHAPE_QUERIES = ("aten::sym_size", "aten::sym_numel", "aten::sym_stride", "aten::sym_storage_offset")
-_INDEX_ARGUMENTS = ("index", "indices", "offsets", "repeats", "batch_sizes")
+_INDEX_ARGUMENTS = ("index", "indices", "offsets", "offs", "repeats", "batch_sizes")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 

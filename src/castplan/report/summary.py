@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from castplan.base.errors import first_few
 from castplan.metrics.outputs import Comparison, OutputError
 from castplan.planning.edits import Edits
 from castplan.planning.graph import Graph, Origin, Profile
@@ -18,7 +19,6 @@ from castplan.tuning.slowness import slowness_warning
 
 # These are shares of all the weights: for one weight, and for such weights together.
 _LARGE, _WORTH_A_NOTE = 0.001, 0.2
-_MOST_NAMED = 3
 
 
 def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, details: Details) -> Report:
@@ -76,10 +76,9 @@ def _unplanned_weights(graph: Graph, plan: Plan, profile: Profile, runs: int, al
     large = [name for name in sorted(sizes, key=sizes.__getitem__, reverse=True) if sizes[name] > _LARGE * all_bytes]
     if plan.policy.goal.is_timed or sum(sizes.values()) < _WORTH_A_NOTE * all_bytes or not large:
         return []
-    more = f" and {len(large) - _MOST_NAMED} more" if len(large) > _MOST_NAMED else ""
     return [
         f"{sum(sizes.values()) / all_bytes:.0%} of the weights stay FP32 in ops that are not known as heavy, so the "
-        f"share of low FLOPs leaves their work out: {', '.join(large[:_MOST_NAMED])}{more}."
+        f"share of low FLOPs leaves their work out: {first_few(large)}."
     ]
 
 

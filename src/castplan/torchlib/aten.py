@@ -10,7 +10,8 @@ from castplan.planning.rules import Kind, Role
 # Names or globs, without leading and trailing underscores. The first match wins.
 # fmt: off
 NAMES = {
-    Kind.MATMUL: "linear addmm mm bmm matmul linalg_matmul baddbmm addbmm mv addmv einsum tensordot bilinear",
+    Kind.MATMUL: "linear addmm mm bmm matmul linalg_matmul baddbmm addbmm mv addmv einsum tensordot bilinear "
+        "grouped_mm",
     Kind.CONVOLUTION: "conv[123]d convolution convolution_mode conv_transpose[123]d",
     Kind.ATTENTION: "scaled_dot_product_attention",
     Kind.RECURRENT: "lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_*_cell",
@@ -56,6 +57,13 @@ _TRAITS = {
     Trait.SATURATES: "sigmoid tanh erf hardtanh hardsigmoid relu6 log log1p log2 log10".split(),
     Trait.ROUNDS: "round floor ceil trunc floor_divide to to_copy".split(),
 }
+# While it is traced, transformers calls an operator of its own in place of torch's, whose fake kernel takes no FP32.
+_STAND_INS = {"transformers::grouped_mm_fallback": "aten::_grouped_mm"}
+
+
+def real_name(name: str) -> str:
+    """The name of the op that the Python model calls where a graph has this one."""
+    return _STAND_INS.get(name, name)
 
 
 def is_custom(name: str) -> bool:
@@ -64,6 +72,7 @@ def is_custom(name: str) -> bool:
 
 @cache
 def kind_of(name: str) -> Kind:
+    name = real_name(name)
     short = plain_name(name)
     matching = (kind for kind, names in NAMES.items() if any(fnmatchcase(short, each) for each in names.split()))
     return Kind.UNKNOWN if is_custom(name) else next(matching, Kind.UNKNOWN)
