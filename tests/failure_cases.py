@@ -274,14 +274,14 @@ def warp_grid_too_coarse_on_wide_image():
     class M(nn.Module):
         def __init__(self):
             super().__init__()
-            self.safe = nn.Conv2d(1, 1, 1)
+            self.flow, self.safe = nn.Conv2d(1, 1, 1), nn.Conv2d(1, 1, 1)
 
         def forward(self, image):
-            shift = self.safe(image)[:, 0].tanh()
+            shift = self.flow(image)[:, 0].tanh()
             width = image.shape[-1]
             column = torch.arange(width, device=image.device).to(shift.dtype) + shift
             grid = torch.stack([column * (2 / (width - 1)) - 1, torch.zeros_like(column)], -1)
-            return F.grid_sample(image, grid, padding_mode="zeros", align_corners=True)
+            return F.grid_sample(self.safe(image), grid, padding_mode="zeros", align_corners=True)
 
     return _build(M, _noise(1, 1, 2, 2600))
 

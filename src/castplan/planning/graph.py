@@ -68,7 +68,7 @@ class Trait(Flag):
     POWER = auto()  # It takes a root, a reciprocal or a power, which is what an epsilon protects.
     ROUNDS = auto()  # It may round to whole numbers.
     SCALES = auto()  # It multiplies elements.
-    SATURATES = auto()  # Its result is bounded, whatever its input is.
+    BOUNDS = auto()  # Its result stays in range when its input grows.
     SUMS_FREE_LENGTH = auto()  # It adds up as many terms as a free size says.
     CUSTOM = auto()  # It is an operator of some other library.
     STRUCTURAL = auto()  # It is control flow or a container, not a function of tensors.

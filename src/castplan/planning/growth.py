@@ -76,7 +76,7 @@ def _cells(graph: Graph) -> Holds:
 
 def _growing(graph: Graph, seeds: Iterable[int], origin: str) -> Holds:
     reason = Reason("growth", f"reads {origin}, which could outgrow float16")
-    reads = downstream(graph, seeds, lambda op: op.rule not in _BOUNDING and Trait.SATURATES not in op.traits)
+    reads = downstream(graph, seeds, lambda op: op.rule not in _BOUNDING and Trait.BOUNDS not in op.traits)
     return ((op, reason) for op, _ in reads)
 
 

@@ -54,7 +54,7 @@ _TRAITS = {
     Trait.GUARDS: "add clamp clamp_min clip".split(),
     Trait.POWER: "sqrt rsqrt reciprocal pow".split(),
     Trait.SCALES: ["mul"],
-    Trait.SATURATES: "sigmoid tanh erf hardtanh hardsigmoid relu6 log log1p log2 log10".split(),
+    Trait.BOUNDS: "sigmoid tanh erf hardtanh hardsigmoid relu6 log log1p log2 log10".split(),
     Trait.ROUNDS: "round floor ceil trunc floor_divide to to_copy".split(),
 }
 # While it is traced, transformers calls an operator of its own in place of torch's, whose fake kernel takes no FP32.
@@ -105,6 +105,8 @@ def classified(op: Op) -> Op:
         kind = Kind.CONTRACT
     if short == "div" and any(operand.argument == "other" for operand in op.operands):
         kind = Kind.DIVISION
+    if short == "div" and Trait.PROMOTES_INTEGERS in traits:  # A sum that is divided by a count is a mean.
+        traits |= Trait.BOUNDS
     in_fp32 = op.contract.fp32_arguments if op.contract else ()
     operands = (
         operand._replace(role=Role.STATISTIC if operand.argument in in_fp32 else role_of(name, operand.argument))
