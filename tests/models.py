@@ -45,6 +45,19 @@ class Cancelling(nn.Module):
         return self.last(self.fragile(self.first(x)) - 1000)
 
 
+class RoundedTwice(nn.Module):
+    """Its bias cancels most of the product. Torch rounds their sum, and ONNX rounds the product too."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 16)
+        weight = torch.rand(16, 16, generator=torch.Generator().manual_seed(0)).half().float()
+        self.layer.load_state_dict({"weight": weight, "bias": (-8 * weight.sum(1)).half().float()})
+
+    def forward(self, x):
+        return self.layer(x.round()[None] + 8)
+
+
 def noise(*shape, count=3):
     return [torch.randn(*shape) for _ in range(count)]
 

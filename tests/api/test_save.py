@@ -7,7 +7,7 @@ import pytest
 import torch
 from frontends.test_structures import Counter, Nested, nested_batch, tied_model
 from loaders import load_strictly
-from models import Mlp, Wrapped, noise
+from models import Mlp, RoundedTwice, Wrapped, noise
 from oracle import error_of, relative_error, watch, weight_bytes
 from torch import nn
 
@@ -156,13 +156,8 @@ def test_bad_destinations(tmp_path):
 
 
 def test_a_generic_result_that_misses_in_the_runtime_is_searched_again(tmp_path, capsys):
-    x = torch.randn(4, 16)
-    for _ in range(20):  # About every second model is a little further from FP32 as ONNX than in torch.
-        model = Mlp()
-        loose = castplan.convert(model, x)
-        if (in_file := loose.save(tmp_path / "loose.onnx").error) > 1.05 * loose.report.error:
-            break
-    tolerance = (in_file + loose.report.error) / 2
+    model, x = RoundedTwice(), torch.randn(4, 16)
+    tolerance = 2 * castplan.convert(model, x).report.error
     result = castplan.convert(model, iter([x]), tolerance=tolerance)
     with pytest.raises(castplan.ToleranceError):
         result.save_as_planned(tmp_path / "m.onnx")

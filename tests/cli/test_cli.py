@@ -12,7 +12,7 @@ import soundfile
 import torch
 from commands import run_command
 from loaders import load
-from models import Mlp
+from models import Mlp, RoundedTwice
 from oracle import error_of, relative_error
 from PIL import Image
 
@@ -262,15 +262,9 @@ def test_weights_formats_and_devices_that_do_not_fit(run):
 
 def test_a_file_that_misses_in_its_runtime_gets_a_tighter_search(run):
     x = torch.from_numpy(numpy.load("a.npz")["x"])
-    for seed in range(20):  # about every second model is a little further from FP32 as ONNX than in torch
-        torch.manual_seed(seed)
-        model = Mlp()
-        result = castplan.convert(model, x)
-        if (in_file := result.save("loose.onnx").error) > 1.05 * result.report.error:
-            break
-    torch.save(model.state_dict(), "w.pt")
-    tolerance = (in_file + result.report.error) / 2
-    line = f"convert factories:Mlp --weights w.pt --samples a.npz --tolerance {tolerance} --json -o m.onnx"
+    result = castplan.convert(RoundedTwice(), x)
+    tolerance = 2 * result.report.error
+    line = f"convert models:RoundedTwice --samples a.npz --tolerance {tolerance} --json -o m.onnx"
     result.plan.save("loose.json")
     assert run(f"{line} --plan loose.json")[0] == 1
     status, out, err = run(f"{line} --save-plan plan.json")

@@ -42,12 +42,12 @@ def test_nested_inputs_outputs_and_keywords():
 
 def test_star_args_and_star_kwargs():
     samples = [(torch.randn(3, 4), torch.randn(3, 4))]
-    plain = Wrapped(lambda m, a, b: a @ b.t())
+    plain = Wrapped(lambda m, a, b: a[..., None] @ b[:, None])
     assert 0 < error_of(castplan.convert(plain, samples).module, plain, *noise(5, 6, count=2)) < 1e-2
 
     class Named(nn.Module):
         def forward(self, first, **named):
-            return first @ named["matrix"]
+            return first[..., None] @ named["matrix"][:1]
 
     module = castplan.convert(Named(), {"matrix": torch.randn(4, 2), "first": torch.randn(3, 4)}).module
     assert 0 < error_of(module, Named(), torch.randn(6, 5), matrix=torch.randn(5, 3)) < 1e-2
@@ -90,7 +90,7 @@ def written_through_chunks(m, x):
     h = m.first(x)
     left, right = h.chunk(2, -1)
     left.sigmoid_()
-    right.cumsum_(0)
+    right.cumsum_(1)
     return m.last(h)
 
 
