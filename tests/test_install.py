@@ -42,4 +42,4 @@ def test_an_install_is_whole_and_runs_the_demo(source, tmp_path):
     python, command = (shutil.which(name, path=paths["scripts"]) for name in ("python", "castplan"))
     include = output_of(python, "-c", "import castplan; print(castplan.get_include())", cwd=tmp_path)
     assert Path(include.strip()).resolve().is_relative_to(package.resolve())
-    assert "castplan native" in output_of(command, "demo", cwd=tmp_path)
+    assert "castplan's file" in output_of(command, "demo", cwd=tmp_path)

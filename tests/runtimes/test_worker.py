@@ -90,7 +90,7 @@ def test_one_worker_holds_several_files_and_loads_only_what_they_need(worker, tm
         outputs = session.run(session.arrange([x]))
         assert 0 < relative_error(model(x), outputs["output"] if isinstance(outputs, dict) else outputs[0]) < 1e-2
         assert 0 < session.time(session.arrange([x])) < float("inf")
-    with pytest.raises(RunError, match="Dimension mismatch"):
+    with pytest.raises(RunError, match="invalid dimensions"):
         sessions[0].run(Batch((torch.randn(4, 3),), {}))
     libraries = Path(f"/proc/{process_id(caplog)}/maps").read_text()
     assert "onnxruntime" in libraries

@@ -19,7 +19,9 @@ from castplan.torchlib.samples import Batch
 
 _RATE = 8000
 _NOTES = 12
-_STEPS = 200
+_WIDTH = 1536
+_STEPS = 100
+_ROWS = 8
 _FILE = "castplan's file"
 
 
@@ -30,7 +32,8 @@ class NoteRecogniser(nn.Module):
         super().__init__()
         self.filters = nn.Linear(256, 64, bias=False)
         self.norm = nn.LayerNorm(64)
-        self.head = nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 512), nn.GELU(), nn.Linear(512, _NOTES))
+        layers = nn.Linear(64, _WIDTH), nn.GELU(), nn.Linear(_WIDTH, _WIDTH), nn.GELU(), nn.Linear(_WIDTH, _NOTES)
+        self.head = nn.Sequential(*layers)
 
     def forward(self, sound: torch.Tensor) -> torch.Tensor:
         frames = sound.unflatten(-1, (-1, 256))
@@ -63,7 +66,7 @@ def run() -> None:
     torch.manual_seed(0)
     print("Training a model that names the musical note in raw 16-bit sound.\n")
     model = _trained()
-    samples = [_recordings(32)[0] for _ in range(4)]
+    samples = [_recordings(_ROWS)[0] for _ in range(4)]
     result = convert(model, samples, target="native")
     print(result.report)
     with redirect_stderr(StringIO()):  # The last lines below say how to load it.
@@ -75,10 +78,10 @@ def run() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Torch calls TorchScript deprecated.
         options = stock_options(model, [torch.float16]) | {_FILE: Option(torch.jit.load(saved.path))}
-    unseen = [Batch((_recordings(32)[0],), {}) for _ in range(8)]
+    unseen = [Batch((_recordings(_ROWS)[0],), {}) for _ in range(32)]
     rows = measure(options, unseen, {"error": "l2", "notes changed": wrong_notes}, seconds=1)
     rows[-1] = replace(rows[-1], weight_bytes=saved.path.stat().st_size)  # A loaded file hides its packed weights.
-    print(f"\nOn {32 * len(unseen)} new recordings, measured just now:\n")
+    print(f"\nOn {_ROWS * len(unseen)} new recordings, measured just now:\n")
     print(render(rows, percentages=["notes changed"]))
     print(
         f"\nThe file has an error of {figure(rows[-1].errors['error'])}, and {rows[-1].speedups[1]:.2f} times the "
