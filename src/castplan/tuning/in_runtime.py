@@ -33,7 +33,8 @@ _FUSED_IN_FP32 = frozenset({Kind.SUM, Kind.EXPONENTIAL, Kind.DIVISION, Kind.SOFT
 # A runtime that widens the weights as it loads them runs the very same code, so a smaller loss than this is noise.
 _SMALLER_MAY_LOSE = 0.93
 _WORTH_A_COMPILE = 1.15  # The gain on the heavy ops alone that makes a dtype worth trying in compiled code.
-_TIMING_SECONDS, _TIMING_ROUNDS = 3.0, 7
+_TIMING_SECONDS, _TIMING_ROUNDS = 3.0, 6
+_SECOND_LOOK = 6
 _SEARCH_EFFORT = 1 / 3
 
 
@@ -76,7 +77,9 @@ class _Tuner:
                 "computes in FP32."
             )
 
-        seconds = self._timed()
+        seconds = self._timed(1)
+        if len(self._found) > 1 and self._winner(seconds) == _BASELINE:
+            seconds = self._timed(_SECOND_LOOK)  # A slow spell of the machine should not double the size of the file.
         chosen = self._winner(seconds)
         log.info("One call takes %s, so %s is chosen.", seconds, chosen)
         return replace(
@@ -170,7 +173,7 @@ class _Tuner:
                 self._found[name] = tuned
         self._files.keep_only([each.plan for each in self._found.values()])
 
-    def _timed(self) -> dict[str, float]:
+    def _timed(self, effort: int) -> dict[str, float]:
         """Each candidate's file and the FP32 model in torch, on a batch of median work."""
         observed, plans = self._files.observed, {name: each.plan for name, each in self._found.items()}
         files = {name: self._files.opened(plan) for name, plan in plans.items()}
@@ -180,7 +183,8 @@ class _Tuner:
         in_torch = self._program.call(self._fp32_model(plans[_BASELINE]), observed.batches[number])
         timers[_TORCH] = partial(seconds_per_call, partial(self._bench.clock.once, in_torch))
         with self._bench.progress.stage("Timing the files"):
-            return self._bench.clock.compare_timers(timers, _TIMING_SECONDS if len(files) > 1 else 0, _TIMING_ROUNDS)
+            seconds = effort * _TIMING_SECONDS if len(files) > 1 else 0
+            return self._bench.clock.compare_timers(timers, seconds, _TIMING_ROUNDS + effort)
 
     def _fp32_model(self, baseline: Plan) -> nn.Module:
         original = self._program.original()
