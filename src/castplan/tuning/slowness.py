@@ -40,8 +40,8 @@ def slowness_warning(plan: Plan, speedup: float | None) -> str | None:
     if plan.policy.goal.is_timed or speedup is None or speedup > _CLEARLY_SLOWER:
         return None
     return (
-        f"Torch's {plan.policy.dtype} kernels are slow on this machine, so here its files will be slower than the FP32 "
-        'model. For speed, convert with target="native", "onnxruntime" or "openvino".'
+        f"Torch's {plan.policy.dtype} kernels are slow on this machine, so in torch this result is slower than the "
+        'FP32 model. For speed, convert with target="native", "onnxruntime" or "openvino".'
     )
 
 
