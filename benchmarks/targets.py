@@ -214,21 +214,11 @@ def report(theirs, ours, errors, times, durations, model):
             f"{statistics.median(times[label]) * 1e3:.1f} ms",
             spread(ratios(label, BASE)),
             spread(ratios(label, own[label])) if label in own else "",
-            f"{min(times[own[label]]) / min(times[label]):.2f}x" if label in own else "",
             entry.remark,
         )
         for label, entry in (theirs | ours).items()
     ]
-    header = (
-        "",
-        "worst error",
-        "size",
-        "latency",
-        "against torch FP32",
-        "against its runtime's best",
-        "in best rounds",
-        "",
-    )
+    header = ("", "worst error", "size", "latency", "against torch FP32", "against its runtime's best", "")
     print(*table([header, *lines]), sep="\n", flush=True)
     return Result(
         {target: ratios(target, peer)[1] for target, peer in own.items()},
