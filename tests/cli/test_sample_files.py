@@ -227,7 +227,9 @@ def test_an_error_about_a_sample_names_its_file(capfd, command):
     numpy.savez("empty.npz", x=torch.randn(0, 16))
     numpy.savez("whole.npz", x=torch.full((4, 16), 2**40 + 1))
     lines = {name: f"good.npz {name}" for name in ("misnamed.npz", "nan.npz", "empty.npz", "whole.npz")}
-    for name, samples in (lines | {"narrow.npz": "good.npz narrow.npz"}).items():
+    # The first batch is the one that is traced, so it fails at another step than a later one.
+    narrow = [("narrow.npz", "good.npz narrow.npz"), ("narrow.npz", "narrow.npz good.npz")]
+    for name, samples in (*lines.items(), *narrow):
         if command.startswith("check") and name != "narrow.npz":
             continue  # Each would start a runtime, and they all take the same path there.
         status, _, err = run_command(capfd, f"{command} --samples {samples}")

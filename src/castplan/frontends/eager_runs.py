@@ -16,6 +16,10 @@ from castplan.torchlib.samples import Batch
 from castplan.torchlib.state import seeded
 
 
+class ModelFailure(CastplanError):
+    """The user's model raised an error. A caller that knows which batch it was given sets `batch`."""
+
+
 def run_eagerly(
     model: nn.Module,
     batch: Batch,
@@ -42,7 +46,7 @@ def call_model(
     except references.WrongReferenceError:
         raise
     except Exception as error:  # The model is the user's code.
-        raise CastplanError(
+        raise ModelFailure(
             f"The FP32 model itself fails on the samples: {summary(error)}.{user_line(error)}\n"
             "Check the samples' shapes and dtypes, and the order of the arguments."
         ) from error

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from castplan.base.errors import CastplanError, summary
 from castplan.base.log import tolerating
 from castplan.frontends import huggingface
-from castplan.frontends.eager_runs import run_eagerly
+from castplan.frontends.eager_runs import ModelFailure, run_eagerly
 from castplan.frontends.exported import size_one
 from castplan.frontends.exported.call_forms import guard_call_forms
 from castplan.frontends.exported.hidden_branches import check_hidden_branches
@@ -112,17 +112,21 @@ def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any, had_cac
         check_arguments(model, batch)
         return batch
 
-    def fewest_ones(candidates: Iterable[Batch]) -> Batch:
-        return min(candidates, key=lambda batch: _ones(batch.tensors()))
+    def fewest_ones(candidates: Iterable[Batch]) -> tuple[int, Batch]:
+        return min(enumerate(candidates, 1), key=lambda numbered: _ones(numbered[1].tensors()))
 
-    widest = fewest_ones(each_fitted(batches, checked))
+    number, widest = fewest_ones(each_fitted(batches, checked))
     fills_decoder = huggingface.needs_decoder_inputs(model, batches[0], device)
     if fills_decoder:
         batches = Spool(each_fitted(batches, lambda batch: huggingface.with_decoder_inputs(model, batch, device)))
-        widest = fewest_ones(batches)
+        number, widest = fewest_ones(batches)
 
     has_empty_samples = any(tensor.numel() == 0 for batch in batches for tensor in batch.tensors())
-    program, example = _capture_widely(model, widest, device, dynamic_shapes, has_empty_samples)
+    try:
+        program, example = _capture_widely(model, widest, device, dynamic_shapes, has_empty_samples)
+    except ModelFailure as failure:
+        failure.batch = number
+        raise
     check_python_state(model, program, example)
     guard_call_forms(program, example)
     inputs = _flattened(batches, program)
