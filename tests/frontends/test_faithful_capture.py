@@ -72,6 +72,21 @@ def test_a_squeeze_that_changes_the_rank_is_guarded():
         module(torch.randn(1, 8))
 
 
+def test_a_large_sample_is_cut_down_for_the_trials_which_still_find_the_fault():
+    lengths = []
+
+    def forward(m, x):
+        lengths.append(x.shape[1])
+        y = m.first(x).squeeze()
+        return y * y.dim()
+
+    module = castplan.convert(layered(forward), torch.randn(3, 60_000, 8)).module
+    whole, cut = ([each for each in lengths if isinstance(each, int) and each == n] for n in (60_000, 15_000))
+    assert 0 < len(whole) < len(cut)
+    with pytest.raises(castplan.CastplanError, match="dimension 0 must"):
+        module(torch.randn(1, 60_000, 8))
+
+
 @pytest.mark.parametrize(
     "forward", [lambda m, a, b: m.first(a) * (2 if a is b else 1) + b, lambda m, a, b: m.first(a.mul_(3)) + b]
 )

@@ -35,6 +35,13 @@ def test_pins_are_still_enough_when_the_trials_run_out():
     assert None in pins.values()
 
 
+def test_few_trials_go_mostly_to_the_first_group_and_some_to_the_last():
+    heavy, light = range(64), range(64, 128)
+    pins = fewest_pins(additive_trial([5 * (op in (3, 67)) for op in range(128)]), [heavy, light], aim=1, budget=16)
+    assert set(pins) & set(heavy) <= {2, 3}
+    assert len(set(pins) & set(light)) <= len(light) // 2
+
+
 @pytest.mark.parametrize("guess", [17, 3], ids=["right", "wrong"])
 def test_a_guess_changes_the_number_of_trials_and_not_the_pins(guess):
     def search(count):

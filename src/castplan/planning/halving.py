@@ -19,7 +19,7 @@ _FEWEST_TO_GUESS = 16  # Halving a smaller group takes no more trials than a gue
 def fewest_pins(
     trial: Trial, groups: Sequence[Sequence[int]], aim: float, budget: int, blame: Blame | None = None
 ) -> dict[int, float | None]:
-    """`groups` holds the candidates, those most worth lowering first. Each gets an equal part of the budget.
+    """`groups` holds the candidates, those most worth lowering first. Each may use most of the trials that are left.
 
     If `blame` points to the right few ops of a group, the number of trials does not grow with the group.
 
@@ -51,8 +51,9 @@ def fewest_pins(
         return group
 
     for number, group in enumerate(groups, 1):
+        kept_back = budget // 4**number if number < len(groups) else 0
         pending = deque([narrowed(group)] if group else [])
-        while pending and trials < budget * number // len(groups):
+        while pending and trials < budget - kept_back:
             ops = pending.popleft()
             if not release(ops) and len(ops) > 1:
                 pending += (ops[: len(ops) // 2], ops[len(ops) // 2 :])

@@ -11,6 +11,8 @@ from castplan.torchlib.conditions import Axis, axes_in
 from castplan.torchlib.sizes import Sizes, equates_sizes, shapes_of
 
 _AXES = 2  # Only the batch and the length are varied, because each further axis would cost a trace.
+_MANY_ELEMENTS = 1 << 20
+_SHORTEST_CUT = 8
 
 Inputs = list[Any]
 Group = list[Axis]  # Axes that change together.
@@ -33,6 +35,22 @@ def with_ones(sizes: Sizes, example: Inputs) -> Inputs:
     for axes in axis_groups(sizes, example):
         if sizes.accept(shapes_of(trial := resized(example, axes, 1))):
             example = trial
+    return example
+
+
+def shrunk(sizes: Sizes, example: Inputs) -> Inputs:
+    """A large example with its long free axes cut to a quarter or a half. Any other is returned as it is."""
+    cut: set[Axis] = set()
+    for axes in axis_groups(sizes, example, every_axis=True):
+        if sum(value.numel() for value in example if isinstance(value, torch.Tensor)) <= _MANY_ELEMENTS:
+            break
+        length = min(example[index].shape[axis] for index, axis in axes)
+        if length < _SHORTEST_CUT or cut.intersection(axes):
+            continue
+        trials = (resized(example, axes, length // parts) for parts in (4, 2))
+        if trial := next((each for each in trials if sizes.accept(shapes_of(each))), None):
+            example = trial
+            cut.update(axes)
     return example
 
 

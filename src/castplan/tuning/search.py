@@ -34,6 +34,7 @@ _LEAST_ROOM = 0.4
 _MOST_MISSES = 2
 _NOMINAL_SECONDS = 60  # Roughly what the trials of an effort of 1 take on two cores.
 _FEWEST_TRIALS, _MOST_TRIALS = 64, 4000
+_FEWEST_SLOW_TRIALS = 16  # For batches so large that the usual fewest would take several minutes.
 
 Build = Callable[[Mapping[int, Reason]], Plan]
 
@@ -173,7 +174,7 @@ class _Search:
             return error
 
         def search(batches: list[int]) -> dict[int, float | None]:
-            return fewest_pins(partial(trial, batches), groups, aim, self._budget(), lambda op: blames()[op])
+            return fewest_pins(partial(trial, batches), groups, aim, self._budget(batches), lambda op: blames()[op])
 
         pins = search([worst])
         return pins if trial([worst, *others], frozenset(pins)) <= aim else search([worst, *others])
@@ -230,12 +231,16 @@ class _Search:
         heavy = [op for op in changed if rules[op].is_heavy or rules[op] is Kind.LOOKUP]
         return [sorted(heavy, key=lambda op: -flops.get(op, 0)), sorted(set(changed) - set(heavy))]
 
-    def _budget(self) -> int:
+    def _budget(self, batches: Sequence[int]) -> int:
         """The number of trials, from rough costs for the FLOPs, the elements cast and each op's Python work."""
         observed, ops = self._judge.observed, len(self._planner.graph.ops)
         elements = sum(observed.profile.elements.values()) / len(observed.batches)
-        runs = sum(observed.facts[number].flops / 1e11 + elements / 2e9 + ops * 1e-4 for number in self.batches)
-        return int(min(max(_NOMINAL_SECONDS * self._effort / (runs + ops * 3e-4), _FEWEST_TRIALS), _MOST_TRIALS))
+
+        def seconds(numbers: Sequence[int]) -> float:
+            return sum(observed.facts[n].flops / 1e11 + elements / 2e9 + ops * 1e-4 for n in numbers) + ops * 3e-4
+
+        fewest = min(_FEWEST_TRIALS, max(_NOMINAL_SECONDS / seconds(batches), _FEWEST_SLOW_TRIALS))
+        return int(min(max(_NOMINAL_SECONDS * self._effort / seconds(self.batches), fewest), _MOST_TRIALS))
 
     def _reason(self, error: float | None) -> Reason:
         if error is None:

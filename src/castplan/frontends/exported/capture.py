@@ -23,7 +23,7 @@ from castplan.frontends.exported.python_state import check_python_state
 from castplan.frontends.exported.size_branches import without_harmless_branches
 from castplan.frontends.exported.small_sizes import guard_ones, guard_zeros
 from castplan.frontends.exported.tracing import Trace, trace, trace_once
-from castplan.frontends.exported.trials import outcome_of
+from castplan.frontends.exported.trials import for_trials, outcome_of
 from castplan.fx._compat import load_program
 from castplan.fx.calling import interface_of
 from castplan.fx.portable import Exportable
@@ -56,7 +56,7 @@ def capture(model: nn.Module | ExportedProgram, samples: object, dynamic_shapes:
 
 def capture_as_it_is(model: nn.Module, example: Batch, device: torch.device) -> Exportable:
     """For a model that is already converted."""
-    program, inputs = _capture_widely(model, example, device, None)
+    program, inputs, _ = _capture_widely(model, example, device, None)
     unchanged = [Decision(op.key, FP32) for op in program.graph.ops]
     plan = assemble(program.graph, Policy(), program.fingerprints, unchanged)
     return program.converted(edits(program.graph, plan), inputs, program.observe(inputs))
@@ -123,14 +123,14 @@ def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any, had_cac
 
     has_empty_samples = any(tensor.numel() == 0 for batch in batches for tensor in batch.tensors())
     try:
-        program, example = _capture_widely(model, widest, device, dynamic_shapes, has_empty_samples)
+        program, example, small = _capture_widely(model, widest, device, dynamic_shapes, has_empty_samples)
     except ModelFailure as failure:
         failure.batch = number
         raise
-    check_python_state(model, program, example)
-    guard_call_forms(program, example)
+    check_python_state(model, program, small)
+    guard_call_forms(program, small)
     inputs = _flattened(batches, program)
-    check_hidden_branches(program, example, inputs)
+    check_hidden_branches(program, small, inputs)
     program.had_cache = had_cache
     if had_cache:
         program.notes.insert(0, huggingface.CACHE_NOTE)
@@ -142,7 +142,9 @@ def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any, had_cac
 
 def _capture_widely(
     model: nn.Module, batch: Batch, device: torch.device, dynamic_shapes: Any, has_empty_samples: bool = False
-) -> tuple[CapturedProgram, Inputs]:
+) -> tuple[CapturedProgram, Inputs, Inputs]:
+    """Returns the program, the inputs that it was traced with, and those that further trials should start from."""
+
     def program_of(traced: Trace) -> CapturedProgram:
         program = CapturedProgram(traced.exported, traced.interface, device, model)
         program.notes += [traced.note] if traced.note else []
@@ -164,11 +166,12 @@ def _capture_widely(
         runs=lambda inputs: outcome_of(first, first.interface.batch_of(inputs)) is not None,
     )
     program, example = size_one.widen(first, example, python) if dynamic_shapes is None else (first, example)
-    guard_ones(program, without_ones(program.interface.sizes, example))
+    small = for_trials(program, example)
+    guard_ones(program, without_ones(program.interface.sizes, small))
     size_one.admit_size_one(program, example, python, every_axis=dynamic_shapes is not None)
     # A custom kernel may crash on an empty tensor, so it gets one only if the samples have such.
-    guard_zeros(program, example, may_try=has_empty_samples or not program.has_custom_operators)
-    return program, example
+    guard_zeros(program, small, may_try=has_empty_samples or not program.has_custom_operators)
+    return program, example, small
 
 
 def _check_same(program: CapturedProgram, example: Inputs) -> None:

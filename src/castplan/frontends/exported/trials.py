@@ -10,6 +10,7 @@ from castplan.base.log import tolerating
 from castplan.frontends.exported.program import CapturedProgram
 from castplan.metrics.outputs import difference, named_outputs
 from castplan.torchlib.program import Inputs, OpFailure
+from castplan.torchlib.resizing import shrunk
 from castplan.torchlib.samples import Batch
 from castplan.torchlib.state import SAME
 
@@ -42,6 +43,13 @@ def agrees(program: CapturedProgram, inputs: Inputs) -> bool:
     """Whether the graph runs, and gives what the model gives."""
     actual = graph_outcome_of(program, inputs)
     return actual is not None and same_outcome(outcome_of(program, program.interface.batch_of(inputs)), actual)
+
+
+def for_trials(program: CapturedProgram, example: Inputs) -> Inputs:
+    """Dozens of trials start from the example, so a large one is cut down if the model takes that too."""
+    small = shrunk(program.interface.sizes, list(example))
+    is_cut = any(new is not old for new, old in zip(small, example, strict=True))
+    return small if is_cut and agrees(program, small) else example
 
 
 def contradicts(program: CapturedProgram, inputs: Inputs, limit: float = SAME) -> bool:
