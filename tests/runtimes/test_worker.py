@@ -7,6 +7,7 @@ import signal
 import threading
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from models import Mlp
 from oracle import relative_error
 
 import castplan
+from castplan.runtimes.session import seconds_per_call
 from castplan.runtimes.table import Declared, runtimes_for
 from castplan.runtimes.worker import RunError, Worker
 from castplan.torchlib.samples import Batch
@@ -143,3 +145,12 @@ def test_rounds_rotate():
     timers = {"a": partial(timer, "a", 1.0), "b": partial(timer, "b", 2.0)}
     assert in_rounds(timers, seconds=0, fewest_rounds=4) == {"a": [1.0] * 4, "b": [2.0] * 4}
     assert "".join(order) == "abbaabba"
+
+
+@pytest.mark.parametrize(("durations", "expected"), [([0.25, 0.125, 4, 0.0625], 0.125), ([2], 2)])
+def test_a_round_repeats_only_short_calls(durations, expected, monkeypatch):
+    waiting, done = list(durations), []
+    clock = SimpleNamespace(sleep=lambda _: None, perf_counter=lambda: sum(done))
+    monkeypatch.setattr("castplan.runtimes.session.time", clock)
+    assert seconds_per_call(lambda: done.append(waiting.pop(0))) == expected
+    assert done == durations

@@ -10,6 +10,8 @@ from ..base.errors import CastplanError
 Options = dict[str, Any]
 Input = tuple[str, str | None, bool]  # its name or "", its dtype's name if that is declared, and whether it is optional
 
+_LONG_CALL = 0.3  # Waking threads and refilling caches is a negligible part of this many seconds.
+
 
 class UnsupportedFileError(CastplanError):
     """The file is sound, but this runtime cannot run its kind. Other runtimes may still verify it."""
@@ -45,12 +47,13 @@ class BaseSession:
 
 
 def seconds_per_call(function: Callable[[], object], calls: int = 3) -> float:
-    """One round of timing: the median of a few calls."""
-    time.sleep(0.05)  # The threads of the runtime that was timed last keep spinning for a while.
-    function()  # This call wakes our own threads and refills the caches.
-    times = []
-    for _ in range(calls):
+    """One round of timing: the median of a few calls, or a single long one."""
+
+    def one_call() -> float:
         start = time.perf_counter()
         function()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+        return time.perf_counter() - start
+
+    time.sleep(0.05)  # The threads of the runtime that was timed last keep spinning for a while.
+    first = one_call()  # This call wakes our own threads and refills the caches.
+    return first if first > _LONG_CALL else statistics.median(one_call() for _ in range(calls))
