@@ -45,11 +45,11 @@ def agrees(program: CapturedProgram, inputs: Inputs) -> bool:
     return actual is not None and same_outcome(outcome_of(program, program.interface.batch_of(inputs)), actual)
 
 
-def for_trials(program: CapturedProgram, example: Inputs) -> Inputs:
+def for_trials(program: CapturedProgram, example: Inputs) -> list[Any]:
     """Dozens of trials start from the example, so a large one is cut down if the model takes that too."""
     small = shrunk(program.interface.sizes, list(example))
     is_cut = any(new is not old for new, old in zip(small, example, strict=True))
-    return small if is_cut and agrees(program, small) else example
+    return small if is_cut and agrees(program, small) else list(example)
 
 
 def contradicts(program: CapturedProgram, inputs: Inputs, limit: float = SAME) -> bool:
