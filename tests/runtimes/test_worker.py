@@ -125,7 +125,10 @@ def test_a_crash_names_the_signal_and_the_worker_starts_again(worker, acting_fil
         opened("torchscript", acting_file, worker)
 
 
-def test_ctrl_c_leaves_no_child_behind(worker, acting_file, caplog):
+def test_ctrl_c_leaves_no_child_behind(worker, acting_file, caplog, request):
+    # A shell starts its background jobs with SIGINT ignored, and the tests may be one of them.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, inherited))
     worker.register([], ["worker_operators"])
     session = opened("torchscript", acting_file, worker)
     threading.Timer(1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
