@@ -24,13 +24,15 @@ def planned(kind):
     model = language_model(kind)
     model.resize_token_embeddings(2500, mean_resizing=False)  # The table then takes several blocks.
     generic = castplan.convert(model, prompts_for(model, 6, 4)).plan
+    return model, {"generic": generic, "native": all_packed(generic)}
+
+
+def all_packed(plan):
     packed = {"dtype": "float32", "kernel": PACKED}
     ops = (
-        dataclasses.replace(op, **packed) if op.key.name in ("aten::linear", "aten::addmm") else op
-        for op in generic.ops
+        dataclasses.replace(op, **packed) if op.key.name in ("aten::linear", "aten::addmm") else op for op in plan.ops
     )
-    native = dataclasses.replace(generic, ops=tuple(ops), policy=dataclasses.replace(generic.policy, target="native"))
-    return model, {"generic": generic, "native": native}
+    return dataclasses.replace(plan, ops=tuple(ops), policy=dataclasses.replace(plan.policy, target="native"))
 
 
 def plain_bytes(module):
@@ -93,3 +95,31 @@ def test_a_pin_on_a_served_model_holds_when_it_is_compiled():
     torch.compiler.reset()
     assert torch.equal(torch.compile(served, backend="aot_eager")(**prompt).logits, served(**prompt).logits)
     assert not torch.equal(served(**prompt).logits, unpinned)
+
+
+class Tied(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.table, self.middle = torch.nn.Embedding(2051, width), torch.nn.Linear(width, width)
+        self.head = torch.nn.Linear(width, 2051)
+        self.head.weight = self.table.weight
+
+    def forward(self, tokens):
+        return self.head(self.middle(self.table(tokens)))
+
+
+@pytest.mark.parametrize("width", [576, 700, 768, 896])
+@torch.no_grad()
+def test_columns_that_the_kernel_would_pad_give_the_same_product_and_the_same_rows(width):
+    model, tokens = Tied(width).eval(), torch.tensor([[0, 1024, 1025], [1026, 2049, 2050]])
+    served = castplan.apply(model, all_packed(castplan.convert(model, [(tokens,)]).plan))
+    rounded = copy.deepcopy(model)
+    for weight in (rounded.table.weight, rounded.middle.weight):
+        weight.copy_(weight.half())
+    for batch in (tokens, tokens, tokens[:1, :1]):
+        assert relative_error(rounded(batch), served(batch)) < 2e-5
+    assert plain_bytes(served) < 100
+    with pytest.raises(IndexError):
+        served(torch.tensor([[2051]]))
+    for name in ("table.weight", "middle.weight"):
+        assert torch.equal(served.state_dict()[name], model.state_dict()[name].half())

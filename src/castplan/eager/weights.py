@@ -19,7 +19,7 @@ from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import floats_in, map_floats
 from castplan.eager import compiled
 from castplan.eager.compiled import BY_HANDLE
-from castplan.eager.packs import Packed
+from castplan.eager.packs import Packed, pack
 from castplan.kernels.registry import KERNELS
 from castplan.planning.edits import Read
 from castplan.planning.precisions import SPELLINGS, UNIFORM
@@ -148,7 +148,7 @@ class PlannedWeight(nn.Parameter):
                 self._is_read_plainly |= not matrix.isfinite().all()  # Packing may clamp.
                 self._packs[key] = (
                     version_of(self),
-                    Packed(kernel, matrix.t() if is_transposed else matrix, use.is_table),
+                    pack(kernel, matrix.t() if is_transposed else matrix, use.is_table),
                 )
                 del matrix
             packed = self._packs[key][1]

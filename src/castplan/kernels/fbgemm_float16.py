@@ -19,6 +19,7 @@ class FbgemmFloat16(Kernel):
     prepares_bias = True
     # On a prompt it ties with oneDNN's FP32 kernel, and with half the bytes it decodes twice as fast.
     few_rows_allowance = 1.2
+    row_step = 512
 
     def supports(self, geometry: Geometry, precision: Precision, device: torch.device) -> bool:
         # The AArch64 build of torch has this engine too, and dies of an illegal instruction in it on a Neoverse N1.

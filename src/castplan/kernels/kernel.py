@@ -34,6 +34,7 @@ class Kernel:
     prepares_bias = False  # Whether `prepare` can take the bias, which saves `run` a pass.
     # How many times slower than FP32 it may be on a few rows and still be chosen, for its gain on a single row.
     few_rows_allowance: float | None = None
+    row_step = 1  # A prepared matrix takes the memory of one whose rows are padded to a multiple of this.
 
     @property
     def precisions(self) -> list[Precision]:
@@ -52,6 +53,10 @@ class Kernel:
     def restore(self, prepared: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The inverse of `prepare`, with the weight in the format of the precision's weights."""
         raise NotImplementedError
+
+    def rounded(self, weight: torch.Tensor) -> torch.Tensor:
+        """The values that it computes with."""
+        return self.restore(self.prepare(weight, None, ()))[0]
 
     def run(self, activation: Any, prepared: Any, bias: Any, geometry: Geometry, epilogue: Epilogue) -> Any:
         """The activation and the bias come in the format of the precision's arithmetic."""

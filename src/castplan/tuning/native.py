@@ -114,6 +114,8 @@ class _Candidates:
         times, kernels = self._seconds[op], self._timer.kernels[op]
         if FLOAT16_WEIGHTS not in times:
             return False
+        if op in self._timer.with_few_rows and self._program.graph.cache:
+            return True  # Decoding waits for weights from memory, while an op that is timed finds its own in the cache.
         # Where FP32 needs prepared weights too, a near-tie on a few rows goes to the kernel that is faster on one.
         may_tie = op in self._timer.with_few_rows and FULL in kernels
         allowance = KERNELS[kernels[FLOAT16_WEIGHTS]].few_rows_allowance if may_tie else None
