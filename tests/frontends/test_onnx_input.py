@@ -256,6 +256,43 @@ def test_sound_is_judged_by_its_spectrum_and_what_sets_a_length_stays_fp32(tmp_p
     assert castplan.convert(source, noise(1, 16), metric="l2").report.metric == "l2"
 
 
+@pytest.mark.parametrize(("steps", "dtype"), [(4000, "float32"), (20, "float16")])
+def test_all_that_leads_to_a_long_phase_is_exact(tmp_path, steps, dtype):
+    text = """g (float[n, 64] x) => (float[n, 8] y) {
+        hidden = MatMul(x, early)
+        pitch = MatMul(hidden, late)
+        step = Sigmoid(pitch)
+        phase = CumSum(step, axis)
+        wave = Sin(phase)
+        y = MatMul(wave, mix)
+    }"""
+    weights = {"early": noise(64, 512, scale=0.1), "late": noise(512, 64, scale=0.02), "mix": noise(64, 8)}
+    source = written(tmp_path / "m.onnx", text, axis=numpy.array(0), **weights)
+    result = castplan.convert(source, noise(steps, 64), tolerance=None)
+    assert (result.plan.weights["early"], result.plan.weights["mix"]) == (dtype, "float16")
+
+
+def test_onnx_runtime_loads_a_low_transpose_of_the_batch_axis(tmp_path):
+    text = """g (float[n, 1, 32] x, float[n, m] alignment) => (float[1, 64, m] y) {
+        states = LSTM<hidden_size = 32, direction = "bidirectional">(x, w, r)
+        by_time = Transpose<perm = [0, 2, 1, 3]>(states)
+        joined = Reshape(by_time, shape)
+        channels = Transpose<perm = [1, 2, 0]>(joined)
+        y = MatMul(channels, alignment)
+    }"""
+    weights = {"w": noise(2, 128, 32, scale=0.1), "r": noise(2, 128, 32, scale=0.1), "shape": numpy.array([0, 0, -1])}
+    source = written(tmp_path / "m.onnx", text, **weights)
+    result = castplan.convert(source, [(noise(9, 1, 32), noise(9, 20))])
+    assert result.report.lowered_share == 1
+    assert 0 < result.save(tmp_path / "r.onnx").error < 1e-2
+
+
+def test_a_file_with_every_op_pinned_has_no_error_at_all(tmp_path):
+    text = "g (float[n, 700] x) => (float[n, 64] y) { y = MatMul(x, matrix) }"
+    source = written(tmp_path / "m.onnx", text, matrix=noise(700, 64))
+    assert castplan.convert(source, noise(9, 700), tolerance=0).report.error == 0
+
+
 def test_a_stream_carries_an_output_into_an_input(tmp_path):
     text = """g (float[1, 8] x, float[1, 8] state) => (float[1, 8] y, float[1, 8] next) {
         h = MatMul(x, a) \n next = Add(state, h) \n y = Tanh(next)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from itertools import chain
 
+from castplan.planning.exact import exact_ops
 from castplan.planning.graph import Graph, Origin, Profile, Trait
 from castplan.planning.growth import growth_checks
 from castplan.planning.precisions import LowFormat
@@ -28,6 +29,7 @@ def find_holds(
         _by_author(graph),
         _unseen(graph, profile),
         range_checks(graph, profile, low),
+        exact_ops(graph, profile).items(),
         growth_checks(graph, profile, low),
     ):
         for op, reason in found:

@@ -9,7 +9,8 @@ from networkx.utils import UnionFind
 from castplan.base.errors import CastplanError
 from castplan.planning.costs import Costs
 from castplan.planning.edits import edits, may_be_stored_low, reads_for
-from castplan.planning.graph import Graph, Operand, Origin, Profile, Trait
+from castplan.planning.exact import exact_ops
+from castplan.planning.graph import Graph, Operand, Origin, Profile
 from castplan.planning.holds import find_holds
 from castplan.planning.placement import HIGH, LOW, Problem, Variable, place
 from castplan.planning.plan import Decision, Fingerprints, Plan
@@ -78,8 +79,7 @@ class Planner:
         """Whether the op's weights alone may be low. The ranges of its activations do not matter then."""
         hold, weights = self._holds.get(op), self.graph.weights_of(self.graph.ops[op])
         fits = not any(misfit(self.profile.peaks.get(each.value, 0), low, each.role, headroom=1) for each in weights)
-        is_exact = Trait.SETS_SIZES in self.graph.ops[op].traits
-        return fits and not is_exact and not (hold and hold.rule in _ASKED_FOR)
+        return fits and op not in self._exact and not (hold and hold.rule in _ASKED_FOR)
 
     def widening(self, kernel: str) -> Offers:
         """Float16 weights for each heavy op that has weights and may round them."""
@@ -103,6 +103,10 @@ class Planner:
     def _holds(self) -> dict[int, Reason]:
         low = LOW_FORMATS[self.policy.dtype]
         return find_holds(self.graph, self.profile, low, self.selection, self._scalings, self.waived)
+
+    @cached_property
+    def _exact(self) -> dict[int, Reason]:
+        return exact_ops(self.graph, self.profile)
 
     @cached_property
     def _scalings(self) -> dict[int, Scaling]:

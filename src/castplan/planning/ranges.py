@@ -31,8 +31,6 @@ def range_checks(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
     yield from _epsilons(graph, low)
     yield from _whole_numbers(graph, profile, low)
     yield from _paths_to_decisions(graph, profile)
-    sizing = Reason("exact-path", "leads to a size, which any rounding could change")
-    yield from ((index, sizing) for index, op in enumerate(graph.ops) if Trait.SETS_SIZES in op.traits)
 
 
 def misfit(peak: float, low: LowFormat, role: Role = Role.DATA, headroom: int = HEADROOM) -> Reason | None:

@@ -25,6 +25,7 @@ from castplan.fx.portable import Exportable, nodes_of
 from castplan.fx.replacing import with_ops_replaced
 from castplan.fx.stateless import Stateless
 from castplan.metrics.outputs import named_outputs
+from castplan.onnxlib.transposes import part_transposes_from_matmuls
 from castplan.planning.graph import plain_name
 
 _TRANSLATIONS: dict[Any, Any] = {
@@ -70,7 +71,7 @@ def build(
     model = exported.model
     with quiet():
         _tidy(model)
-    _part_transposes_from_matmuls(model.graph)
+    part_transposes_from_matmuls(model.graph)
     # A file should declare the sizes of its state, since its user has to make the first values.
     for back, tensor in enumerate(reversed(list(source.state.values())) if isinstance(source, Stateless) else (), 1):
         model.graph.inputs[-back].shape = ir.Shape(tensor.shape)
@@ -106,28 +107,6 @@ def _widen_indices(graph: ir.Graph) -> None:
             node.prepend(cast := ir.node("Cast", [indices], {"to": ir.DataType.INT64}))
             cast.outputs[0].type, cast.outputs[0].shape = ir.TensorType(ir.DataType.INT64), indices.shape
             node.replace_input_with(1, cast.outputs[0])
-
-
-def _part_transposes_from_matmuls(graph: ir.Graph) -> None:
-    """ONNX Runtime crashes while loading a transpose of the batch axis that reaches a matmul through a cast.
-
-    It adds such casts itself on x86 (onnxruntime issue 28392). A reshape that changes nothing hides the pattern.
-    """
-
-    def reaches_matmul(reader: ir.Node) -> bool:
-        return reader.op_type == "MatMul" or (
-            reader.op_type == "Cast" and any(map(reaches_matmul, reader.successors()))
-        )
-
-    for node in [node for node in graph.all_nodes() if node.op_type == "Transpose" and "perm" in node.attributes]:
-        order, value = node.attributes["perm"].as_ints(), node.outputs[0]
-        uses = [use for use in value.uses() if reaches_matmul(use.node)]
-        if len(order) > 2 and order[0] == 1 and uses:
-            shape = ir.node("Shape", [value])
-            same = ir.node("Reshape", [value, shape.outputs[0]], {"allowzero": 1})
-            node.append([shape, same])
-            for reader, position in uses:
-                reader.replace_input_with(position, same.outputs[0])
 
 
 def _name(model: ir.Model, inputs: list[str], outputs: list[str]) -> None:

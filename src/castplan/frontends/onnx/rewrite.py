@@ -10,6 +10,7 @@ import torch
 
 from castplan.frontends.onnx import kinds
 from castplan.frontends.onnx.describe import OP, VALUE, VIEW, is_number, subgraphs_of
+from castplan.onnxlib.transposes import part_transposes_from_matmuls
 from castplan.planning.edits import Edits, Read, reads_for
 from castplan.planning.graph import Graph
 from castplan.planning.precisions import FP32, LOW_FORMATS
@@ -37,6 +38,7 @@ class Rewriter:
             if VALUE in value.meta and value.const_value is None:
                 value.type = ir.TensorType(_TYPES[self._edits.homes[value.meta[VALUE]]])
         self._block(self.model.graph, self._edits.plan.policy.io == "keep")
+        part_transposes_from_matmuls(self.model.graph)
         for graph in self.model.graphs():
             unread = [name for name, value in graph.initializers.items() if not (value.uses() or _is_io(value))]
             for name in unread:

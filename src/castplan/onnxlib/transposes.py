@@ -1,0 +1,24 @@
+"""ONNX Runtime crashes while loading a transpose of the batch axis that reaches a matmul through a cast.
+
+It adds such casts itself on x86 (onnxruntime issue 28392). A reshape that changes nothing hides the pattern.
+"""
+
+import onnx_ir as ir
+
+
+def part_transposes_from_matmuls(graph: ir.Graph) -> None:
+    for node in [node for node in graph.all_nodes() if node.op_type == "Transpose" and "perm" in node.attributes]:
+        order, value = node.attributes["perm"].as_ints(), node.outputs[0]
+        uses = [use for use in value.uses() if _reaches_matmul(use.node)]
+        if len(order) > 2 and order[0] == 1 and uses:
+            shape = ir.node("Shape", [value], name=f"{value.name}/own_shape")
+            same = ir.node("Reshape", [value, shape.outputs[0]], name=f"{value.name}/parted")
+            shape.outputs[0].name, shape.outputs[0].type = shape.name, ir.TensorType(ir.DataType.INT64)
+            same.outputs[0].name, same.outputs[0].type, same.outputs[0].shape = same.name, value.type, value.shape
+            node.append([shape, same])
+            for reader, position in uses:
+                reader.replace_input_with(position, same.outputs[0])
+
+
+def _reaches_matmul(reader: ir.Node) -> bool:
+    return reader.op_type == "MatMul" or (reader.op_type == "Cast" and any(map(_reaches_matmul, reader.successors())))
