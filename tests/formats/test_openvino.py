@@ -1,10 +1,10 @@
 """The OpenVINO format, judged with OpenVINO's own loader."""
 
 import dataclasses
-import os
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -221,14 +221,14 @@ def test_bad_requests_leave_nothing(tmp_path, monkeypatch):
 def test_the_two_files_appear_together_or_not_at_all(older, tmp_path, monkeypatch, reload_here):
     for name, content in older.items():
         (tmp_path / name).write_bytes(content)
-    rename = os.replace
+    rename = Path.replace
 
     def interrupted(source, target):
         if target == tmp_path / "m.xml":
             raise KeyboardInterrupt
         rename(source, target)
 
-    monkeypatch.setattr(os, "replace", interrupted)
+    monkeypatch.setattr(Path, "replace", interrupted)
     with pytest.raises(KeyboardInterrupt):
         castplan.convert(Mlp(), noise(4, 16)).save(tmp_path / "m.xml")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == older

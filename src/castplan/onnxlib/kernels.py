@@ -111,7 +111,7 @@ class _Kernel:
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         feeds = {name: self._fed(name, value) for name, value in zip(self._names, inputs, strict=True) if name}
-        results = iter(self._session.run(None, feeds))
+        results = map(_owned, self._session.run(None, feeds))
         return [
             _rounded(next(results), dtype) if name else None
             for name, dtype in zip(self._wanted, self._dtypes, strict=True)
@@ -152,6 +152,11 @@ def _result_types(
         else:  # A runtime's own op is taken to keep its input's dtype.
             found = [low if position == 0 else each for position, each in enumerate(found)]
     return [ir.DataType(each) if each in LOW else None for each in found]
+
+
+def _owned(value: Any) -> Any:
+    """In older versions of ONNX Runtime, a sequence's items point into the inputs, and do not keep them alive."""
+    return [each.copy() for each in value] if isinstance(value, list) else value
 
 
 def _rounded(value: Any, dtype: ir.DataType | None) -> Any:
