@@ -116,7 +116,7 @@ def test_columns_that_the_kernel_would_pad_give_the_same_product_and_the_same_ro
     rounded = copy.deepcopy(model)
     for weight in (rounded.table.weight, rounded.middle.weight):
         weight.copy_(weight.half())
-    for batch in (tokens, tokens, tokens[:1, :1]):
+    for batch in (tokens, tokens, tokens[:1, :1], tokens[1:, 2]):
         assert relative_error(rounded(batch), served(batch)) < 2e-5
     assert plain_bytes(served) < 100
     with pytest.raises(IndexError):

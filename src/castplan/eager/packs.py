@@ -13,6 +13,7 @@ from castplan.kernels.kernel import Epilogue, Kernel
 # A lookup restores the whole block that its row is in, and a product makes one call for each block.
 _ROWS_IN_A_BLOCK = 1024
 _SHARE_OF_ROWS_KEPT = 1 / 16
+_FEWEST_ROWS_TO_SPLIT = 512  # A smaller matrix would save too little for the time of a second call.
 _NOTHING_AFTER = Epilogue()
 
 
@@ -30,7 +31,7 @@ def pack(kernel: Kernel, matrix: torch.Tensor, is_table: bool) -> Packed:
     """A kernel may pad each row to a multiple of its step. A few columns past a multiple are then held apart."""
     step = kernel.row_step
     steps, extra = divmod(matrix.shape[1], step)
-    if steps and extra:
+    if steps and extra and len(matrix) >= _FEWEST_ROWS_TO_SPLIT:
         most, last = matrix.split([steps * step, extra], 1)
         if extra <= step // 4:
             return _WithPlainColumns(_Blocks(kernel, most, is_table), kernel.rounded(last))
@@ -80,11 +81,16 @@ class _WithPlainColumns:
 
     def __init__(self, most: _Blocks, last: torch.Tensor) -> None:
         self._most, self._widths, self._dtype = most, (most.shape[1], last.shape[1]), last.dtype
-        self._last = last.float().contiguous().t()
+        self._last = last.t().float().contiguous()
+        self._whole_bag = torch.arange(len(self._last), device=last.device), last.new_zeros(1, dtype=torch.int64)
 
     def linear(self, activation: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        most, last = activation.flatten(0, -2).split_with_sizes(self._widths, 1)
-        return self._most.linear(most, bias).addmm_(last, self._last).view(*activation.shape[:-1], -1)
+        most, last = activation.split_with_sizes(self._widths, -1)
+        result = self._most.linear(most, bias)
+        if last.numel() == self._widths[1]:  # On one row, this weighted sum is twice as fast as a matmul.
+            return result.add_(torch.embedding_bag(self._last, *self._whole_bag, per_sample_weights=last.view(-1))[0])
+        result.view(-1, result.shape[-1]).addmm_(last.flatten(0, -2), self._last)
+        return result
 
     def matrix(self) -> torch.Tensor:
         return torch.cat([self._most.matrix(), self._last.t().to(self._dtype)], 1)

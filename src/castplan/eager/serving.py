@@ -18,12 +18,12 @@ from castplan.eager.pretrained import guard_save_pretrained
 from castplan.eager.steps import PlanMode, Steps, heavy_decisions, steps_for
 from castplan.eager.storing import REPLAN, Places, Slot, guard_weights, slots_for
 from castplan.eager.traced_steps import TracedMode, tracing
-from castplan.eager.weights import PlannedWeight, thread
+from castplan.eager.weights import PlannedWeight, planned_linear, thread
 from castplan.kernels.registry import KERNELS
 from castplan.planning.edits import keeps_own_weights
 from castplan.planning.plan import Plan
 from castplan.planning.rules import Kind
-from castplan.torchlib._compat import autocast_disabled, autocast_is_on, pytree
+from castplan.torchlib._compat import autocast_disabled, autocast_is_on, has_function_mode, own_parameters, pytree
 from castplan.torchlib.aten import kind_of
 from castplan.torchlib.calls import run_as
 from castplan.torchlib.devices import refuse_casts
@@ -59,7 +59,8 @@ def apply(model: Model, plan: Plan | PathLike, *, inplace: bool = False, weights
         own = decisions.get(module, [])
         runs_itself = any(isinstance(each, PlannedWeight) and each.use for each in module.parameters(recurse=False))
         steps = {} if runs_itself else steps_for(own)
-        _Served(module, steps, plan.policy.goal.is_timed and all(kind_of(name) is Kind.ATTENTION for name in steps))
+        kind = _ServedLinear if runs_itself and type(module).forward is nn.Linear.forward else _Served
+        kind(module, steps, plan.policy.goal.is_timed and all(kind_of(name) is Kind.ATTENTION for name in steps))
     guard_weights([Places(served, slot) for slot in slots])
     _NoCasts(served)
     guard_save_pretrained(served)
@@ -188,6 +189,19 @@ class _Served(Override):
                 return self(*args, **kwargs)
         finally:
             thread.is_serving = False
+
+
+class _ServedLinear(_Served):
+    """Goes straight to the kernel. A decoding step has hundreds of small layers, so each hop in Python counts."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_plain_call = len(args) == 1 and not kwargs and self.previous is None
+        if not torch.compiler.is_dynamo_compiling() and thread.is_serving and is_plain_call and not has_function_mode():
+            own = own_parameters(self.module)
+            result = planned_linear(args[0], own.get("weight"), own.get("bias"), False) if "bias" in own else None
+            if result is not None:
+                return result
+        return super().__call__(*args, **kwargs)
 
 
 @contextmanager

@@ -234,11 +234,15 @@ def _as_planned(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_plain = type(args[1]) is PlannedWeight and args[1].use and kwargs.get("max_norm") is None
         return args[1].looked_up(args[0]) if is_plain else None
     layer = compiled.linear_layer(function, args, kwargs)
-    if layer is None or type(weight := layer[1]) is not PlannedWeight or weight.use is None:
+    return layer and planned_linear(*layer)
+
+
+def planned_linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None, is_transposed: bool) -> Any:
+    if type(weight) is not PlannedWeight or weight.use is None:
         return None
     if weight.use.dtype is not torch.float32 and is_inside_region():
         return None
-    return weight.multiplied(layer[0], layer[2], layer[3], weight.use)
+    return weight.multiplied(x, bias, is_transposed, weight.use)
 
 
 def _is_rescaled(tensor: torch.Tensor) -> bool:

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
+from castplan.kernels._compat import call_on_pack
 from castplan.kernels.kernel import Epilogue, Kernel
 from castplan.planning.precisions import Precision
 from castplan.torchlib.layers import Geometry
 
 quantized = torch.ops.quantized
+_LINEAR = quantized.linear_dynamic_fp16.default
 
 
 class FbgemmFloat16(Kernel):
@@ -36,5 +38,5 @@ class FbgemmFloat16(Kernel):
         return matrix.half(), bias
 
     def run(self, activation: Any, prepared: Any, bias: Any, geometry: Geometry, epilogue: Epilogue) -> Any:
-        result = quantized.linear_dynamic_fp16.default(activation, prepared)
+        result = call_on_pack(_LINEAR, activation, prepared)
         return result if bias is None else result.add_(bias)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ next_sequence_number = torch._C._autograd._get_sequence_nr
 running_autograd_node = torch._C._current_autograd_node
 
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+own_parameters = attrgetter("_parameters")
+has_function_mode = torch._C._is_torch_function_mode_enabled
 MODULE_CHILDREN = "_modules"  # Unlike `named_children`, it lists a shared module under each of its names.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 MODULE_CAST = "_apply"  # The method that `.to()` and `.half()` call.
