@@ -198,3 +198,21 @@ def test_a_missing_cross_compiler_names_the_install_command(tmp_path, monkeypatc
     with pytest.raises(castplan.CastplanError, match=r"apt-get install g\+\+-aarch64-linux-gnu"):
         build(Mlp(), torch.randn(4, 16), tmp_path / "m.so")
     assert not (tmp_path / "m.so").exists()
+
+
+def test_a_buffer_that_the_model_writes_is_passed_and_returned(tmp_path):
+    class Averaging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(16, 32)
+            self.register_buffer("average", torch.ones(1, 32))
+
+        def forward(self, x):
+            return 2 * self.average.mul_(0.9).add_(self.layer(x))
+
+    model = Averaging().eval()
+    saved = build(model, castplan.Stream(list(torch.randn(3, 1, 16))), tmp_path / "m.so")
+    state = saved.initial_state["average"]
+    for x in torch.randn(3, 1, 16):
+        y, state = run_library(saved.path, [x, state])
+        assert relative_error(model(x).detach(), y) < 3e-3

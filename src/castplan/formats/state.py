@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy
 
-from castplan.formats.job import Job, Written
+from castplan.formats.job import Case, Job, Written
 from castplan.fx.portable import Exportable
 from castplan.fx.stateless import Stateless, without_state
 from castplan.torchlib.samples import Batch
@@ -20,6 +20,13 @@ def passing_state(job: Job[Exportable]) -> Job[Exportable]:
         for case in (job.first, *job.cases)
     )
     return replace(job, source=source, cases=cases, first=first)
+
+
+def as_given(case: Case, job: Job[Exportable]) -> Case:
+    """A case of a job from `passing_state`, as it was before that."""
+    state = job.source.state if isinstance(job.source, Stateless) else {}
+    kwargs = {name: each for name, each in case.batch.kwargs.items() if name not in state}
+    return replace(case, batch=Batch(case.batch.args, kwargs))
 
 
 def with_state(written: Written, job: Job[Exportable]) -> Written:

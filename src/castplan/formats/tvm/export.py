@@ -12,7 +12,7 @@ from castplan.base import tools
 from castplan.base.errors import CastplanError
 from castplan.base.log import caught
 from castplan.formats.job import Case, Job, Written
-from castplan.formats.state import passing_state, with_state
+from castplan.formats.state import as_given, passing_state, with_state
 from castplan.formats.tvm import checks
 from castplan.formats.tvm.blocks import Choice, choose_blocks
 from castplan.formats.tvm.compiling import compile_library
@@ -22,6 +22,7 @@ from castplan.formats.tvm.importer import import_program
 from castplan.formats.tvm.tiling import BLOCK_TERMS
 from castplan.fx import nodes
 from castplan.fx.portable import Exportable
+from castplan.fx.stateless import Stateless
 from castplan.metrics.outputs import scales_of
 from castplan.planning.arm_cpus import BY_NAME, HOST
 from castplan.planning.policy import Policy
@@ -69,7 +70,8 @@ def export(given: Job[Exportable], cpu_name: str | None, fixed_sizes: bool) -> W
 
     # The blocks were chosen on the samples. A made-up input, such as a lone token, may have outputs near zero.
     scales = None if given.first.play else scales_of([given.with_reference(given.first).reference])
-    cases = [case if case.is_sample else replace(case, scales=scales) for case in _cases_that_fit(given, program)]
+    fitting = (as_given(case, job) for case in _cases_that_fit(job, program))
+    cases = [case if case.is_sample else replace(case, scales=scales) for case in fitting]
     written = Written(
         _few(cases) if model else cases,
         notes,
@@ -96,7 +98,9 @@ def _build(job: Job[Exportable], cpu: Cpu, linker: str, is_free: bool) -> tuple[
     # This comes first, so that an op that cannot be imported is reported at once.
     module, symbols = import_program(program, checks_indices=True)
     cases = [job.with_reference(case) for case in _cases_that_fit(job, program) if case.is_sample]
-    choice = choose_blocks(program, cases, job.limit) if cpu.has_fmla else Choice()
+    # The error of blocks would build up in a model's state, so such a model sums in FP32.
+    has_state = isinstance(job.source, Stateless) or job.first.play is not None
+    choice = choose_blocks(program, cases, job.limit) if cpu.has_fmla and not has_state else Choice()
     if choice.in_blocks:
         module, symbols = import_program(program, choice.in_blocks, checks_indices=True)
     compile_library(module, cpu, symbols, checks.source(cpu, job.source.interface, program.assumed), linker, job.path)
