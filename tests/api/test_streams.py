@@ -1,6 +1,7 @@
 """`castplan.Stream`: state that is carried through arguments, and state inside the model."""
 
 import copy
+import json
 
 import numpy
 import onnxruntime
@@ -208,3 +209,88 @@ def test_the_command_line_makes_streams_of_sound_and_of_folders(capfd, tmp_path)
     status, _, error = run_command(capfd, f"{start} {tmp_path}/long.wav --stream")
     assert status == 2
     assert "--chunk 512" in error
+
+
+def integrator():
+    torch.manual_seed(0)
+    return Integrator().eval()
+
+
+def cell():
+    torch.manual_seed(0)
+    return Cell().eval()
+
+
+def folder_of(folder, inputs, **first):
+    folder.mkdir()
+    for number, x in enumerate(inputs):
+        numpy.savez(folder / f"{number}.npz", x=x.numpy(), **first)
+    return folder
+
+
+def checked(capfd, path, against, options):
+    status, output, error = run_command(capfd, f"check {path} --against {against} --json --samples {options}")
+    assert status < 2, error
+    return json.loads(output)
+
+
+def test_check_sees_an_error_that_builds_up_in_carried_state(capfd, tmp_path):
+    model, inputs, start = integrator(), steps(200), torch.ones(1, 16)
+    rounded = castplan.convert(model, (inputs[0], start), force_low=["aten::add"], tolerance=None)
+    path, against = rounded.save(tmp_path / "m.pt").path, f"{__name__}:integrator"
+    folder = folder_of(tmp_path / "steps", inputs, hidden=start.numpy())
+    assert checked(capfd, path, against, folder)["passed"]
+
+    found = checked(capfd, path, against, f"{folder} --carry hidden=1")
+    with torch.no_grad():
+        errors = list(map(relative_error, integrated(model, inputs), integrated(load(path), inputs)))
+    assert not found["passed"]
+    assert found["error"] == pytest.approx(max(errors), rel=0.1)
+    first = 1 + next(number for number, error in enumerate(errors) if error > 1e-2)
+    assert found["first_step_above"] == {"step": pytest.approx(first, abs=3), "batch": 1}
+
+    for carry, message in {
+        "hidden=0": "an output that fits",
+        "hidden=2": "no output 2",
+        "hiden=1": "x, hidden",
+    }.items():
+        status, _, error = run_command(capfd, f"check {path} --against {against} --samples {folder} --carry {carry}")
+        assert status == 2
+        assert message in error
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.pt2"])
+def test_check_carries_nested_state_that_starts_as_none(capfd, tmp_path, name):
+    path = castplan.convert(cell(), Stream(steps(5), carry={"state": "state"})).save(tmp_path / name).path
+    found = checked(capfd, path, f"{__name__}:cell", f"{folder_of(tmp_path / 'a', steps(20))} --carry state=state")
+    assert 0 < found["error"] < 1e-2
+
+
+@pytest.mark.parametrize(("name", "kind"), [("m.onnx", "script"), ("m.so", "script"), ("m.pt", "exported")])
+def test_check_plays_state_inside_the_model_and_starts_each_stream_afresh(capfd, tmp_path, name, kind):
+    model, against = Smoother(0.5).eval(), tmp_path / "fp32"
+    result = castplan.convert(model, Stream(steps(10)))
+    path = result.save(tmp_path / name, format="tvm" if name == "m.so" else None).path
+    if kind == "exported":
+        torch.export.save(torch.export.export(model, (torch.randn(1, 16),)), against := against.with_suffix(".pt2"))
+    else:
+        torch.jit.script(model).save(against := against.with_suffix(".pt"))
+    # An exported program knows its dtypes, so it takes wider arrays.
+    inputs = [x.double() if kind == "exported" else x for x in steps(20)]
+    folders = f"{folder_of(tmp_path / 'a', inputs[:10])} {folder_of(tmp_path / 'b', inputs[10:])}"
+    found = checked(capfd, path, against, f"{folders} --stream")
+    assert found["batches"] == 2
+    assert 0 < found["error"] < 1e-2
+
+
+def test_check_fails_a_file_that_forgets_its_state(capfd, tmp_path):
+    class Forgetful(Smoother):
+        def forward(self, x):
+            return self.last(self.first(x).tanh())
+
+    forgetful = Forgetful().eval()
+    forgetful.load_state_dict(smoother().state_dict())
+    torch.jit.trace(forgetful, torch.randn(1, 16)).save(path := tmp_path / "m.pt")
+    folder = folder_of(tmp_path / "steps", steps(5))
+    assert checked(capfd, path, f"{__name__}:smoother", folder)["passed"]
+    assert checked(capfd, path, f"{__name__}:smoother", f"{folder} --stream")["first_step_above"]["step"] == 2

@@ -176,6 +176,9 @@ def check(
     steps: Annotated[
         int | None, typer.Option(min=1, help="For a folder, the tokens to generate.  [default: 32]")
     ] = None,
+    stream: IsStream = False,
+    chunk: Chunk = None,
+    carry: Carry = None,
     weights: Weights = None,
     imports: Imports = None,
     as_json: AsJson = False,
@@ -185,7 +188,7 @@ def check(
 
     Exit status: 0 within the tolerance, 1 above it, 2 bad usage or input.
     """
-    subject = Subject(against, samples, imports or (), weights, device, method)
+    subject = Subject(against, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry))
     check_usage(file, subject, tolerance, metric)
 
     from castplan.cli import check as command

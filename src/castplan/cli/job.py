@@ -78,6 +78,8 @@ def check_usage(path: Path, subject: Subject, tolerance: float, metric: str) -> 
         raise CastplanError(f"--tolerance must be a finite number, 0 or more, not {tolerance}.")
     _check_metric(metric)
     format_of(path).require()
+    if path.is_dir() and subject.streaming:
+        raise CastplanError("A folder is checked by generating from prompts. Leave out --stream, --chunk and --carry.")
     subject.check()
 
 

@@ -20,8 +20,8 @@ from castplan.cli.terminal import stdout_reserved
 from castplan.frontends.entries import method_entry
 from castplan.frontends.onnx_file import OnnxFile
 from castplan.frontends.streams import all_steps
-from castplan.torchlib.samples import Batch, Streams, each_fitted, read_batches, read_samples
-from castplan.torchlib.spool import Spool
+from castplan.torchlib.samples import Batch, Stream, Streams, each_fitted, read_batches, read_samples
+from castplan.torchlib.spool import Mapped, Spool
 
 
 class Loaded(NamedTuple):
@@ -56,7 +56,10 @@ def loaded(subject: Subject) -> Iterator[Loaded]:
                 is_forward = subject.method is None or isinstance(model, torch.jit.ScriptModule)
                 called = model if is_forward else method_entry(model, str(subject.method), None)
                 check_unloaded(subject.model, called, unloaded, steps)
-            elif isinstance(model, ExportedProgram) and not isinstance(batches, Streams):
+            elif isinstance(model, ExportedProgram) and isinstance(batches, Streams):
+                fitted = in_declared_dtypes(model)
+                batches = Streams(Stream(Mapped(fitted, all_steps([each])), each.carry) for each in batches)
+            elif isinstance(model, ExportedProgram):
                 batches = Spool(each_fitted(batches, in_declared_dtypes(model)))
             yield Loaded(model, batches, origins)
     except CastplanError as error:

@@ -127,20 +127,27 @@ def _turns(program: CallProgram, steps: Sequence[Inputs], carry: Mapping[str, in
     if not carry:
         return Turns(steps, {})
     outputs, positions = boxed(program.reference(steps[0])), program.positions(steps[0])
-    inputs, named = pytree.tree_leaves(list(steps[0])), named_outputs(outputs)
+    inputs, given = pytree.tree_leaves(list(steps[0])), pytree.tree_leaves(outputs)
     pairs: dict[int, int] = {}
     for name, selector in carry.items():
-        takers, givers = pytree.tree_leaves(positions[name]), _selected(outputs, selector)
-        wanted, given = _described([inputs[n] for n in takers]), _described([named[n][1] for n in givers])
-        own = dict(zip(takers, givers, strict=False))
-        if len(takers) != len(givers) or (wanted != given and not _runs(program, Turns(steps, own), outputs)):
-            choices = ", ".join(f"{each} is {_described([leaf])}" for each, leaf in named if leaf is not None)
-            raise CastplanError(
-                f'carry gives the output {selector!r}, which is {given}, to the argument "{name}", which is {wanted}. '
-                f"Choose an output that fits: {choices}."
-            )
+        takers, givers = pytree.tree_leaves(positions[name]), carried_leaves(outputs, selector)
+        taken, own = [inputs[n] for n in takers], dict(zip(takers, givers, strict=False))
+        is_alike = described(taken) == described([given[n] for n in givers])
+        if len(takers) != len(givers) or not (is_alike or _runs(program, Turns(steps, own), outputs)):
+            raise misfit(name, taken, outputs, selector)
         pairs |= own
     return Turns(steps, pairs)
+
+
+def misfit(argument: str, taken: Sequence[Any], outputs: Any, selector: int | str) -> CastplanError:
+    """`taken` are the leaves of the argument's first value."""
+    named = named_outputs(outputs)
+    given = described([named[place][1] for place in carried_leaves(outputs, selector)])
+    choices = ", ".join(f"{name} is {described([leaf])}" for name, leaf in named if leaf is not None)
+    return CastplanError(
+        f'carry gives the output {selector!r}, which is {given}, to the argument "{argument}", which is '
+        f"{described(taken)}. Choose an output that fits: {choices}."
+    )
 
 
 def _runs(program: CallProgram, turns: Turns, outputs: Any) -> bool:
@@ -153,7 +160,7 @@ def _runs(program: CallProgram, turns: Turns, outputs: Any) -> bool:
     return False
 
 
-def _selected(outputs: Any, selector: int | str) -> list[int]:
+def carried_leaves(outputs: Any, selector: int | str) -> list[int]:
     if not (places := leaves_selected(outputs, selector)):
         raise CastplanError(f"carry cannot be used. {no_such_output(selector, [n for n, _ in named_outputs(outputs)])}")
     return places
@@ -161,7 +168,7 @@ def _selected(outputs: Any, selector: int | str) -> list[int]:
 
 def _zeros_for(outputs: Any, selector: int | str) -> Any:
     """The smallest part of the outputs that holds all that is selected, with zeros in it."""
-    places, part = _selected(outputs, selector), boxed(outputs)
+    places, part = carried_leaves(outputs, selector), boxed(outputs)
     start = 0
     while not pytree.tree_is_leaf(part) and len(pytree.tree_leaves(part)) > len(places):
         for child in pytree.tree_leaves(part, is_leaf=lambda node, whole=part: node is not whole):  # type: ignore[misc]
@@ -172,10 +179,10 @@ def _zeros_for(outputs: Any, selector: int | str) -> Any:
     return pytree.tree_map_only(torch.Tensor, torch.zeros_like, part)
 
 
-def _described(leaves: Sequence[Any]) -> str:
-    def described(leaf: Any) -> str:
+def described(leaves: Sequence[Any]) -> str:
+    def one(leaf: Any) -> str:
         if isinstance(leaf, torch.Tensor):
             return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
         return type(leaf).__name__
 
-    return " and ".join(map(described, leaves))
+    return " and ".join(map(one, leaves))

@@ -33,6 +33,7 @@ class OpenFile:
         self._float_dtype: torch.dtype | None = None  # What a file that refuses float32 takes instead.
         self._first: tuple[Batch, Any] | None = None  # A call, and its outputs.
         self._state: dict[str, torch.Tensor] = {}  # The model's buffers that the file takes as inputs.
+        self._last_state: dict[str, torch.Tensor] = {}  # Those buffers, as the last run left them.
 
     def offer_state(self, buffers: Mapping[str, torch.Tensor]) -> None:
         """A format that holds no state takes the model's buffers, under their names."""
@@ -48,29 +49,35 @@ class OpenFile:
         assert self._first is not None
         return self._first[0]
 
-    def run(self, given: Named) -> Any:
+    def run(self, given: Named, continues: bool = False) -> Any:
+        """The file starts from the model's first state, unless the call `continues` a stream."""
         with self._explaining_failures():
-            state = {name: each for name, each in self._state.items() if name not in dict(given)}
+            start = self._last_state if continues else self._state
+            state = {name: each for name, each in start.items() if name not in dict(given)}
             call = self._arranged([*given, *state.items()])
             if self._first is None:
                 self._first = self._run_first(call)
                 outputs = self._first[1]
             else:
-                outputs = self.session.run(call.map(partial(_lowered, self._float_dtype)))
-        if not state or not isinstance(outputs, dict):
-            return outputs
-        return {name: each for name, each in outputs.items() if name.removesuffix("_out") not in state}
+                outputs = self.session.run(call.map(partial(_lowered, self._float_dtype)), continues=continues)
+        outputs, self._last_state = _without_state(outputs, state)
+        return outputs
 
     def restart_if_stateful(self) -> bool:
-        """Whether the runs so far changed the file's state. From then on, each run starts from the saved state."""
+        """Whether the runs so far changed the file's state. If so, it is restarted."""
         if not self._runtime.is_torch or self._first is None:
             return False
         with self._explaining_failures():
             if not difference(self._first[1], self.session.run(self._first[0])):
                 return False
-        self.session.close()
-        self.session = self._open(stateful=True)
+        self.restart()
         return True
+
+    def restart(self) -> None:
+        """From now on, each run starts from the saved state, unless it continues a stream."""
+        if self._runtime.is_torch:
+            self.session.close()
+            self.session = self._open(stateful=True)
 
     def _arranged(self, given: Named) -> Batch:
         if self._declared is not None:
@@ -123,6 +130,16 @@ class OpenFile:
                 f"{self._path} does not run on these samples {self._runtime.how} ({error}). Check that it was made "
                 "from this model, for these sizes and for a device that this machine has."
             ) from error
+
+
+def _without_state(outputs: Any, state: dict[str, torch.Tensor]) -> tuple[Any, dict[str, torch.Tensor]]:
+    """The model's own outputs, and the new state. Where outputs have no names, the state comes last."""
+    if state and isinstance(outputs, dict):
+        own = {name: each for name, each in outputs.items() if name.removesuffix("_out") not in state}
+        return own, {name: outputs.get(f"{name}_out", each) for name, each in state.items()}
+    if state and isinstance(outputs, list) and len(outputs) > len(state):
+        return outputs[: -len(state)], dict(zip(state, outputs[-len(state) :], strict=True))
+    return outputs, state
 
 
 def _lowered(dtype: torch.dtype | None, tensor: torch.Tensor) -> torch.Tensor:

@@ -10,24 +10,27 @@ from typing import Any
 
 import torch
 
+from castplan.api.checking.calls import OneCall, PlayedStream
 from castplan.api.checking.files import OpenFile
 from castplan.api.checking.generation import FolderCheck, Step, first_step_above
-from castplan.api.checking.matching import flat_inputs, match_outputs
-from castplan.api.checking.reference import Reference, reference_for
+from castplan.api.checking.reference import reference_for
 from castplan.api.checking.speed import Speed, measure_speed
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError
 from castplan.base.log import caught
 from castplan.formats.formats import format_of
+from castplan.frontends.capture import argument_names
 from castplan.frontends.generation.prompts import STEPS
 from castplan.frontends.onnx_file import OnnxFile, onnx_frontend
-from castplan.metrics.outputs import Comparison, compare, named_outputs
+from castplan.frontends.streams import with_first_values
+from castplan.metrics.outputs import Comparison
 from castplan.report.data import OutputReport
 from castplan.report.summary import metric_used, output_reports
 from castplan.runtimes.session import UnsupportedFileError
 from castplan.runtimes.table import runtimes_for
 from castplan.runtimes.worker import Worker
-from castplan.torchlib.samples import Batch, read_batches
+from castplan.torchlib.samples import Batch, Stream, Streams, read_batches
+from castplan.torchlib.spool import Mapped
 from castplan.torchlib.state import isolated
 
 
@@ -46,7 +49,7 @@ class Checked:
     first_overflow: str | None  # Only an ONNX file can tell this.
     notes: tuple[str, ...]
     speed: Speed | None  # None unless it was asked for
-    # For a folder: the first step that is above the tolerance, and the first that prefers another token.
+    # The first step of a stream or a generation that is above the tolerance, and the first that prefers another token.
     first_step_above: Step | None = None
     first_other_token: Step | None = None
 
@@ -75,21 +78,30 @@ def check(
         else:
             is_onnx = isinstance(model, OnnxFile)
             device = next((weight.device for weight in (() if is_onnx else model.parameters())), torch.device("cpu"))
-            reference, batches = reference_for(model, device, notes, method), read_batches(samples, device)
+            reference = reference_for(model, device, notes, method)
+            played: Sequence[OneCall | PlayedStream]
+            if isinstance(samples, Streams):
+                first, played = _streams(samples, model, device, notes, method)
+            else:
+                batches = read_batches(samples, device)
+                first, played = batches[0], Mapped(partial(OneCall, reference), batches)
             opened = _comparable(path, format.name, model, Path(scratch), notes) if is_onnx else path
             files = _open_everywhere(opened, format.name, device, worker, imports, notes, method)
             for file in files.values():
                 file.offer_state({} if is_onnx else dict(model.named_buffers()))
+                if isinstance(samples, Streams):
+                    file.restart()
             with _about_batch(1, "Batch 1 does not fit. "):
-                if is_onnx and metric == "auto" and (better := reference(batches[0]).metric):
+                if is_onnx and metric == "auto" and (better := reference(first).metric):
                     metric = better[0]
                     notes.add(better[1])
-            comparisons = _compare_all(files, reference, batches, metric, notes)
-            if any(file.restart_if_stateful() for file in files.values()):  # The reference starts afresh each time.
-                comparisons = _compare_all(files, reference, batches, metric, notes)
+            comparisons = _compare_all(files, played, metric, notes)
+            # The reference starts afresh for each batch, so a file with state must too.
+            if not isinstance(samples, Streams) and any(file.restart_if_stateful() for file in files.values()):
+                comparisons = _compare_all(files, played, metric, notes)
             files = {how: files[how] for how in comparisons}
             sessions, other_token = {how: file.session for how, file in files.items()}, None
-            measure = partial(lambda: measure_speed(model, reference(batches[0]).call, device, files))
+            measure = partial(lambda: measure_speed(model, reference(first).call, device, files))
         if not comparisons:
             raise CastplanError(f"No runtime here can run {path}. {' '.join(sorted(notes))}")
         first_overflow = next(filter(None, (session.first_overflow for session in sessions.values())), None)
@@ -145,24 +157,36 @@ def _open_everywhere(
     return files
 
 
+def _streams(
+    streams: Streams, model: Any, device: torch.device, notes: set[str], method: str
+) -> tuple[Batch, Sequence[PlayedStream]]:
+    """The first step, and each stream as FP32 plays it."""
+    names, afresh = argument_names(model, method), reference_for(model, device, notes, method)
+    said, filled = list[str](), list[Stream]()
+    for number, stream in enumerate(streams, 1):
+        with _about_batch(number):
+            on_device = Stream(read_batches(stream.steps, device), stream.carry)
+            filled.append(with_first_values(on_device, names, lambda batch: afresh(batch).outputs, said))
+    notes.update(said)
+
+    def play(stream: Stream) -> PlayedStream:
+        return PlayedStream(reference_for(model, device, notes, method, keeps_state=True), stream, names)
+
+    return next(iter(filled[0].steps)), Mapped(play, filled)
+
+
 def _compare_all(
-    files: dict[str, OpenFile], reference: Reference, batches: Sequence[Batch], metric: str, notes: set[str]
+    files: dict[str, OpenFile], played: Sequence[OneCall | PlayedStream], metric: str, notes: set[str]
 ) -> dict[str, list[Comparison]]:
-    """Each batch's error in each runtime that can run the file. One batch is in memory at a time."""
+    """Each sample's error in each runtime that can run the file. FP32 runs as `played` is read, one at a time."""
     comparisons: dict[str, list[Comparison]] = {how: [] for how in files}
-    for number, batch in enumerate(batches, 1):
+    for number in range(1, len(played) + 1):
         with _about_batch(number, f"Batch {number} does not fit. "):
-            expected = reference(batch)
-            _check_comparable(expected.outputs)
+            expected = played[number - 1]
         for how in list(comparisons):
             with _about_batch(number):
                 try:
-                    outputs = named_outputs(
-                        files[how].run(
-                            list(expected.arguments.items()) if expected.is_flat else flat_inputs(expected.arguments)
-                        )
-                    )
-                    comparisons[how].append(compare(*match_outputs(expected.outputs, outputs, notes), metric))
+                    comparisons[how].append(expected.compare(files[how], metric, notes))
                 except UnsupportedFileError as error:
                     caught("The file is not checked %s", how)
                     notes.add(str(error))
@@ -176,15 +200,3 @@ def _about_batch(number: int, prefix: str = "") -> Iterator[None]:
         yield
     except CastplanError as error:
         raise CastplanError(f"{prefix}{error}", batch=number) from error
-
-
-def _check_comparable(outputs: Any) -> None:
-    tensors = [(name, leaf) for name, leaf in named_outputs(outputs) if isinstance(leaf, torch.Tensor)]
-    if not tensors and not any(isinstance(leaf, str) for _, leaf in named_outputs(outputs)):
-        raise CastplanError("The FP32 model gives no tensor to check against. Return tensors, in plain containers.")
-    for name, tensor in tensors:
-        if tensor.isnan().any():
-            raise CastplanError(
-                f"The FP32 model itself gives NaN in {name}, so there is nothing to check against. Fix that batch or "
-                "the model."
-            )

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from castplan.api.checking.matching import cast_input
 from castplan.base.errors import CastplanError, cause_of
 from castplan.frontends import huggingface, low_models
-from castplan.frontends.eager_runs import run_eagerly
+from castplan.frontends.eager_runs import call_model, run_eagerly
 from castplan.frontends.entries import method_entry
 from castplan.frontends.onnx_file import OnnxFile, onnx_frontend
 from castplan.fx.calling import interface_of
@@ -20,7 +20,7 @@ from castplan.runtimes.table import Declared
 from castplan.torchlib.containers import unboxed
 from castplan.torchlib.interface import by_name, positional_names
 from castplan.torchlib.program import chosen_entry
-from castplan.torchlib.python_model import check_arguments, signature_of
+from castplan.torchlib.python_model import check_arguments, copy_of, signature_of
 from castplan.torchlib.samples import Batch
 from castplan.torchlib.state import seeded
 from castplan.torchlib.weights import check_precision
@@ -40,22 +40,27 @@ Reference = Callable[[Batch], Referred]
 
 
 def reference_for(
-    model: nn.Module | ExportedProgram | OnnxFile, device: torch.device, notes: set[str], method: str = "forward"
+    model: nn.Module | ExportedProgram | OnnxFile,
+    device: torch.device,
+    notes: set[str],
+    method: str = "forward",
+    keeps_state: bool = False,
 ) -> Reference:
+    """With `keeps_state`, each call sees the state that the last one left. The caller's model is never changed."""
     if isinstance(model, OnnxFile):
         chosen_entry(["forward"], method)
         return _from_onnx(model)
     if isinstance(model, nn.Module) and low_models.is_low(model):
         notes.add("The model is in half precision, so the reference is the same weights in FP32.")
-        in_fp32 = reference_for(low_models.in_fp32(model), device, notes, method)
+        in_fp32 = reference_for(low_models.in_fp32(model), device, notes, method, keeps_state)
         return lambda batch: in_fp32(low_models.batch_in_fp32(batch))
     check_precision(model.parameters())
     if isinstance(model, ExportedProgram):
         chosen_entry(["forward"], method)
-        return _exported(model, device)
+        return _exported(model, device, keeps_state)
     if isinstance(model, torch.jit.ScriptModule):
-        return _scripted(model, device, method)
-    model = method_entry(model, method, None)
+        return _scripted(model, device, method, keeps_state)
+    model = method_entry(copy_of(model) if keeps_state else model, method, None)
 
     def run(batch: Batch) -> Referred:
         check_arguments(model, batch)
@@ -63,7 +68,7 @@ def reference_for(
             if method == "forward" and huggingface.needs_decoder_inputs(model, batch, device):
                 batch = huggingface.with_decoder_inputs(model, batch, device)
                 notes.add(f"The samples had no {huggingface.DECODER_INPUT}, so greedy FP32 generation filled them.")
-            outputs = run_eagerly(model, batch, device, ())
+            outputs = _run(model, batch, device, keeps_state)
         signature = signature_of(model)
         positional = positional_names(signature, len(batch.args))
         arguments = _in_order([*positional, *signature.parameters], by_name(positional, *batch))
@@ -106,27 +111,33 @@ def _from_onnx(file: OnnxFile) -> Reference:
     return run
 
 
-def _exported(program: ExportedProgram, device: torch.device) -> Reference:
-    interface, module = interface_of(program, None), program.module()
+def _run(module: nn.Module, batch: Batch, device: torch.device, keeps_state: bool) -> Any:
+    return call_model(module, batch, device) if keeps_state else run_eagerly(module, batch, device, ())
+
+
+def _exported(program: ExportedProgram, device: torch.device, keeps_state: bool) -> Reference:
+    interface, module = interface_of(program, None), copy_of(program.module()) if keeps_state else program.module()
 
     def run(batch: Batch) -> Referred:
         batch = interface.batch_of(interface.flatten(*batch))
-        arguments, outputs = by_name(list(interface.arguments), *batch), run_eagerly(module, batch, device, ())
+        arguments, outputs = by_name(list(interface.arguments), *batch), _run(module, batch, device, keeps_state)
         return Referred(arguments, outputs, partial(module, *batch.args, **batch.kwargs))
 
     return run
 
 
-def _scripted(module: Any, device: torch.device, method: str) -> Reference:
+def _scripted(module: Any, device: torch.device, method: str, keeps_state: bool) -> Reference:
     if not hasattr(module, method):
         raise CastplanError(f"The TorchScript module has no {method} method. Name the one to check with --method.")
     names = [argument.name for argument in getattr(module, method).schema.arguments[1:]]
+    kept = copy.deepcopy(module) if keeps_state else None  # A call may change the module's state.
 
     def run(batch: Batch) -> Referred:
         given = _in_order(names, by_name(names, *batch))
         try:
-            with seeded(device):  # The module is copied, because a call may change its state.
-                outputs = getattr(copy.deepcopy(module), method)(**Batch((), given).map(torch.clone).kwargs)
+            with seeded(device):
+                own = copy.deepcopy(module) if kept is None else kept
+                outputs = getattr(own, method)(**Batch((), given).map(torch.clone).kwargs)
         except (RuntimeError, torch.jit.Error) as error:
             raise CastplanError(
                 f"The FP32 model itself fails on the samples ({cause_of(error)}). It takes {', '.join(names)}."
