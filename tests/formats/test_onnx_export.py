@@ -1,9 +1,12 @@
 """Ops that torch's ONNX exporter gets wrong or refuses. Each file is run on inputs of other sizes."""
 
+import onnx
+import onnxruntime
 import pytest
 import torch
 from loaders import load
 from oracle import relative_error
+from packaging.version import Version
 from torch import nn
 
 import castplan
@@ -60,6 +63,7 @@ def test_a_model_with_noise_is_tuned_in_a_runtime():
     assert castplan.convert(model.eval(), batch(6, 2), target="onnxruntime").report.error < 1e-2
 
 
+@pytest.mark.skipif(Version(onnxruntime.__version__) < Version("1.24"), reason="it has no inverse of a real DFT")
 def test_sound_through_a_spectrum_and_back(tmp_path):
     def step(x, index):
         window = torch.hann_window(16)
@@ -69,6 +73,12 @@ def test_sound_through_a_spectrum_and_back(tmp_path):
 
     model, unseen = Model(step), batch(30, 2)
     assert relative_error([model(*unseen)], shipped(model, batch(12, 2), tmp_path / "m.onnx")(*unseen)) < 1e-2
+
+
+def test_a_write_by_index_leaves_no_transpose_for_a_runtime_to_fuse(tmp_path):
+    model, unseen = Model(lambda x, index: torch.zeros_like(x).index_put((index,), x[index])), batch(8, 3)
+    assert relative_error([model(*unseen)], shipped(model, batch(12, 2), tmp_path / "m.onnx")(*unseen)) < 1e-2
+    assert "Transpose" not in {node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node}
 
 
 class Tagger(nn.Module):
