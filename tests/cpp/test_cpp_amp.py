@@ -157,6 +157,7 @@ def test_the_inference_example_runs_a_converted_model(built, tmp_path, name, exp
     assert audit == expected_audit
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="AOTInductor writes C++ for the mask that does not compile")
 def test_the_generation_example_gives_fp32s_tokens(built, tmp_path):
     model = language_model("gpt2")
     with torch.no_grad():  # Otherwise a random model repeats one token.

@@ -257,6 +257,10 @@ def test_onnx_pools_adaptively_at_any_size_or_refuses(tmp_path):
     for sides in ((12, 12), (13, 7), (2, 31)):
         assert error_of(load(file.path), model, torch.randn(3, 2, *sides)) < 1e-2
 
+    if torch.__version__ < "2.12":
+        with pytest.raises(castplan.CastplanError, match="cannot hold aten::adaptive_max_pool2d"):
+            saved(lambda x: F.adaptive_max_pool2d(x, 3))
+        return
     model, file = saved(lambda x: F.adaptive_max_pool2d(x, 3))
     assert any("dimension 2 must be 12" in note for note in file.notes)
     assert error_of(load(file.path), model, torch.randn(1, 2, 12, 12)) < 1e-2
