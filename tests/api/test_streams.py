@@ -283,6 +283,12 @@ def test_check_plays_state_inside_the_model_and_starts_each_stream_afresh(capfd,
     assert 0 < found["error"] < 1e-2
 
 
+def test_check_gives_a_torchscript_file_the_sounds_rate(capfd, tmp_path):
+    torch.jit.script(smoother()).save(path := tmp_path / "m.pt")
+    soundfile.write(tmp_path / "a.wav", numpy.random.default_rng(0).uniform(-1, 1, 16 * 5), 8000)
+    assert checked(capfd, path, f"{__name__}:smoother", f"{tmp_path}/a.wav --chunk 16")["error"] < 1e-5
+
+
 def test_check_fails_a_file_that_forgets_its_state(capfd, tmp_path):
     class Forgetful(Smoother):
         def forward(self, x):

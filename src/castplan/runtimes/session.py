@@ -27,6 +27,10 @@ class BaseSession:
         """What the file declares that it takes, as a flat list, or None if it does not say."""
         raise NotImplementedError
 
+    def settings(self) -> list[str]:
+        """The keyword arguments that the file takes besides `inputs()`, such as a rate or a flag."""
+        return []
+
     def shapes(self) -> list[list[int | None]]:
         """The sizes of each input, with None for a free one. Only the runtimes of folders need this."""
         raise NotImplementedError

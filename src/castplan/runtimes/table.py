@@ -86,6 +86,10 @@ class Session:
             return None
         return [Declared(name, getattr(torch, dtype or "", None), is_optional) for name, dtype, is_optional in found]
 
+    def settings(self) -> list[str]:
+        """The keyword arguments that the file takes besides `inputs`, such as a rate or a flag."""
+        return self._use("settings")
+
     @property
     def first_overflow(self) -> str | None:
         return self._use("first_overflow")

@@ -24,7 +24,10 @@ class Session(TorchSession):
         if not hasattr(self.module, self._main):
             raise CastplanError(f"{self.path.name} has no forward method. Name the one to check with --method.")
         arguments = getattr(self.module, self._main).schema.arguments[1:]
-        return [(each.name, None, each.has_default_value()) for each in arguments if "Tensor" in str(each.type)]
+        return [(each.name, None, each.has_default_value()) for each in arguments if _is_input(each)]
+
+    def settings(self) -> list[str]:
+        return [each.name for each in getattr(self.module, self._main).schema.arguments[1:] if not _is_input(each)]
 
     def arrange(self, inputs: list[Any]) -> Any:
         return (), {name: value for (name, *_), value in zip(self.inputs(), inputs, strict=True) if value is not None}
@@ -39,3 +42,7 @@ class Session(TorchSession):
                 super().run(*call)
             self._warm_methods.add(method)
         return super().run(*call)
+
+
+def _is_input(argument: torch.Argument) -> bool:
+    return "Tensor" in str(argument.type)

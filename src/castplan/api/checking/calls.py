@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from castplan.api.checking.files import OpenFile
-from castplan.api.checking.matching import flat_inputs, match_outputs
+from castplan.api.checking.matching import match_outputs
 from castplan.api.checking.reference import Reference, Referred
 from castplan.base.errors import CastplanError
 from castplan.frontends.streams import carried_leaves, described, misfit
@@ -89,8 +89,7 @@ class PlayedStream:
 def _matched(
     expected: Referred, file: OpenFile, carried: Mapping[str, Any], continues: bool, notes: set[str]
 ) -> tuple[Any, list[Any]]:
-    arguments = {**expected.arguments, **carried}
-    outputs = file.run(list(arguments.items()) if expected.is_flat else flat_inputs(arguments), continues)
+    outputs = file.run({**expected.arguments, **carried}, expected.is_flat, continues)
     return match_outputs(expected.outputs, named_outputs(outputs), notes)
 
 

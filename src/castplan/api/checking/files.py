@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from castplan.api.checking.matching import Named, match_inputs
+from castplan.api.checking.matching import Named, flat_inputs, match_inputs
 from castplan.base.errors import CastplanError
 from castplan.base.log import caught, tolerating
 from castplan.frontends.capture import load
@@ -29,7 +29,7 @@ class OpenFile:
         self._where = {"method": method} if runtime.is_torch else {"device": str(device), "require_device": True}
         self._path, self._runtime, self._worker, self._notes = path, runtime, worker, notes
         self.session = self._open(stateful=False)
-        self._declared = self.session.inputs
+        self._declared, self._settings = self.session.inputs, self.session.settings()
         self._float_dtype: torch.dtype | None = None  # What a file that refuses float32 takes instead.
         self._first: tuple[Batch, Any] | None = None  # A call, and its outputs.
         self._state: dict[str, torch.Tensor] = {}  # The model's buffers that the file takes as inputs.
@@ -49,12 +49,16 @@ class OpenFile:
         assert self._first is not None
         return self._first[0]
 
-    def run(self, given: Named, continues: bool = False) -> Any:
+    def run(self, arguments: Mapping[str, Any], is_flat: bool, continues: bool = False) -> Any:
         """The file starts from the model's first state, unless the call `continues` a stream."""
+        settings = {name: each for name, each in arguments.items() if name in self._settings}
+        others = {name: each for name, each in arguments.items() if name not in settings}
+        given = list(others.items()) if is_flat else flat_inputs(others)
         with self._explaining_failures():
             start = self._last_state if continues else self._state
             state = {name: each for name, each in start.items() if name not in dict(given)}
-            call = self._arranged([*given, *state.items()])
+            args, kwargs = self._arranged([*given, *state.items()])
+            call = Batch(args, kwargs | settings)
             if self._first is None:
                 self._first = self._run_first(call)
                 outputs = self._first[1]
