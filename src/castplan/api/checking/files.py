@@ -23,12 +23,20 @@ class OpenFile:
     """It keeps only its first call, so the number of batches costs no memory."""
 
     def __init__(
-        self, path: Path, runtime: Runtime, device: torch.device, worker: Worker, notes: set[str], method: str
+        self,
+        path: Path,
+        runtime: Runtime,
+        device: torch.device,
+        worker: Worker,
+        notes: set[str],
+        method: str,
+        stateful: bool,
     ) -> None:
+        """With `stateful`, each run starts from the saved state, unless it continues a stream."""
         # Torch's files name their own device. Other runtimes are asked for the one that the model is on.
         self._where = {"method": method} if runtime.is_torch else {"device": str(device), "require_device": True}
         self._path, self._runtime, self._worker, self._notes = path, runtime, worker, notes
-        self.session = self._open(stateful=False)
+        self.session = self._open(stateful)
         self._declared, self._settings = self.session.inputs, self.session.settings()
         self._float_dtype: torch.dtype | None = None  # What a file that refuses float32 takes instead.
         self._first: tuple[Batch, Any] | None = None  # A call, and its outputs.
@@ -68,20 +76,15 @@ class OpenFile:
         return outputs
 
     def restart_if_stateful(self) -> bool:
-        """Whether the runs so far changed the file's state. If so, it is restarted."""
+        """Whether the runs so far changed the file's state. From then on, each run starts from the saved state."""
         if not self._runtime.is_torch or self._first is None:
             return False
         with self._explaining_failures():
             if not difference(self._first[1], self.session.run(self._first[0])):
                 return False
-        self.restart()
+        self.session.close()
+        self.session = self._open(stateful=True)
         return True
-
-    def restart(self) -> None:
-        """From now on, each run starts from the saved state, unless it continues a stream."""
-        if self._runtime.is_torch:
-            self.session.close()
-            self.session = self._open(stateful=True)
 
     def _arranged(self, given: Named) -> Batch:
         if self._declared is not None:

@@ -13,7 +13,7 @@ import torch
 from castplan.api.checking.calls import OneCall, PlayedStream
 from castplan.api.checking.files import OpenFile
 from castplan.api.checking.generation import FolderCheck, Step, first_step_above
-from castplan.api.checking.reference import reference_for
+from castplan.api.checking.reference import Reference, reference_for
 from castplan.api.checking.speed import Speed, measure_speed
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError
@@ -81,16 +81,16 @@ def check(
             reference = reference_for(model, device, notes, method)
             played: Sequence[OneCall | PlayedStream]
             if isinstance(samples, Streams):
-                first, played = _streams(samples, model, device, notes, method)
+                first, played = _streams(samples, model, reference, device, notes, method)
             else:
                 batches = read_batches(samples, device)
                 first, played = batches[0], Mapped(partial(OneCall, reference), batches)
             opened = _comparable(path, format.name, model, Path(scratch), notes) if is_onnx else path
-            files = _open_everywhere(opened, format.name, device, worker, imports, notes, method)
+            files = _open_everywhere(
+                opened, format.name, device, worker, imports, notes, method, isinstance(samples, Streams)
+            )
             for file in files.values():
                 file.offer_state({} if is_onnx else dict(model.named_buffers()))
-                if isinstance(samples, Streams):
-                    file.restart()
             with _about_batch(1, "Batch 1 does not fit. "):
                 if is_onnx and metric == "auto" and (better := reference(first).metric):
                     metric = better[0]
@@ -142,7 +142,14 @@ def _comparable(path: Path, format: str, model: OnnxFile, scratch: Path, notes: 
 
 
 def _open_everywhere(
-    path: Path, format: str, device: torch.device, worker: Worker, imports: Sequence[str], notes: set[str], method: str
+    path: Path,
+    format: str,
+    device: torch.device,
+    worker: Worker,
+    imports: Sequence[str],
+    notes: set[str],
+    method: str,
+    stateful: bool,
 ) -> dict[str, OpenFile]:
     """The file in each runtime of its format, by how it is run."""
     runtimes, files = runtimes_for(format, path, {}), {}
@@ -150,7 +157,7 @@ def _open_everywhere(
         worker.register((), imports)  # If this fails and the file needs them, it is loaded here, with a note.
     for runtime in runtimes:
         try:
-            files[runtime.how] = OpenFile(path, runtime, device, worker, notes, method)
+            files[runtime.how] = OpenFile(path, runtime, device, worker, notes, method, stateful)
         except UnsupportedFileError as error:
             caught("The file is not checked %s", runtime.how)
             notes.add(str(error))
@@ -158,11 +165,10 @@ def _open_everywhere(
 
 
 def _streams(
-    streams: Streams, model: Any, device: torch.device, notes: set[str], method: str
+    streams: Streams, model: Any, afresh: Reference, device: torch.device, notes: set[str], method: str
 ) -> tuple[Batch, Sequence[PlayedStream]]:
     """The first step, and each stream as FP32 plays it."""
-    names, afresh = argument_names(model, method), reference_for(model, device, notes, method)
-    said, filled = list[str](), list[Stream]()
+    names, said, filled = argument_names(model, method), list[str](), list[Stream]()
     for number, stream in enumerate(streams, 1):
         with _about_batch(number):
             on_device = Stream(read_batches(stream.steps, device), stream.carry)
