@@ -357,3 +357,61 @@ def test_a_seeded_part_of_onnxs_own_node_cases(tmp_path):
     others = {name: outcome for name, outcome in outcomes.items() if outcome not in (RIGHT, NOT_RUN)}
     assert all("refused: The FP32 model itself gives NaN" in outcome for outcome in others.values()), others
     assert list(outcomes.values()).count(RIGHT) > 130
+
+
+def test_the_standard_domain_may_be_spelled_out(tmp_path):
+    source, x = layers(tmp_path / "m.onnx"), noise(4, 32)
+    model = onnx.load(source)
+    for part in (model.opset_import[0], model.graph.node[0]):
+        part.domain = "ai.onnx"
+    onnx.save(model, source)
+    result = converted(source, [{"x": x}])
+    assert low_share(result) > 0.99
+    assert relative_error(in_runtime(result, x=x), in_runtime(source, x=x)) < 1e-2
+
+
+def with_sparse_weight(path, places, in_a_node=False):
+    model = onnx.load(written(path, "g (float[batch, 4] x) => (float[batch, 3] y) { y = MatMul(x, w) }"))
+    values = numpy_helper.from_array(numpy.float32([0.5, -2, 3]), "w")
+    sparse = onnx.helper.make_sparse_tensor(values, numpy_helper.from_array(numpy.int64(places)), [4, 3])
+    if in_a_node:
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["w"], sparse_value=sparse))
+    else:
+        model.graph.sparse_initializer.append(sparse)
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize("in_a_node", [False, True])
+@pytest.mark.parametrize("places", [[1, 5, 9], [[0, 1], [1, 2], [3, 0]]], ids=["flat", "by axis"])
+def test_a_sparse_weight_is_written_out(tmp_path, places, in_a_node):
+    x = noise(5, 4)
+    result = converted(with_sparse_weight(tmp_path / "m.onnx", places, in_a_node), [{"x": x}])
+    assert low_share(result) == 1
+    assert relative_error(in_runtime(result, x=x), [torch.tensor(x[:, [3, 0, 1]] * numpy.float32([3, 0.5, -2]))]) < 1e-2
+
+
+def test_a_sparse_weight_with_an_index_past_its_end_is_refused(tmp_path):
+    with pytest.raises(CastplanError, match="sparse weight w, whose indices do not fit"):
+        castplan.convert(with_sparse_weight(tmp_path / "m.onnx", [1, 5, 12]), [{"x": noise(5, 4)}])
+
+
+@pytest.mark.parametrize(
+    ("step", "is_held"),
+    [
+        ("Clip<min = 0.000000001>(h)", True),
+        ("Clip<min = 0.0, max = 6.0>(h)", False),
+        ("Pad<pads = [0, 0, 0, 0], value = -1000000000.0>(h)", True),
+        ("LeakyRelu<alpha = 0.00000001>(h)", True),
+        ("BatchNormalization<epsilon = 0.000000001>(h, one, one, one, uneven)", True),
+        ("BatchNormalization<epsilon = 0.00001>(h, one, one, one, one)", False),
+    ],
+)
+def test_a_literal_in_an_attribute_is_checked_like_any_other(tmp_path, step, is_held):
+    text = f"g (float[batch, 8] x) => (float[batch, 8] y) {{ h = MatMul(x, w)\n [step] s = {step}\n y = MatMul(s, w) }}"
+    one = numpy.ones(8, "float32")
+    uneven = numpy.float32([1e-7, *one[1:]])
+    source = written(tmp_path / "m.onnx", text, opset=10, w=noise(8, 8, scale=0.01), one=one, uneven=uneven)
+    result = castplan.convert(source, [{"x": noise(4, 8)}], tolerance=None)
+    rules = [op.rule for op in result.report.fp32_ops if op.key.module == "step"]
+    assert (rules == ["constant"]) == is_held

@@ -4,9 +4,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
+import onnx
 import onnx_ir as ir
 
 from ..base.errors import CastplanError, summary
+from .spellings import respell
 
 _LARGEST_SINGLE_FILE = (2 << 30) - (64 << 20)  # protobuf's limit, less room for the graph
 
@@ -14,12 +16,19 @@ _LARGEST_SINGLE_FILE = (2 << 30) - (64 << 20)  # protobuf's limit, less room for
 def read_model(path: Path) -> ir.Model:
     """Its external data is checked, but not yet read."""
     try:
-        model = ir.load(path, format="protobuf")
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        respell(proto, path)
+        model = ir.serde.deserialize_model(proto)
+    except CastplanError:
+        raise
     except Exception as error:  # The errors of protobuf and onnx share no base class.
-        raise CastplanError(f"Cannot load {path.name} as ONNX ({summary(error)}). It may be truncated.") from error
+        raise CastplanError(
+            f"Cannot load {path.name} as ONNX ({summary(error)}). It may be truncated. Copy or export it again."
+        ) from error
     if not model.graph.outputs or not model.opset_imports:
         raise CastplanError(f"Cannot load {path.name} as ONNX: it has no outputs or no opset. It may be truncated.")
     for tensor in _external_tensors(model):
+        tensor.base_dir = path.parent
         _check_external(path, tensor)
     return model
 

@@ -1,5 +1,6 @@
 """Builds the neutral graph from an ONNX one. Each node and value keeps its number in its meta, and so does a copy."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,6 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from castplan.frontends.onnx import kinds
+from castplan.onnxlib.kernels import LOW
 from castplan.planning.graph import Graph, Op, Operand, OpKey, Origin, Trait, Value
 from castplan.planning.rules import Kind
 
@@ -15,6 +17,7 @@ OP, VALUE, VIEW = "castplan_op", "castplan_value", "castplan_view"
 # For each op that takes sizes, the positions of those inputs.
 _TAKES_SIZES = {"Range": (0, 1, 2), "Reshape": (1,), "Expand": (1,), "Tile": (1,), "ConstantOfShape": (0,)}
 _OTHER_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
+_LEAST_SAFE_VARIANCE = 5e-6  # float16 rounds a tiny number by up to 3e-8, which is under 1% of this.
 
 
 def describe(model: ir.Model) -> Graph:
@@ -153,6 +156,18 @@ def _constants(node: ir.Node) -> Iterator[float]:
             yield value.const_value.numpy().item()
     if node.op_type == "ConstantOfShape" and (filling := node.attributes.get_tensor("value")) is not None:
         yield float(filling.numpy().item())
+    for name, attribute in node.attributes.items():
+        if attribute.type is ir.AttributeType.FLOAT and not (name == "epsilon" and _is_safe_norm(node)):
+            yield attribute.as_float()
+
+
+def _is_safe_norm(node: ir.Node) -> bool:
+    """Whether the node's epsilon does its job when the node's input is low."""
+    if node.op_type == "BatchNormalization":  # Older opsets store its variance in the dtype of its input.
+        variance = node.inputs[-1] and node.inputs[-1].const_value
+        least = 0.0 if variance is None else variance.numpy().min(initial=math.inf)
+        return bool(least + node.attributes["epsilon"].as_float() >= _LEAST_SAFE_VARIANCE)
+    return node.attributes.get_int("stash_type", ir.DataType.FLOAT) not in LOW
 
 
 def _sums_a_free_axis(node: ir.Node) -> bool:
