@@ -210,8 +210,30 @@ def test_mutable_attributes_and_methods_with_no_samples(tmp_path):
             module.reset(), model.reset()
         assert error_of(module, model, torch.randn(4, 8)) < 1e-2
     assert module.calls == model.calls == 2
-    assert watch(module.encode, torch.randn(4, 8)).dtypes("addmm") == {torch.float32}
-    assert error_of(module.encode, model.encode, torch.randn(4, 8)) < 1e-2
+    for converted in (result.module, module):
+        with pytest.raises(torch.jit.Error, match=r"encode had no samples.*methods=\{'encode': samples\}"):
+            converted.encode(torch.randn(4, 8))
+
+
+class TwoTowers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.left(x)
+
+    @torch.jit.export
+    def other_side(self, x):
+        return self.right(x + 1000)
+
+
+def test_a_method_with_no_samples_and_weights_of_its_own_is_exact(tmp_path):
+    model, x = scripted(TwoTowers()), torch.randn(4, 8)
+    result = castplan.convert(model, noise(4, 8))
+    assert result.report.lowered_share == 1
+    for converted in (result.module, torch.jit.load(result.save(tmp_path / "m.pt").path)):
+        assert torch.equal(converted.other_side(x), model.other_side(x))
 
 
 def test_several_methods_are_converted_together(tmp_path):

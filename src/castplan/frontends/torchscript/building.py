@@ -18,6 +18,8 @@ from castplan.torchlib.weights import Copies, Kind, Weight, weight_tree
 
 Load = Callable[[str, torch.Tensor], Value]
 
+_CALLED_BY_TORCH = ("__getstate__", "__setstate__")  # Saving and loading call these.
+
 
 def load_as_constant(graph: Graph, name: str, tensor: torch.Tensor) -> Value:
     value = ir.insert_constant(graph, next(graph.nodes()), tensor.detach())
@@ -43,7 +45,7 @@ def build(
         if method in methods:
             rewriter(graph, ir.pair_up(source, graph), load).rewrite(source)
         else:
-            _read_in_fp32(graph, ir.pair_up(source, graph), described.weights, storing, load)
+            _keep_or_refuse(method, graph, ir.pair_up(source, graph), described.weights, storing, load)
         _compat.remove_dead_code(graph)
 
     originals = {weight.names[0]: weight for weight in described.weights.values()}
@@ -65,18 +67,26 @@ def build(
     return _compat.wrapped(fresh.module)
 
 
-def _read_in_fp32(
-    graph: Graph, copies: Mapping[Any, Any], weights: Mapping[Value, Weight], storing: Storing, load: Load
+def _keep_or_refuse(
+    method: str, graph: Graph, copies: Mapping[Any, Any], weights: Mapping[Value, Weight], storing: Storing, load: Load
 ) -> None:
-    """A method with no samples computes as it did, from the weights as they are stored."""
+    """A method with no samples computes as it did. If a weight that it reads has been rounded, it raises an error."""
+    rounded = []
     for value, weight in weights.items():
         if value in copies and (stored := storing.stored_for(value)):
             replacement, place = load(*stored), copies[value].node()
             if stored.tensor.dtype != weight.tensor.dtype:
+                rounded.append(weight.names[0])
                 replacement = ir.insert(graph, place, "aten::to", replacement, weight.tensor.dtype)
             if weight in storing.scales:
                 replacement = ir.insert(graph, place, "aten::div", replacement, storing.scales[weight])
             copies[value].replaceAllUsesWith(replacement)
+    if rounded and method not in _CALLED_BY_TORCH:
+        ir.insert_raise(
+            graph,
+            f"{method} had no samples, so it was not verified, and it reads weights that are no longer FP32. Convert "
+            f"the model again with methods={{'{method}': samples}}.",
+        )
 
 
 def _lift(graph: Graph, module: _compat.Object, holder: str, device: torch.device) -> None:

@@ -100,8 +100,8 @@ def capture(
         _check_same(program, reference(inputs), inputs)
     if others := [name for name in frozen.methods if name not in samples and not name.startswith("_")]:
         program.notes.append(
-            f"These methods had no samples: {', '.join(others)}. They still compute in FP32, from the weights as "
-            "they are now stored, and were not verified. To convert them, pass methods={name: samples}."
+            f"These methods had no samples: {', '.join(others)}. One that reads a weight that is now low raises an "
+            "error, and any other is unchanged. To convert them, pass methods={name: samples}."
         )
     return Captured(program, batches, batches[0])
 

@@ -149,6 +149,13 @@ def insert_node(graph: Graph, before: Node, kind: str, inputs: Sequence[Value], 
     return graph.create(kind, list(inputs), 1).insertBefore(before).output().setType(type)
 
 
+def insert_raise(graph: Graph, message: str) -> None:
+    """The graph then raises a RuntimeError before it does anything else."""
+    start = next(graph.nodes())
+    arguments = [insert_constant(graph, start, text) for text in (message, "builtins.RuntimeError")]
+    graph.create("prim::RaiseException", arguments, 0).insertBefore(start)
+
+
 class Probes:
     """Calls back into Python from points in a graph."""
 

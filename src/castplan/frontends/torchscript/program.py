@@ -52,8 +52,6 @@ class ScriptProgram:
         self.graph, self._index = describe(frozen, methods, seen, classes, pins)
         self._low_copies = Copies()
         self._probe = Probe()
-        others = (graph for method, graph in frozen.graphs.items() if method not in methods)
-        self._read_elsewhere = {frozen.weights.get(value) for graph in others for value in ir.values_of(graph)} - {None}
         self._fp32 = cache(self._fp32_runnable)
 
     @cached_property
@@ -138,8 +136,7 @@ class ScriptProgram:
         return sum({(memory_of(tensor), tensor.dtype): tensor.nbytes for tensor in tensors}.values())
 
     def _storing(self, edits: Edits) -> Storing:
-        elsewhere: Any = self._read_elsewhere
-        return Storing(self.graph, self._index, edits, self._frozen.weights, elsewhere, self._low_copies)
+        return Storing(self.graph, self._index, edits, self._frozen.weights, self._low_copies)
 
     def _rewriter(self, edits: Edits, *rest: Any) -> Rewriter:
         return Rewriter(self.graph, self._index, edits, *rest)

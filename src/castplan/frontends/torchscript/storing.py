@@ -1,6 +1,6 @@
 """How each weight is stored under a plan: in which dtype, scaled, or with a batch norm folded in."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -29,10 +29,8 @@ class Storing:
         index: Index,
         edits: Edits,
         weights: Mapping[Value, Weight],
-        read_elsewhere: Collection[Weight],
         copies: Copies,
     ) -> None:
-        """`read_elsewhere` are the weights that methods with no samples read too."""
         self._index, self._weights, self._copies = index, weights, copies
         plan = edits.plan
         self.homes = {**edits.homes, **{root: read.dtype for root, read in edits.scaled_weights.items()}}
@@ -44,7 +42,7 @@ class Storing:
         for node, (number, *_) in index.ops.items():
             if node.kind() == "aten::batch_norm" and (layer := node.inputsAt(0).node()) in index.ops:
                 before, decision = plan.ops[index.ops[layer][0]], plan.ops[number]
-                if before.result_dtype == decision.dtype != FP32 and self._is_foldable(layer, node, read_elsewhere):
+                if before.result_dtype == decision.dtype != FP32 and self._is_foldable(layer, node):
                     self._fold(layer, node, getattr(torch, decision.dtype))
 
     def is_scaled(self, value: Value) -> bool:
@@ -60,7 +58,7 @@ class Storing:
         is_same = dtype == weight.tensor.dtype
         return Stored(weight.names[0], weight.tensor if is_same else self._copies.get(weight.tensor, dtype))
 
-    def _is_foldable(self, layer: Node, norm: Node, read_elsewhere: Collection[Weight]) -> bool:
+    def _is_foldable(self, layer: Node, norm: Node) -> bool:
         own, theirs = ir.arguments_of(norm), ir.arguments_of(layer)
         is_transposed = "transpose" in layer.kind() or ("transposed" in theirs and ir.constant_of(theirs["transposed"]))
         if kind_of(layer.kind()) is not Kind.CONVOLUTION or is_transposed:
@@ -70,7 +68,6 @@ class Storing:
         return (
             all(value.node().kind() == ir.CONSTANT for value in parameters)
             and len(readers) == len(theirs["weight"].uses()) == 1
-            and self._weights[theirs["weight"]] not in read_elsewhere
             and ir.constant_of(own["running_mean"]).shape == ir.constant_of(theirs["weight"]).shape[:1]
         )
 
