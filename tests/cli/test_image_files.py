@@ -38,20 +38,31 @@ def test_a_png_in_any_mode(mode):
     assert numpy.array_equal(read("i.PNG", "L"), GREY)
 
 
-@pytest.mark.parametrize("white", [255, 1023, 4095, 65535])
+@pytest.mark.parametrize("brightest", [255, 1023, 4095, 65535])
 @pytest.mark.parametrize(("stored", "seen"), [(GREY, RGB), (COLOURED, COLOURED)], ids=["grey", "colour"])
-def test_a_png_of_16_bits_that_may_use_fewer(stored, seen, white, capsys):
-    Path("i.png").write_bytes(imagecodecs.png_encode(scaled(stored, "uint16", white)))
-    assert numpy.array_equal(read("i.png"), seen)
-    assert (f"i.png is read with {white} as white" in capsys.readouterr().err) == (white != 65535)
+def test_a_dark_picture_of_16_bits_stays_dark(stored, seen, brightest):
+    pixels = scaled(stored, "uint16", brightest)
+    Path("i.png").write_bytes(imagecodecs.png_encode(pixels))
+    tifffile.imwrite("i.tif", pixels, photometric="rgb" if pixels.ndim == 3 else "minisblack")
+    for name in ("i.png", "i.tif"):
+        assert numpy.abs(read(name) - seen * (brightest / 65535)).max() <= 0.51
+
+
+@pytest.mark.parametrize(("stated", "white"), [(4095, 4095), (3000, 65535)])
+def test_a_tiff_may_state_that_it_uses_fewer_bits(stated, white):
+    tifffile.imwrite("i.tif", scaled(GREY, "uint16", 3000), extratags=[("MaxSampleValue", "H", 1, stated)])
+    assert numpy.abs(read("i.tif") - RGB * (3000 / white)).max() <= 0.55
+
+
+def test_a_picture_with_too_many_pixels_is_called_that():
+    Path("wide.pgm").write_bytes(b"P5 20000 20000 255\n")
+    with pytest.raises(castplan.CastplanError, match=r"wide\.pgm has more than 178,956,970 pixels.*Make it smaller"):
+        read("wide.pgm")
 
 
 @pytest.mark.parametrize(
     ("dtype", "white"),
-    [
-        *[("float16", 1), ("float32", 1), ("float32", 255), ("float64", 1)],
-        *[("uint16", 4095), ("int16", 4095), ("int32", 255), ("int32", 65535), ("uint32", 2**32 - 1)],
-    ],
+    [("float16", 1), ("float32", 1), ("float64", 1), ("uint16", 65535), ("int16", 32767), ("uint32", 2**32 - 1)],
 )
 def test_a_tiff_of_any_kind_of_number(dtype, white):
     tifffile.imwrite("grey.tif", scaled(GREY, dtype, white), compression="lzw", byteorder=">")
@@ -70,9 +81,9 @@ def test_a_tiff_that_stores_white_as_0_and_a_pgm_of_12_bits():
     assert numpy.array_equal(read("i.pgm"), RGB)
 
 
-@pytest.mark.parametrize("values", [[-1000, 3000], [-1, 1], [0, 1.5], [0, 1e9], [0, numpy.nan]], ids=str)
+@pytest.mark.parametrize("values", [[-1000, 3000], [-1, 1], [0, 1.5], [0, 255], [0, numpy.nan], [0, 200]], ids=str)
 def test_values_on_no_usual_scale_are_refused(values):
-    tifffile.imwrite("scan.tif", numpy.array([values], "float32"))
+    tifffile.imwrite("scan.tif", numpy.array([values], "int32" if values == [0, 200] else "float32"))
     with pytest.raises(castplan.CastplanError, match=r"scan\.tif has values from"):
         read("scan.tif")
 
