@@ -142,7 +142,7 @@ def test_the_command_line_writes_a_folder_with_the_tokenizer(capfd, tmp_path):
     status, output, _ = run_command(capfd, f"{start} --target generic --format openvino -o {tmp_path}/out")
     assert status == 0
     assert "Cache" in output
-    assert (tmp_path / "out" / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("hi")["input_ids"] == [10, 11]
     assert run_command(capfd, f"check {tmp_path}/out --against hf:{source} --samples {tmp_path}/prompts.txt")[0] == 0
     for rest, message in {
         f"--format onnx -o {source}": "holds files that castplan did not write",
@@ -177,14 +177,14 @@ def test_bad_input_gets_the_choices(tmp_path):
     recurrent = transformers.MambaForCausalLM(
         transformers.MambaConfig(vocab_size=512, hidden_size=16, num_hidden_layers=1)
     ).eval()
-    right = {name: each.flip(1) for name, each in prompt.items()}
+    empty = {name: rows * 0 for name, rows in prompt.items()}
     for message, call in {
         "AutoModelForCausalLM": lambda: castplan.convert(model.model, prompt, task="generate"),
         "Linear is none": lambda: castplan.convert(torch.nn.Linear(2, 2), prompt, task="generate"),
         "full and of sliding-window": lambda: castplan.convert(recurrent, prompt, task="generate"),
         'task must be "generate"': lambda: castplan.convert(model, prompt, task="text-generation"),
-        'padding_side="left"': lambda: castplan.convert(model, right, task="generate"),
-        "Leave out labels": lambda: castplan.convert(model, prompt | {"labels": right["input_ids"]}, task="generate"),
+        "Each row of a prompt needs a token": lambda: castplan.convert(model, empty, task="generate"),
+        "Leave out labels": lambda: castplan.convert(model, prompt | {"labels": empty["input_ids"]}, task="generate"),
         "Leave outputs out": lambda: castplan.convert(model, prompt, task="generate", outputs="logits"),
         "cannot be saved as pt2.*onnx, openvino, aoti": lambda: result.save(tmp_path / "m", "pt2"),
         "needs a format": lambda: result.save(tmp_path / "m.onnx"),

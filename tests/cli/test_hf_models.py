@@ -125,7 +125,7 @@ def test_a_missing_weight_that_only_training_reads_is_no_error(capfd):
 def test_a_line_is_cut_to_what_the_model_takes(config, length):
     save(transformers.AutoModel.from_config(config))
     Path("p.txt").write_text("a b " * 25)
-    model, (batch,), _ = load()
+    model, (batch, *_), _ = load()
     assert model(**batch.kwargs).last_hidden_state.shape[1] == length
 
 

@@ -1,14 +1,19 @@
 """Turns text, images and sound into a model's inputs, in the way of the library that the model comes from."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy
 import torch
 from torch import nn
+from torch.nn import functional
 
 from castplan.base.errors import CastplanError, summary
+from castplan.base.generation import MASK, TOKENS
 from castplan.cli.pretrained_name import PretrainedName
+from castplan.frontends.huggingface import special_tokens
+from castplan.torchlib.checkpoints import Checkpoint, NoTokenizerError, tokenizer_in
 
 Features = Mapping[str, torch.Tensor]
 
@@ -38,7 +43,11 @@ class Preprocessor:
             raise self._refusal("pictures", f"images of {self._channels} channels")
         return _IMAGE_MODES[self._channels]
 
-    def text(self, line: str, rows: int = 1) -> Features:
+    def text(self, line: str) -> Features:
+        raise self._refusal("text", self._takes)
+
+    def padded_pair(self, first: str, second: str) -> Features | None:
+        """Two texts as one batch that has padding. None if the model takes no such batch."""
         raise self._refusal("text", self._takes)
 
     def image(self, image: Any) -> Features | torch.Tensor:
@@ -67,25 +76,51 @@ class TimmPreprocessor(Preprocessor):
 
 
 class TransformersPreprocessor(Preprocessor):
-    def __init__(self, name: PretrainedName, model: Any) -> None:
+    def __init__(self, name: PretrainedName, model: Any, tokenizer: Checkpoint, processor: Checkpoint) -> None:
+        """`tokenizer` and `processor` say where those are."""
         configs = (module.config for module in model.modules() if hasattr(module, "config"))
         channels = next((config.num_channels for config in configs if hasattr(config, "num_channels")), 3)
         super().__init__(name, _INPUT_KINDS.get(model.main_input_name, model.main_input_name), channels)
-        self._model = model
+        self._model, self._is_bare = model, model.base_model is model
+        self._tokenizer_source, self._processor_source = tokenizer, processor
         self._loaded: Any = None
 
-    def text(self, line: str, rows: int = 1) -> Features:
+    def text(self, line: str) -> Features:
         tokenizer = self._load("AutoTokenizer", "text")
         longest = length_limit(self._model, tokenizer.model_max_length)
         characters = CHARACTERS_PER_TOKEN * longest
         line = line[-characters:] if tokenizer.truncation_side == "left" else line[:characters]
-        features = tokenizer([line] * rows, return_tensors="pt", truncation=True, max_length=longest)
+        features = tokenizer([line], return_tensors="pt", truncation=True, max_length=longest)
         if features["input_ids"].shape[1] > MOST_TOKENS:
             raise CastplanError(
                 f"It has more than {MOST_TOKENS} tokens, the limit for a line. Write one sample on each line, or give "
                 "the tokens in a .npz file."
             )
         return features
+
+    def padded_pair(self, first: str, second: str) -> Features | None:
+        shorter, longer = sorted(map(self.text, (first, second)), key=lambda features: features[TOKENS].shape[1])
+        length, tokenizer = longer[TOKENS].shape[1], self._load("AutoTokenizer", "text")
+        while shorter[TOKENS].shape[1] >= length and len(second) > 1:
+            second = second[: len(second) // 2]
+            shorter = self.text(second)
+        missing = length - shorter[TOKENS].shape[1]
+        filler = self._padding_token(tokenizer)
+        if missing <= 0 or MASK not in longer or filler is None:
+            return None
+        sides = (missing, 0) if tokenizer.padding_side == "left" else (0, missing)
+        fillers = {TOKENS: filler, "token_type_ids": tokenizer.pad_token_type_id}
+        return {
+            name: torch.cat([row, functional.pad(shorter[name], sides, value=fillers.get(name, 0))])
+            for name, row in longer.items()
+        }
+
+    def _padding_token(self, tokenizer: Any) -> int | None:
+        """A model that generates is padded with its end token if need be. Any other may look for its own in a row."""
+        stated = [tokenizer.pad_token_id, *special_tokens(self._model, "pad_token_id")]
+        stand_ins = [tokenizer.eos_token_id, 0] if self._model.can_generate() or self._is_bare else []
+        rows = getattr(self._model.config.get_text_config(), "vocab_size", math.inf)
+        return next((token for token in (*stated, *stand_ins) if token is not None and 0 <= token < rows), None)
 
     def image(self, image: Any) -> Features:
         processor = self._load("AutoImageProcessor", "images")
@@ -107,10 +142,18 @@ class TransformersPreprocessor(Preprocessor):
         if self._takes != kind:
             raise self._refusal(kind, self._takes)
         try:
-            if self._loaded is None:
+            if self._loaded is None and kind == "text":
+                self._loaded = tokenizer_in(self._tokenizer_source)
+            elif self._loaded is None:
                 self._loaded = getattr(transformers, auto_class).from_pretrained(
-                    self._name.location, revision=self._name.revision, trust_remote_code=False
+                    self._processor_source.location, **self._processor_source.options, trust_remote_code=False
                 )
+        except NoTokenizerError as error:
+            raise CastplanError(
+                f"Text needs a tokenizer, and {error}. Save one beside the model, or give the tokens as .npz files."
+            ) from error
+        except CastplanError:
+            raise
         except Exception as error:  # transformers raises errors of many kinds.
             raise CastplanError(
                 f"Cannot load the preprocessor of {self._name} ({summary(error)}). Preprocess the samples "

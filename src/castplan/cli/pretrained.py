@@ -10,10 +10,19 @@ import torch
 from torch import nn
 
 from castplan.base.errors import CastplanError, did_you_mean, summary
+from castplan.cli import adapters
 from castplan.cli.checkpoint_fit import check_unused
 from castplan.cli.preprocessors import Preprocessor, TimmPreprocessor, TransformersPreprocessor
 from castplan.cli.pretrained_name import PretrainedName
 from castplan.cli.terminal import note
+from castplan.torchlib.checkpoints import (
+    CONFIG,
+    PROCESSOR_CONFIGS,
+    TOKENIZER_CONFIG,
+    Checkpoint,
+    remember_checkpoint,
+    with_shared_tokenizer,
+)
 
 _INSTALL_TIMM = 'Install the extra, with the torchvision that was built for your torch: pip install ".[timm]"'
 
@@ -31,9 +40,11 @@ def load_pretrained(name: PretrainedName) -> Pretrained:
         raise CastplanError('hf: models need transformers. Install the extra: pip install ".[hf]"') from None
     transformers.logging.disable_progress_bar()
     with _explaining_failures(name):
-        settings, _ = transformers.PreTrainedConfig.get_config_dict(name.location, revision=name.revision)
+        if base := adapters.base_of(name):
+            return _with_transformers(name, base)
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(name.location, **name.checkpoint.options)
         is_from_timm = "architecture" in settings and not settings.get("architectures") and not name.model_class
-        return _with_timm(name) if is_from_timm else _with_transformers(name)
+        return _with_timm(name) if is_from_timm else _with_transformers(name, None)
 
 
 def _with_timm(name: PretrainedName) -> Pretrained:
@@ -43,17 +54,36 @@ def _with_timm(name: PretrainedName) -> Pretrained:
         raise CastplanError(
             f"{name} needs timm, which cannot be imported ({summary(error)}). {_INSTALL_TIMM}"
         ) from error
+    if name.subfolder:
+        raise CastplanError(f"timm loads no subfolder of a repository. Download {name}, and give that folder.")
     source = "local-dir" if Path(name.location).is_dir() else "hf-hub"
     # timm itself refuses a checkpoint with too many weights or too few.
     model = timm.create_model(f"{source}:{str(name).removeprefix('hf:')}", pretrained=True)
     return Pretrained(model, TimmPreprocessor(name, model))
 
 
-def _with_transformers(name: PretrainedName) -> Pretrained:
+def _with_transformers(name: PretrainedName, base: PretrainedName | None) -> Pretrained:
+    """`base` is the checkpoint that `name` has an adapter for, if it has one."""
+    model, unloaded = _without_adapter(base or name, has_adapter=base is not None)
+    source = name.checkpoint
+    if base:
+        unloaded = adapters.load_adapter(name, model, unloaded)
+        source = source if any(map(source.file, (TOKENIZER_CONFIG, "tokenizer.json"))) else base.checkpoint
+    source = _at_its_commit(with_shared_tokenizer(source))
+    remember_checkpoint(model, source)
+    # An adapter may bring a processor and no tokenizer, or the reverse.
+    places = [place.checkpoint for place in (name, base) if place]
+    processing = next((place for place in places if any(map(place.file, PROCESSOR_CONFIGS))), source)
+    return Pretrained(model, TransformersPreprocessor(name, model, source, processing), unloaded)
+
+
+def _without_adapter(name: PretrainedName, has_adapter: bool) -> tuple[Any, Collection[str]]:
+    """The model, and the names of its weights that the checkpoint lacks."""
     import transformers
 
-    options = {"revision": name.revision, "trust_remote_code": False}
+    options = name.checkpoint.options | {"trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(name.location, **options)
+    options |= {"adapter_kwargs": dict(adapters.WITHOUT_ADAPTER)} if has_adapter else {}
     # Weights of another shape are let through, so that the error can name them.
     model, fit = _class_for(name, config).from_pretrained(
         name.location, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True, **options
@@ -65,7 +95,17 @@ def _with_transformers(name: PretrainedName) -> Pretrained:
             f"shape {tuple(wanted)}. Use the config.json that was saved with these weights."
         )
     check_unused(name, model, fit["unexpected_keys"])
-    return Pretrained(model, TransformersPreprocessor(name, model), fit["missing_keys"])
+    return model, fit["missing_keys"]
+
+
+def _at_its_commit(checkpoint: Checkpoint) -> Checkpoint:
+    """A branch may move before the tokenizer is saved. The hub's cache names each folder after its commit."""
+    config = (
+        None if Path(checkpoint.location).is_dir() else checkpoint.file(CONFIG) or checkpoint.file(TOKENIZER_CONFIG)
+    )
+    if config is None:
+        return checkpoint
+    return checkpoint._replace(revision=config.parents[len(Path(checkpoint.subfolder).parts)].name)
 
 
 def _class_for(name: PretrainedName, config: Any) -> Any:

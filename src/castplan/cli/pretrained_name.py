@@ -1,19 +1,30 @@
-"""The argument `hf:ID[@REV][#CLASS]`, in its parts."""
+"""The argument `hf:ID[/SUBFOLDER][@REV][#CLASS]`, in its parts."""
 
 import os
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from castplan.base.errors import CastplanError
+
+if TYPE_CHECKING:
+    from castplan.torchlib.checkpoints import Checkpoint
 
 
 class PretrainedName(NamedTuple):
     location: str  # A name on the hub, or a folder.
     revision: str | None = None
     model_class: str | None = None
+    subfolder: str = ""  # Only for a name on the hub.
 
     def __str__(self) -> str:
-        return f"hf:{self.location}@{self.revision}" if self.revision else f"hf:{self.location}"
+        place = "/".join(filter(None, [self.location, self.subfolder]))
+        return f"hf:{place}@{self.revision}" if self.revision else f"hf:{place}"
+
+    @property
+    def checkpoint(self) -> "Checkpoint":
+        from castplan.torchlib.checkpoints import Checkpoint  # Names are checked before torch is imported.
+
+        return Checkpoint(self.location, self.revision, self.subfolder)
 
 
 def parse_name(argument: str) -> PretrainedName:
@@ -33,4 +44,9 @@ def parse_name(argument: str) -> PretrainedName:
         raise CastplanError(
             f"{name.location} is a folder, and only a hub name has revisions. Leave out @{name.revision}."
         )
-    return name
+    if os.path.isdir(name.location):
+        return name
+    if name.location.startswith(("/", "./", "../")):
+        raise CastplanError(f"There is no folder {name.location}. Check the path.")
+    steps = name.location.strip("/").split("/")  # A name on the hub has two parts at most.
+    return name._replace(location="/".join(steps[:2]), subfolder="/".join(steps[2:]))

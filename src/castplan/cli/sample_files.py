@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy
-import torch
 
 from castplan.base.errors import CastplanError, summary
 from castplan.cli.array_files import check_size, read_arrays, unpacked_size
@@ -21,8 +20,17 @@ class Sample(NamedTuple):
     batch: Any
 
 
-def read_samples(paths: Sequence[Path], preprocessor: Preprocessor | None) -> Iterator[Sample]:
-    """Without a preprocessor, `paths` must all be array files."""
+class _Line(NamedTuple):
+    text: str
+    origin: str
+
+
+def read_samples(paths: Sequence[Path], preprocessor: Preprocessor | None, are_steps: bool = False) -> Iterator[Sample]:
+    """Without a preprocessor, `paths` must all be array files.
+
+    Text is served in padded batches, so one of those follows the lines, unless they are the steps of a stream.
+    """
+    extremes: list[_Line] = []  # The shortest and the longest line so far.
     for path in paths:
         suffix = path.suffix.lower()
         if suffix in ARRAYS or preprocessor is None:
@@ -32,7 +40,15 @@ def read_samples(paths: Sequence[Path], preprocessor: Preprocessor | None) -> It
         elif suffix in SOUND:
             yield _preprocessed(str(path), preprocessor.sound, *reading(path, read_sound))
         else:
-            yield from _lines(path, preprocessor)
+            lines = [_Line(text, f"line {number} of {path}") for number, text in reading(path, read_lines).items()]
+            yield from (_preprocessed(line.origin, preprocessor.text, line.text) for line in lines)
+            by_length = sorted([*extremes, *lines], key=lambda line: len(line.text))
+            extremes = [by_length[0], by_length[-1]]
+    if extremes and preprocessor and not are_steps:
+        shortest, longest = extremes
+        origin = f"the padded batch of {' and '.join(dict.fromkeys([longest.origin, shortest.origin]))}"
+        pair = _preprocessed(origin, preprocessor.padded_pair, longest.text, shortest.text)
+        yield from () if pair.batch is None else [pair]
 
 
 def _picture(path: Path, preprocessor: Preprocessor) -> Sample:
@@ -40,22 +56,6 @@ def _picture(path: Path, preprocessor: Preprocessor) -> Sample:
         mode = preprocessor.image_mode
         from castplan.cli.image_files import read_image  # Its libraries come with the hf extra.
     return _preprocessed(str(path), preprocessor.image, reading(path, lambda path: read_image(path, mode)))
-
-
-def _lines(path: Path, preprocessor: Preprocessor) -> Iterator[Sample]:
-    """One batch a line, and one of two rows with a token masked, so that batches and masks are tried too.
-
-    Not a padded one: what a model gives for padding is read by nobody, and can be far more sensitive.
-    """
-    lines = reading(path, read_lines)
-    for number, line in lines.items():
-        yield _preprocessed(f"line {number} of {path}", preprocessor.text, line)
-    longest = max(lines, key=lambda number: len(lines[number]))
-    pair = _preprocessed(f"line {longest} of {path}, twice", preprocessor.text, lines[longest], 2)
-    mask = pair.batch.get("attention_mask", torch.empty(0, 0))
-    if len(lines) > 1 and mask.shape[1] > 2:
-        mask[1, mask.shape[1] // 2] = 0
-        yield pair
 
 
 def _preprocessed(origin: str, preprocess: Callable[..., Any], *content: Any) -> Sample:
@@ -88,6 +88,8 @@ def reading(path: Path, reader: Callable[[Path], Any]) -> Any:
         raise
     except MemoryError as error:
         raise CastplanError(f"There is not enough memory to read {path}. Split it into smaller files.") from error
+    except PermissionError as error:
+        raise CastplanError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
     except Exception as error:  # Each library has errors of its own for a damaged file.
         raise CastplanError(
             f"Cannot read {path} ({summary(error)}). It may be truncated, or not what its suffix says. Write it again."

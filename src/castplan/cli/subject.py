@@ -18,7 +18,7 @@ from castplan.cli.sample_paths import ARRAYS, SOUND, sample_paths
 # What loading reads from a Hugging Face folder. Other files there, such as an earlier result, may be replaced.
 _PRETRAINED_FILES = (
     "*config.json *.index.json *.safetensors pytorch_model*.bin tokenizer* vocab.* merges.txt *.model *.spm "
-    "special_tokens_map.json added_tokens.json"
+    "special_tokens_map.json added_tokens.json adapter_model.bin *.jinja */*.jinja *.codes normalizer.json"
 ).split()
 
 

@@ -20,6 +20,7 @@ from castplan.torchlib.samples import Batch
 
 DECODER_INPUT = "decoder_input_ids"
 _GENERATED_TOKENS = 12
+_RUN_BY_THE_WRAPPER = ("XLORA", "POLY")  # peft computes something for these adapters before each call.
 
 CACHE_NOTE = 'The key-value cache is off: the result holds one uncached forward pass. task="generate" keeps it.'
 DECODER_NOTE = (
@@ -31,6 +32,21 @@ DECODER_NOTE = (
 def is_pretrained(module: nn.Module) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def inside_peft(model: Any) -> Any:
+    """The transformers model that holds a peft model's adapters in its layers. Any other model is given back."""
+    peft = sys.modules.get("peft")
+    if peft is None or not isinstance(model, peft.PeftModel):
+        return model
+    for config in map(model.peft_config.get, model.active_adapters):
+        acts_on_the_prompt = config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)
+        if acts_on_the_prompt or config.peft_type in _RUN_BY_THE_WRAPPER:
+            raise CastplanError(
+                f"This {type(config).__name__} works through peft's own forward, so it cannot be part of a folder "
+                "that generates. Leave task out to convert one uncached pass, and serve it with castplan.apply."
+            )
+    return model.get_base_model()
 
 
 @contextmanager

@@ -35,6 +35,7 @@ _PAST, _NEW = 5, 3
 
 
 def capture_generation(given: Any, batches: Sequence[Batch]) -> Captured:
+    given = huggingface.inside_peft(given)
     model: Any = low_models.in_fp32(given) if low_models.is_low(given) else given
     check_precision(model.parameters())
     if model.training:

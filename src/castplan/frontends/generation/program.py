@@ -1,6 +1,7 @@
 """A model that generates, which can be run under a plan and saved as a folder."""
 
 import copy
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,10 +10,12 @@ from typing import Any
 import torch
 
 from castplan.base.generation import HIDDEN_STATES
+from castplan.base.log import tolerating
 from castplan.frontends.episodic import EpisodicProgram
 from castplan.frontends.exported.joined import JoinedProgram
 from castplan.fx.generating import Generating, Origin
 from castplan.planning.edits import Edits
+from castplan.torchlib.checkpoints import NoTokenizerError, checkpoint_of, without_subfolder
 from castplan.torchlib.generation import DECODER, GENERATE, Continued, Layout, as_steps
 from castplan.torchlib.program import Inputs
 
@@ -55,4 +58,11 @@ class GenerationProgram(EpisodicProgram):
         files = {"config.json": config.to_json_string(), "generation_config.json": settings.to_json_string()}
         ends = [] if settings.eos_token_id is None else settings.eos_token_id
         ends = [ends] if isinstance(ends, int) else list(ends)
-        return Origin(self.model.name_or_path, getattr(config, "_commit_hash", None), files, ends)
+        with tolerating("No checkpoint is known to be the model's, so a folder gets no tokenizer.", NoTokenizerError):
+            checkpoint = without_subfolder(checkpoint_of(self.model))
+            # The working folder may change before the result is saved.
+            location = (
+                os.path.abspath(checkpoint.location) if os.path.isdir(checkpoint.location) else checkpoint.location
+            )
+            return Origin(location, checkpoint.revision, files, ends)
+        return Origin("", None, files, ends)

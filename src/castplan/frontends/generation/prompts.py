@@ -11,6 +11,7 @@ from torch.nn import functional
 from castplan.base.errors import CastplanError, summary
 from castplan.base.generation import MASK, TOKENS
 from castplan.frontends import huggingface
+from castplan.torchlib.checkpoints import NoTokenizerError, checkpoint_of, tokenizer_in
 from castplan.torchlib.generation import Continued
 from castplan.torchlib.python_model import preserved, user_line
 from castplan.torchlib.samples import Batch, read_batches
@@ -20,7 +21,8 @@ _FEW_STEPS = 4
 _LONG_PROMPT = 384
 
 
-def check_can_generate(model: object) -> None:
+def check_can_generate(model: Any) -> None:
+    model = huggingface.inside_peft(model)
     can_generate: Any = getattr(model, "can_generate", None)
     if not (isinstance(model, nn.Module) and huggingface.is_pretrained(model) and can_generate()):
         raise CastplanError(
@@ -33,14 +35,12 @@ def read_prompts(model: Any, samples: Any) -> Sequence[Batch]:
     """Text goes through the model's own tokenizer."""
     check_can_generate(model)
     texts = [samples] if isinstance(samples, str) else samples
-    if isinstance(texts, list | tuple) and texts and all(isinstance(each, str) for each in texts):
-        import transformers
-
+    if isinstance(texts, list | tuple) and texts and all(isinstance(text, str) for text in texts):
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
-        except Exception as error:  # transformers raises errors of many kinds.
+            tokenizer = tokenizer_in(checkpoint_of(huggingface.inside_peft(model)))
+        except NoTokenizerError as error:
             raise CastplanError(
-                f"The prompts are text, and the model's tokenizer cannot be loaded ({summary(error)}). Pass "
+                f"The prompts are text, and the model's tokenizer is not known, because {error}. Pass "
                 'tokenizer(text, return_tensors="pt") for each.'
             ) from error
         samples = [tokenizer(text, return_tensors="pt") for text in texts]
@@ -63,8 +63,12 @@ def prompt_in(model: Any, batch: Batch) -> dict[str, torch.Tensor]:
     if prompt[TOKENS].dim() != 2 or prompt[TOKENS].is_floating_point():
         raise CastplanError(f'{TOKENS} must be integers by row and position, as return_tensors="pt" gives them.')
     prompt = {MASK: torch.ones_like(prompt[TOKENS])} | prompt
+    if prompt[MASK].shape != prompt[TOKENS].shape or not prompt[MASK].any(1).all():
+        raise CastplanError(f"Each row of a prompt needs a token, and {MASK} needs the shape of {TOKENS}.")
     if not model.config.is_encoder_decoder and not prompt[MASK][:, -1].all():
-        raise CastplanError('The prompts are padded on the right. Tokenize them with padding_side="left".')
+        # A row is continued from its end, so its padding goes first.
+        order = prompt[MASK].long().argsort(dim=1, stable=True)
+        prompt = {name: rows.gather(1, order) for name, rows in prompt.items()}
     return {name: each.long() for name, each in prompt.items()}
 
 
