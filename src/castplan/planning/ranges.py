@@ -14,6 +14,7 @@ from castplan.planning.precisions import LowFormat
 from castplan.planning.rules import Kind, Role
 
 HEADROOM = 4  # Unseen data may be this many times larger than the samples.
+_LEAST_MASK = 1e3  # Masks in use go down to -1e4 or further, and scores stay far below this.
 
 
 class Reason(NamedTuple):
@@ -75,6 +76,9 @@ def _masks(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
     def is_huge(number: float) -> bool:
         return low.largest < abs(number) * HEADROOM < math.inf
 
+    def is_mask(number: float) -> bool:
+        return -math.inf < number <= -_LEAST_MASK
+
     seeds = [
         value
         for op in graph.ops
@@ -86,6 +90,29 @@ def _masks(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
     for op, operand in downstream(graph, seeds, carries):
         if not graph.ops[op].rule.is_heavy and operand.role.is_data:
             yield op, reason
+
+    # A smaller constant, or whatever the caller passes, is known for a mask by where it goes.
+    seeds = [index for index, value in enumerate(graph.values) if value.origin is Origin.INPUT]
+    seeds += [value for op in graph.ops if any(map(is_mask, op.constants)) for value in op.results]
+    seeds += [
+        value for value, peak in profile.peaks.items() if graph.origin(value) is Origin.WEIGHT and peak >= _LEAST_MASK
+    ]
+    reason = Reason("mask", f"may meet a mask constant, beside which {low.name} would lose the scores")
+    feeding = _ops_before_softmax(graph, carries)
+    yield from ((op, reason) for op, _ in downstream(graph, seeds, carries) if op in feeding)
+
+
+def _ops_before_softmax(graph: Graph, carries: Callable[[Op], bool]) -> set[int]:
+    """The ops that `carries` accepts, and whose results reach a softmax or a mask of attention through only such."""
+    operands = ((op, operand) for op in graph.ops for operand in op.operands)
+    pending = [operand.value for op, operand in operands if op.rule is Kind.SOFTMAX or operand.role is Role.MASK]
+    found: set[int] = set()
+    while pending:
+        for index in graph.makers(pending.pop()):
+            if index not in found and carries(graph.ops[index]):
+                found.add(index)
+                pending += [operand.value for operand in graph.ops[index].operands]
+    return found
 
 
 def _epsilons(graph: Graph, low: LowFormat) -> Holds:

@@ -22,6 +22,8 @@ LOW = tuple(getattr(torch, name) for name in LOW_FORMATS)
 # An RNN rounds its state at every step, so only its real kernel shows its error.
 EMULATED = (Kind.MATMUL, Kind.CONVOLUTION, Kind.ATTENTION)
 _PIECE = 1 << 22  # A linear layer with more elements than this is emulated in pieces.
+_LOWEST = torch.finfo(torch.float32).min
+_SWALLOWS_SCORES = float(1 << 25)  # Beside this, FP32 counts in steps of 4.
 
 
 def run_now(operator: Any, *arguments: Any) -> Any:
@@ -42,6 +44,20 @@ def read_as(emit: Emit, tensor: Any, read: Read) -> Any:
     finite = emit(aten.clamp_min.default, tensor, -LOW_FORMATS[read.dtype].largest / 2)
     infinite = emit(aten.eq.Scalar, tensor, -math.inf)
     return emit(aten.masked_fill.Scalar, cast(emit, finite, read.dtype), infinite, -math.inf)
+
+
+def levelled(emit: Emit, query: Any, mask: Any, dtype: str) -> tuple[Any, Any]:
+    """The query and the additive mask for low attention, such that a row that is masked throughout is as in FP32.
+
+    Each row of the mask is raised until its largest number is 0, which changes no softmax and keeps its digits. Where
+    that number would swallow every score in FP32, the query becomes zeros, so that the scores count for nothing.
+    """
+    wide = cast(emit, mask, FP32)
+    padded = emit(aten.constant_pad_nd.default, wide, [0, 1], _LOWEST)  # There may be no keys, or none above -inf.
+    top = emit(aten.amax.default, padded, [-1], True)
+    keeps_scores = cast(emit, emit(aten.gt.Scalar, top, -_SWALLOWS_SCORES), dtype)
+    raised = read_as(emit, emit(aten.sub.Tensor, wide, top), Read(dtype, saturates=True))
+    return emit(aten.mul.Tensor, query, keeps_scores), raised
 
 
 def scaled_back(emit: Emit, result: Any, scales: tuple[float, float]) -> Any:

@@ -10,6 +10,7 @@ from torch import fx
 
 from castplan.base.errors import CastplanError
 from castplan.base.log import log
+from castplan.frontends.exported.masks import level_masks
 from castplan.fx import batch_norm, nodes
 from castplan.fx.clean import Cleaned
 from castplan.fx.constants import Folder, Stored
@@ -68,6 +69,7 @@ class Lowering:
         kernels = {op: self._kernel(edits.plan, op) for op, each in enumerate(edits.plan.ops) if each.kernel in KERNELS}
         rewritten = Rewriter(self._cleaned, self._graph, self._index, self._foldable, edits).rewrite()
         graph, packs = rewritten.graph, []
+        level_masks(graph, edits, rewritten.weights)
         weights = self._folder.fold(graph, rewritten.weights, edits.plan.policy.goal.folding_growth)
         if kernels:
             sums = same_shape_sums(self._cleaned, self._index)

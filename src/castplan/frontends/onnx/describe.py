@@ -10,7 +10,7 @@ import onnx_ir as ir
 from castplan.frontends.onnx import kinds
 from castplan.onnxlib.kernels import LOW
 from castplan.planning.graph import Graph, Op, Operand, OpKey, Origin, Trait, Value
-from castplan.planning.rules import Kind
+from castplan.planning.rules import Kind, Role
 
 OP, VALUE, VIEW = "castplan_op", "castplan_value", "castplan_view"
 
@@ -124,9 +124,14 @@ class _Builder:
                 return Kind.DIVISION
             case "Mul" if node.inputs[0] is node.inputs[1]:  # It is the square in a norm that is written out.
                 return Kind.EXPONENTIAL
+            case "Attention" if any(self._is_given_mask(operand) for operand in op.operands):
+                return Kind.SOFTMAX  # A low one would weigh a row that is masked throughout in another way.
             case "Resize" | "Upsample" if node.attributes.get_string("mode", "nearest") == "nearest":
                 return Kind.MOVEMENT
         return kind
+
+    def _is_given_mask(self, operand: Operand) -> bool:
+        return operand.role is Role.MASK and self.values[self.values[operand.value].root].origin is not Origin.WEIGHT
 
     def _traits(self, node: ir.Node) -> Trait:
         traits, inputs = kinds.traits_of(node), [value for value in node.inputs if value is not None]

@@ -19,7 +19,7 @@ from castplan.planning.precisions import FP32, PLAIN
 from castplan.planning.rules import Kind, Role
 from castplan.torchlib._compat import operator_name
 from castplan.torchlib.aten import role_of
-from castplan.torchlib.casting import EMULATED, Emit, read_as, scaled_back
+from castplan.torchlib.casting import EMULATED, Emit, levelled, read_as, scaled_back
 
 # For what is only known to be an FP32 tensor when the graph runs.
 _CASTS = """
@@ -32,8 +32,11 @@ def optional(x: Optional[Tensor], old: int, new: int) -> Optional[Tensor]:
 def each(xs: List[Tensor], old: int, new: int) -> List[Tensor]:
     return [item(x, old, new) for x in xs]
 
+def masked_query(query: Tensor, x: Optional[Tensor]) -> Tensor:
+    return query if x is None else ({query} if x.is_floating_point() else query)
+
 def optional_mask(x: Optional[Tensor]) -> Optional[Tensor]:
-    return x if x is None else ({saturated} if x.is_floating_point() else x)
+    return x if x is None else ({mask} if x.is_floating_point() else x)
 """
 
 
@@ -43,8 +46,8 @@ def _casts(dtype: str) -> Any:
         spelled = ('float("-inf")' if each == -math.inf else str(each) for each in arguments)
         return f"torch.ops.{operator.overloadpacket}({', '.join(spelled)})"
 
-    source = _CASTS.format(saturated=read_as(as_source, "x", Read(dtype, saturates=True)))
-    return torch.jit.CompilationUnit(source)
+    query, mask = levelled(as_source, "query", "x", dtype)
+    return torch.jit.CompilationUnit(_CASTS.format(query=query, mask=mask))
 
 
 class Rewriter:
@@ -152,7 +155,13 @@ class Rewriter:
         replacements = self._storing.replacements.get(node, {})
         lists: dict[int, list[Value]] = {}
         for read, how in zip(self._index.reads[number], self._reads[number], strict=True):
-            if read.operand.argument not in replacements:
+            if how.saturates:  # The mask comes after the query, which has been read by now.
+                query, mask = levelled(
+                    self._emitter(copy), copy.inputsAt(0), self.value_for(value_read(read)), how.dtype
+                )
+                copy.replaceInput(0, query)
+                copy.replaceInput(read.position, self._cast(copy, mask, FP32) if emulates else mask)
+            elif read.operand.argument not in replacements:
                 value = self._operand(copy, value_read(read), how, casts)
                 value = self._cast(copy, value, FP32) if emulates else value
                 if read.item is None:
@@ -187,7 +196,7 @@ class Rewriter:
     def _operand(self, copy: Node, value: Value, read: Read, casts: dict[Any, Value]) -> Value:
         if read.scale != 1 and self._storing.is_scaled(value):
             return self.value_for(value)
-        if read.scale != 1 or (read.saturates and self._home(value) == FP32):
+        if read.scale != 1:
             return read_as(self._emitter(copy), self._read(copy, value, FP32, casts), read)
         return self._read(copy, value, read.dtype, casts)
 
@@ -203,6 +212,9 @@ class Rewriter:
             arguments = [copy.inputsAt(position), *(ir.insert_constant(self._target, copy, each) for each in constants)]
             with self._target.insert_point_guard(copy):
                 cast = self._target.insertGraph(graph, arguments)[0]
+                if is_mask:
+                    graph = _casts(decision.dtype).masked_query.inlined_graph
+                    copy.replaceInput(0, self._target.insertGraph(graph, [copy.inputsAt(0), *arguments])[0])
             copy.replaceInput(position, cast)
 
     def _settle(self, node: Node, results: Mapping[Value, Value]) -> None:
