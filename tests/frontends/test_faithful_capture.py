@@ -203,7 +203,7 @@ def test_skipped_checks_and_shortcuts_are_no_obstacle():
 
 
 def test_every_sample_is_compared_with_the_model():
-    model = layered(lambda m, x: m.first(x) * (2 if untraced() and x.shape[0] == 7 else 1))
+    model = layered(lambda m, x: m.first(x) * (2 if untraced() and x.shape[0] & 7 == 7 else 1))
     with pytest.raises(castplan.CastplanError, match="does not compute what the model does on batch 3"):
         castplan.convert(model, [torch.randn(rows, 8) for rows in (4, 5, 7)])
 

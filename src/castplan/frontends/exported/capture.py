@@ -18,12 +18,13 @@ from castplan.frontends.eager_runs import ModelFailure, run_eagerly
 from castplan.frontends.exported import size_one
 from castplan.frontends.exported.call_forms import guard_call_forms
 from castplan.frontends.exported.hidden_branches import check_hidden_branches
+from castplan.frontends.exported.hidden_sizes import check_hidden_sizes
 from castplan.frontends.exported.program import CapturedProgram
 from castplan.frontends.exported.python_state import check_python_state
 from castplan.frontends.exported.size_branches import without_harmless_branches
 from castplan.frontends.exported.small_sizes import guard_ones, guard_zeros
 from castplan.frontends.exported.tracing import Trace, trace, trace_once
-from castplan.frontends.exported.trials import for_trials, outcome_of
+from castplan.frontends.exported.trials import for_trials, outcome_of, twins_of
 from castplan.fx._compat import load_program
 from castplan.fx.calling import interface_of
 from castplan.fx.portable import Exportable
@@ -131,7 +132,9 @@ def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any, had_cac
     check_python_state(model, program, small)
     guard_call_forms(program, small)
     inputs = _flattened(batches, program)
-    check_hidden_branches(program, small, inputs)
+    twins = twins_of(program)
+    check_hidden_branches(twins, small, inputs)
+    check_hidden_sizes(twins, without_ones(twins.sizes, list(small)), inputs)
     program.had_cache = had_cache
     if had_cache:
         program.notes.insert(0, huggingface.CACHE_NOTE)
@@ -149,7 +152,7 @@ def _capture_widely(
     def program_of(traced: Trace) -> CapturedProgram:
         program = CapturedProgram(traced.exported, traced.interface, device, model)
         program.notes += [traced.note] if traced.note else []
-        program.traced_reads = traced.value_reads
+        program.traced_reads, program.traced_calls = traced.value_reads, traced.calls
         return program
 
     traced = trace(model, batch, device, dynamic_shapes)

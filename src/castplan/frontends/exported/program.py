@@ -1,6 +1,6 @@
 """A captured model that can be run under a plan and rewritten."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -14,6 +14,7 @@ from castplan.base.log import caught
 from castplan.frontends import entries, huggingface
 from castplan.frontends.eager_runs import call_model, run_eagerly
 from castplan.frontends.exported.lowering import Lowered, Lowering, named, unique_bytes
+from castplan.frontends.exported.value_reads import Site
 from castplan.fx import nodes
 from castplan.fx._compat import unlifted
 from castplan.fx.clean import clean
@@ -55,7 +56,8 @@ class CapturedProgram:
         self.device = device
         self.notes: list[str] = []
         self.had_cache = False  # Whether capture turned a key-value cache off.
-        self.traced_reads: Collection[Hashable] = ()  # Where tracing saw the model read a tensor's values.
+        self.traced_reads: Collection[Site] = ()  # Where tracing saw the model read a tensor's values.
+        self.traced_calls: Collection[Site] = ()  # Where it saw the model's own code call torch.
         self._takes_low_inputs = False  # Whether the user's own model is low, and this is a copy of it in FP32.
         self._model = model
         self._source = unlifted(exported)[0] if model is None else model

@@ -37,6 +37,7 @@ class Trace:
     interface: Interface
     attempt: "Attempt"
     value_reads: Collection[Site]  # Where the model read a tensor's values.
+    calls: Collection[Site]  # Where its own code called torch.
     size_branches: Collection[Site]  # Where it compared a free size with a threshold, which left a guard.
     unguarded: Mapping[Site, bool]
     note: str = ""
@@ -104,7 +105,7 @@ def trace_once(
     interface = interface_of(exported, signature_of(model))
     if not attempt.size_one_is_free:
         interface = replace(interface, sizes=Sizes(interface.sizes.conditions + lower_bounds(exported)))
-    return Trace(exported, interface, attempt, reads.answers.keys(), branches.guarded, unguarded)
+    return Trace(exported, interface, attempt, reads.answers.keys(), reads.calls, branches.guarded, unguarded)
 
 
 class _SizeBranches:

@@ -1,20 +1,46 @@
 """Runs the model and its graph on made-up inputs, on which either of them may fail."""
 
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from castplan.base.errors import CastplanError
 from castplan.frontends.exported.program import CapturedProgram
+from castplan.frontends.exported.value_reads import Site
+from castplan.frontends.exported.vision import traceable_torchvision
 from castplan.metrics.outputs import difference, named_outputs
 from castplan.torchlib.probing import probing
 from castplan.torchlib.program import Inputs, OpFailure
 from castplan.torchlib.resizing import shrunk
 from castplan.torchlib.samples import Batch
+from castplan.torchlib.sizes import Sizes
 from castplan.torchlib.state import SAME
 
 Outcome = dict[str, Any] | None  # A run's results by name, or None if it failed.
+WatchedRun = Callable[[Inputs, AbstractContextManager[Any] | None], Outcome]
+
+
+class Twins(NamedTuple):
+    """The user's model and what was captured from it, which should compute the same."""
+
+    model: WatchedRun
+    graph: WatchedRun  # A graph that has no Python ignores the watcher.
+    sizes: Sizes
+    captured_reads: Collection[Site]  # Where capture saw the model read a tensor's values.
+    captured_calls: Collection[Site]  # Where it saw the model call torch.
+
+
+def twins_of(program: CapturedProgram) -> Twins:
+    def model(inputs: Inputs, watcher: AbstractContextManager[Any] | None) -> Outcome:
+        with traceable_torchvision():  # The trace saw the same stand-ins.
+            return outcome_of(program, program.interface.batch_of(inputs), watcher)
+
+    def graph(inputs: Inputs, _: object) -> Outcome:
+        return graph_outcome_of(program, inputs)
+
+    return Twins(model, graph, program.interface.sizes, program.traced_reads, program.traced_calls)
 
 
 def outcome_of(program: CapturedProgram, batch: Batch, watcher: AbstractContextManager[Any] | None = None) -> Outcome:

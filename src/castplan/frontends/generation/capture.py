@@ -13,17 +13,21 @@ from castplan.base.generation import ENCODER_MASK, HIDDEN_STATES, MASK, POSITION
 from castplan.frontends import huggingface, low_models
 from castplan.frontends.entries import as_entry
 from castplan.frontends.exported.capture import check_same
+from castplan.frontends.exported.hidden_branches import check_hidden_branches
+from castplan.frontends.exported.hidden_sizes import check_hidden_sizes
 from castplan.frontends.exported.joined import JoinedProgram
 from castplan.frontends.exported.program import CapturedProgram
 from castplan.frontends.exported.size_branches import without_harmless_branches
 from castplan.frontends.exported.tracing import trace, trace_once
+from castplan.frontends.exported.trials import twins_of
+from castplan.frontends.exported.value_reads import ValueReads
 from castplan.frontends.generation import prompts
 from castplan.frontends.generation.program import GenerationProgram
 from castplan.frontends.generation.steps import CachedCalls, taking
 from castplan.torchlib.conditions import SIZE, operation
 from castplan.torchlib.generation import CROSS, DECODER, ENCODER, Generation, Layout
 from castplan.torchlib.probing import probing
-from castplan.torchlib.program import Captured
+from castplan.torchlib.program import Captured, Inputs
 from castplan.torchlib.python_model import preserved
 from castplan.torchlib.samples import Batch, each_fitted
 from castplan.torchlib.sizes import Sizes, is_vacuous, only_excludes_one
@@ -115,8 +119,23 @@ def _captured(model: Any, name: str, function: Any, example: dict[str, Any]) -> 
     # Every generation has sizes of 0 and 1, and is compared with the model's own, so these need no guard.
     sizes = Sizes(part for part in traced.interface.sizes.conditions if not only_excludes_one(part))
     program = CapturedProgram(traced.exported, replace(traced.interface, sizes=sizes), model.device, entry)
-    check_same(program, program.interface.gather((), example))
+    program.traced_reads, program.traced_calls = traced.value_reads, traced.calls
+    inputs = program.interface.gather((), example)
+    check_same(program, inputs)
+    _check_own_code(program, inputs)
     return program
+
+
+def _check_own_code(program: CapturedProgram, example: Inputs) -> None:
+    """A subclass or a hook may have branches that tracing skipped."""
+    twins, reads = twins_of(program), ValueReads()
+    twins.model(example, reads)
+    if reads.calls:
+        in_transformers = reads.answers.keys() - reads.calls.keys()
+        check_hidden_branches(twins._replace(captured_reads={*twins.captured_reads, *in_transformers}), example, ())
+        names = program.interface.names
+        new_tokens = [(names.index(name), 1) for name in (TOKENS, POSITIONS, MASK) if name in names]
+        check_hidden_sizes(twins, example, (), [new_tokens] if new_tokens else [])
 
 
 def _free_axes(value: Any) -> Any:
