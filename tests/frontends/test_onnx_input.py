@@ -415,3 +415,16 @@ def test_a_literal_in_an_attribute_is_checked_like_any_other(tmp_path, step, is_
     result = castplan.convert(source, [{"x": noise(4, 8)}], tolerance=None)
     rules = [op.rule for op in result.report.fp32_ops if op.key.module == "step"]
     assert (rules == ["constant"]) == is_held
+
+
+def test_a_product_over_a_free_length_has_room(tmp_path):
+    text = """g (float[length, 8] x) => (float[8, 8] y) {
+        h = MatMul(x, w)
+        t = Transpose(h)
+        [gram] p = MatMul(t, h)
+        y = LpNormalization(p)
+    }"""
+    source, long = written(tmp_path / "m.onnx", text, w=noise(8, 8)), noise(20_000, 8)
+    result = converted(source, [{"x": noise(6, 8)}])
+    assert low_share(result) == 1
+    assert relative_error(in_runtime(source, x=long), strictly(result, x=long)) < 1e-2

@@ -17,13 +17,16 @@ LINEAR_ATTENTION = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("is_traced", [False, True])
 @pytest.mark.parametrize("attend", LINEAR_ATTENTION.values(), ids=LINEAR_ATTENTION)
-def test_a_sum_over_a_free_length_has_room_until_it_is_normalised(attend):
+def test_a_sum_over_a_free_length_has_room_until_it_is_normalised(attend, is_traced):
     def forward(m, x):
         return m.out(m.norm(attend(*(m.mix(x).relu() + 3).chunk(3, -1))))
 
     model = Wrapped(forward, mix=nn.Linear(8, 24), norm=nn.LayerNorm(8), out=nn.Linear(8, 8))
-    result, long = castplan.convert(model, noise(2, 6, 8), tolerance=None), torch.randn(1, 1500, 8)
+    source = torch.jit.trace(model, torch.randn(2, 6, 8)) if is_traced else model
+    result, long = castplan.convert(source, noise(2, 6, 8), tolerance=None), torch.randn(1, 1500, 8)
     assert error_of(result.module, model, long) < 2e-2
     kernels = watch(result.module, long[:, :9])
     assert kernels.dtypes_with(model.mix.weight) == kernels.dtypes_with(model.out.weight) == {torch.float16}

@@ -50,6 +50,9 @@ class _Builder:
         self.ops: list[Op] = []
         self.classes: dict[str, tuple[str, ...]] = {}
         self._opsets, self._sizing = model.opset_imports, _nodes_that_set_sizes(model.graph)
+        # Inference also makes up names, for sizes that are fixed but that it cannot work out.
+        sizes = (size for value in model.graph.inputs for size in value.shape or ())
+        self._free_sizes = {size for size in sizes if isinstance(size, ir.SymbolicDim) and size.value is not None}
         self._ordinals: Counter[tuple[str, str]] = Counter()
         self._weight_names: Counter[str] = Counter()
 
@@ -146,6 +149,8 @@ class _Builder:
             traits |= Trait.REDUCES
         if node.op_type in ("ReduceSum", "CumSum") and _sums_a_free_axis(node):
             traits |= Trait.SUMS_FREE_LENGTH
+        if node.op_type == "MatMul" and not self._free_sizes.isdisjoint(_inner_sizes(node)):
+            traits |= Trait.SUMS_FREE_LENGTH
         return traits | (Trait.SETS_SIZES if node in self._sizing else Trait.NONE)
 
 
@@ -182,6 +187,14 @@ def _sums_a_free_axis(node: ir.Node) -> bool:
     if source is None or source.shape is None:
         return False
     return any(not isinstance(source.shape[axis], int) for axis in axes or range(len(source.shape)))
+
+
+def _inner_sizes(product: ir.Node) -> Iterator[int | ir.SymbolicDim]:
+    """What each factor says of the number of terms. Against a weight it is fixed, whatever they say."""
+    if not any(factor is None or factor.const_value is not None for factor in product.inputs):
+        for factor, axis in zip(product.inputs, (-1, -2), strict=True):
+            if factor is not None and factor.shape:
+                yield factor.shape[max(axis, -len(factor.shape))]
 
 
 def _nodes_that_set_sizes(graph: ir.Graph) -> set[ir.Node]:

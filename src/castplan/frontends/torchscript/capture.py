@@ -11,11 +11,13 @@ from torch import nn
 from castplan.base.errors import CaptureError, CastplanError, did_you_mean, figure, first_few, summary
 from castplan.base.log import log
 from castplan.contracts.pins import pins_lifted
+from castplan.frontends.entries import method_entry
 from castplan.frontends.torchscript import _compat
 from castplan.frontends.torchscript.frozen import Frozen
 from castplan.frontends.torchscript.original import Original, run_method
 from castplan.frontends.torchscript.program import ScriptProgram
 from castplan.frontends.torchscript.running import survey
+from castplan.frontends.torchscript.skipped import check_skipped_by_scripting
 from castplan.metrics.outputs import difference, named_outputs
 from castplan.torchlib.interface import by_name
 from castplan.torchlib.program import Captured, Inputs
@@ -45,7 +47,11 @@ def capture_by_scripting(model: nn.Module, samples: Mapping[str, object], turns:
         raise CaptureError(summary(error)) from error
     if missing := [method for method in samples if method not in _compat.method_names(module)]:
         raise CaptureError(f"{missing[0]} is not marked with @torch.jit.export")
-    return capture(module, samples, model, pins, turns)
+    captured = capture(module, samples, model, pins, turns)
+    for method in samples:
+        calls = (inputs[1:] for inputs in captured.batches if inputs[0] == method)
+        check_skipped_by_scripting(method_entry(model, method, None), calls, captured.program.device)
+    return captured
 
 
 def argument_names(module: torch.jit.ScriptModule, method: str) -> list[str]:
@@ -94,8 +100,7 @@ def capture(
     seen = survey(frozen, list(samples), batches, turns or [1] * len(batches), device)
     classes = class_names(model) if model is not None else _class_names(module)
     reference = Original(module, model, bool(frozen.state), device)
-    program = ScriptProgram(module, frozen, list(samples), seen, classes, pins, device, reference)
-    program.examples = first_calls
+    program = ScriptProgram(module, frozen, first_calls, seen, classes, pins, device, reference)
     for inputs in first_calls.values():
         _check_same(program, reference(inputs), inputs)
     if others := [name for name in frozen.methods if name not in samples and not name.startswith("_")]:

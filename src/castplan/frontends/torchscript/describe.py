@@ -4,7 +4,7 @@ A tensor that no sample reached is taken for FP32. Its ops stay as they are, so 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -56,10 +56,15 @@ class Index:
 
 
 def describe(
-    frozen: Frozen, methods: Sequence[str], seen: Seen, classes: Mapping[str, tuple[str, ...]], pins: Sequence[str]
+    frozen: Frozen,
+    methods: Sequence[str],
+    seen: Seen,
+    classes: Mapping[str, tuple[str, ...]],
+    pins: Sequence[str],
+    free_sums: Collection[Node],
 ) -> tuple[Graph, Index]:
     """`pins` are the module paths and op names that `keep_fp32` pinned on the Python model."""
-    builder = _Builder(frozen, seen)
+    builder = _Builder(frozen, seen, free_sums)
     for method in methods:
         builder.add_method(frozen.graphs[method])
     outputs = tuple(read.operand.value for read in builder.index.outputs)
@@ -74,11 +79,11 @@ def describe(
 
 
 class _Builder:
-    def __init__(self, frozen: Frozen, seen: Seen) -> None:
+    def __init__(self, frozen: Frozen, seen: Seen, free_sums: Collection[Node]) -> None:
         self.values: list[Value] = []
         self.ops: list[Op] = []
         self.index = Index()
-        self._weights, self._seen = frozen.weights, seen
+        self._weights, self._seen, self._free_sums = frozen.weights, seen, free_sums
         self._weight_roots: dict[Weight, int] = {}
         self._ordinals: Counter[tuple[str, str]] = Counter()
         self._autocast: list[bool] = []
@@ -245,7 +250,7 @@ class _Builder:
         outputs = [dtype for value in node.outputs() for dtype in self._dtypes(value)]
         given = {name: ir.constant_of(value) for name, value in ir.arguments_of(node).items()}
 
-        traits = Trait.NONE
+        traits = Trait.SUMS_FREE_LENGTH if node in self._free_sums else Trait.NONE
         floats = [dtype for dtype, is_scalar in kinds if not is_scalar] + outputs
         is_mixed = any(len(self._dtypes(value)) > 1 for value in (*inputs, *node.outputs()))
         if is_mixed or any(dtype != torch.float32 and not _is_discrete(dtype) for dtype in floats):

@@ -12,6 +12,7 @@ from torch import nn
 from castplan.base.log import caught
 from castplan.frontends.torchscript import _compat, building, ir
 from castplan.frontends.torchscript.describe import describe
+from castplan.frontends.torchscript.free_sums import free_sums
 from castplan.frontends.torchscript.frozen import Frozen
 from castplan.frontends.torchscript.original import Original
 from castplan.frontends.torchscript.rewrite import Rewriter
@@ -37,19 +38,21 @@ class ScriptProgram:
         self,
         module: torch.jit.ScriptModule,
         frozen: Frozen,
-        methods: Sequence[str],
+        examples: Mapping[str, Inputs],
         seen: Seen,
         classes: Mapping[str, tuple[str, ...]],
         pins: Sequence[str],
         device: torch.device,
         reference: Original,
     ) -> None:
+        """`examples` has one call of each method that has samples."""
         self._reference = reference
         self.device = device
         self.notes: list[str] = []
-        self.examples: Mapping[str, Inputs] = {}  # One call of each method that has samples.
-        self._module, self._frozen, self.entries = module, frozen, methods
-        self.graph, self._index = describe(frozen, methods, seen, classes, pins)
+        self.examples = examples
+        self._module, self._frozen, self.entries = module, frozen, list(examples)
+        sums = free_sums(frozen, examples.values(), device)
+        self.graph, self._index = describe(frozen, self.entries, seen, classes, pins, sums)
         self._low_copies = Copies()
         self._probe = Probe()
         self._fp32 = cache(self._fp32_runnable)
