@@ -184,11 +184,26 @@ CASE(loaded_scripts_obey_regions) {
   expect_script_obeys(torch::jit::load(folder + "/layer.pt", device), torch::kBFloat16);
 }
 
-CASE(one_script_takes_both_dtypes_without_the_jit_pass) {
-  torch::jit::setAutocastMode(false);
-  const auto script = torch::jit::load(folder + "/layer.pt", device);
-  expect_script_obeys(script, torch::kHalf);
-  expect_script_obeys(script, torch::kBFloat16);
+CASE(one_script_takes_both_dtypes_and_trains_in_them) {
+  auto script = torch::jit::load(folder + "/layer.pt", device);
+  {
+    const torch::NoGradGuard inference;
+    expect_script_obeys(script, torch::kHalf);
+    expect_script_obeys(script, torch::kBFloat16);
+  }
+  for (const auto dtype : {torch::kHalf, torch::kBFloat16}) {
+    expect_script_obeys(script, dtype);
+    for (int step = 0; step < 4; ++step) {
+      torch::Tensor output;
+      {
+        AutocastGuard guard(device.type(), dtype);
+        output = script.forward({noise({4, 8}).requires_grad_()}).toTensor();
+      }
+      output.sum().backward();
+      EXPECT(output.scalar_type() == dtype && script.attr("weight").toTensor().grad().scalar_type() == torch::kFloat);
+    }
+  }
+  EXPECT(torch::jit::autocastEnabled() && torch::jit::getGraphExecutorOptimize());
 }
 
 CASE(a_refused_guard_changes_nothing) {

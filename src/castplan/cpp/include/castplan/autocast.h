@@ -3,6 +3,7 @@
 
 #include <ATen/ThreadLocalState.h>
 #include <ATen/autocast_mode.h>
+#include <castplan/detail/script_casts.h>
 #include <castplan/detail/weight_cache.h>
 
 #include <optional>
@@ -40,6 +41,9 @@ class AutocastGuard {
     at::autocast::set_autocast_dtype(device, low);
     at::autocast::increment_nesting();
     turned_on_ = enabled && !was_enabled_;
+    if (enabled) {
+      scripts_.emplace();
+    }
   }
 
   AutocastGuard(const AutocastGuard&) = delete;
@@ -67,6 +71,7 @@ class AutocastGuard {
   bool turned_on_ = false;
   detail::CacheSwitchRestorer cache_switch_;
   detail::CacheLease lease_;
+  std::optional<detail::ScriptsFollowRegion> scripts_;
 };
 
 /// No autocast on this thread, for one device type, until the end of the scope. It casts nothing: see `run_in_fp32`.
@@ -86,6 +91,12 @@ template <typename Function>
     // The call may outlive the region, and then nobody would clear what it had cached.
     const detail::CacheSwitchRestorer cache_switch;
     at::autocast::set_autocast_cache_enabled(false);
+    std::optional<detail::ScriptsFollowRegion> scripts;
+    for (const auto device : at::autocast::_AUTOCAST_SUPPORTED_DEVICES) {
+      if (!scripts && at::autocast::is_autocast_enabled(device)) {
+        scripts.emplace();
+      }
+    }
     return function(std::forward<decltype(arguments)>(arguments)...);
   };
 }
