@@ -4,10 +4,18 @@ import os
 import pytest
 import torch
 
+from castplan.runtimes.worker import Worker
+
 
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def reload_here(monkeypatch):
+    """Saves the start of a fresh Python for each of many files."""
+    monkeypatch.setattr("castplan.api.saving.Worker", functools.partial(Worker, in_process=True))
 
 
 @functools.cache

@@ -7,16 +7,34 @@ import onnxruntime
 import torch
 from torch.utils._pytree import tree_leaves
 
+from castplan.base.openvino_import import import_openvino
+
 
 def load(path, format=None):
     if format == "aoti":
         from torch._inductor import aoti_load_package
 
         return aoti_load_package(str(path))
+    if path.suffix == ".xml":
+        compiled = import_openvino().compile_model(path, "CPU")
+        names = [port.get_any_name() for port in compiled.inputs]
+        return called_like_torch(lambda _, feeds: run_and_wait(compiled, feeds), names)
+    if path.suffix == ".so":
+        import tvm.runtime.vm
+
+        main = tvm.runtime.vm.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu())["main"]
+        return lambda *args: torch.tensor(main(*(tvm.runtime.tensor(x.numpy()) for x in args)).numpy())
     if path.suffix == ".onnx":
         session = onnxruntime.InferenceSession(path)
         return called_like_torch(session.run, [each.name for each in session.get_inputs()])
     return torch.jit.load(path) if path.suffix == ".pt" else torch.export.load(path).module()
+
+
+def run_and_wait(compiled, feeds):
+    request = compiled.create_infer_request()
+    request.start_async(feeds)
+    request.wait()
+    return [tensor.data.copy() for tensor in request.output_tensors]
 
 
 def called_like_torch(run, names):

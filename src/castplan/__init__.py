@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from castplan._released import keep_old_paths
 from castplan.base.errors import CastplanError, ToleranceError
+from castplan.base.telemetry import silence_onnx_runtime
 
 if TYPE_CHECKING:
     from castplan.api.conversion import Conversion, convert
@@ -60,6 +61,7 @@ _HOMES = {
 }
 
 keep_old_paths()
+silence_onnx_runtime()
 
 
 def __getattr__(name: str) -> Any:

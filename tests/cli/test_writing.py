@@ -6,7 +6,6 @@ import signal
 import stat
 import subprocess
 import sys
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +16,6 @@ from commands import run_command
 from models import Mlp
 
 import castplan
-from castplan.base.files import companion_moved, replacing
 
 PLAN = Path(__file__).parents[1] / "released/version-1/mlp.json"
 
@@ -36,8 +34,9 @@ def contents():
 
 def test_overwriting_keeps_the_mode_and_follows_links():
     Path("store").mkdir()
+    castplan.convert(Mlp(), torch.randn(4, 16)).save("store/m.xml")
+    older = set(contents().values())
     for name, mode in {"m.xml": 0o600, "m.bin": 0o640}.items():
-        Path("store", name).write_text("older")
         Path("store", name).chmod(mode)
         Path(name).symlink_to(f"store/{name}")
     castplan.convert(Mlp(), torch.randn(4, 16)).save("m.xml")
@@ -45,7 +44,7 @@ def test_overwriting_keeps_the_mode_and_follows_links():
         "m.xml": 0o600,
         "m.bin": 0o640,
     }
-    assert all(Path(name).is_symlink() and Path(name).read_bytes() != b"older" for name in ("m.xml", "m.bin"))
+    assert all(Path(name).is_symlink() and Path(name).read_bytes() not in older for name in ("m.xml", "m.bin"))
 
 
 def test_a_link_to_a_file_that_is_not_there_yet():
@@ -65,17 +64,12 @@ def test_paths_that_cannot_be_replaced():
 
 
 def test_a_linked_file_is_not_parted_from_its_weights():
-    def save(path):
-        with ExitStack() as companions, replacing(path) as draft:
-            draft.write_text("graph")
-            draft.with_suffix(".bin").write_text("weights")
-            companions.enter_context(companion_moved(draft.with_suffix(".bin"), path))
-
-    save(Path("v1.xml"))
+    result = castplan.convert(Mlp(), torch.randn(4, 16))
+    result.save("v1.xml")
     Path("m.xml").symlink_to("v1.xml")
     before = contents()
     with pytest.raises(castplan.CastplanError, match="would be left without its weights"):
-        save(Path("m.xml"))
+        result.save("m.xml")
     assert contents() == before
 
 

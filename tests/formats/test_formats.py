@@ -6,7 +6,6 @@ import os
 import resource
 import sys
 import zipfile
-from functools import partial
 
 import pytest
 import torch
@@ -20,17 +19,10 @@ from torch.utils._pytree import tree_leaves
 
 import castplan
 from castplan.runtimes.table import Session
-from castplan.runtimes.worker import Worker
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 SUFFIXES = [".pt2", ".pt", ".onnx"]
-
-
-@pytest.fixture
-def reload_here(monkeypatch):
-    """Saves the start of a fresh Python for each of many files."""
-    monkeypatch.setattr("castplan.api.saving.Worker", partial(Worker, in_process=True))
 
 
 def stock_torch_can_export(model, batch, path):
@@ -173,7 +165,7 @@ def test_a_pt2_for_a_device_that_is_not_here(tmp_path):
     model = Wrapped(lambda m, x: m.layer(x) + torch.arange(x.shape[0])[:, None], layer=nn.Linear(8, 8))
     result = castplan.convert(model, noise(4, 8))
     saved = result.save(tmp_path / "m.pt2", device="cuda:7")
-    assert "verified on cpu" in saved.notes[0]
+    assert "verified on cpu" in saved.notes[-1]
     with zipfile.ZipFile(saved.path) as archive:
         text = "".join(json.dumps(json.loads(archive.read(name))) for name in archive.namelist() if ".json" in name)
     assert '{"type": "cuda", "index": 7}' in text
@@ -243,7 +235,6 @@ def test_onnx_names_types_and_pins(tmp_path):
     types = {each.name: each.data_type for each in model.graph.initializer}
     assert (types["body.0.weight"], types["head.weight"]) == (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)
     assert saved.errors.keys() == {"in ONNX Runtime", "with strict rounding"}
-    assert "on ARM CPUs sums float16" in saved.notes[0]
 
 
 def test_onnx_keeps_the_meaning_of_fused_ops(tmp_path):

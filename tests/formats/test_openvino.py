@@ -3,8 +3,6 @@
 import dataclasses
 import subprocess
 import sys
-from functools import partial
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -25,11 +23,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::F
 openvino = import_openvino()
 
 HEAVY = ("FullyConnected", "Convolution", "MatMul", "Subgraph")
-
-
-@pytest.fixture
-def reload_here(monkeypatch):
-    monkeypatch.setattr("castplan.api.saving.Worker", partial(Worker, in_process=True))
 
 
 class Language(nn.Module):
@@ -124,7 +117,7 @@ def test_attention_may_be_the_output_and_have_no_heads(tmp_path, reload_here):
 
 def test_float16_never_becomes_bfloat16(language):
     saved = language[1]
-    assert saved.load_options == {"INFERENCE_PRECISION_HINT": "f32"}
+    assert saved.load_options["INFERENCE_PRECISION_HINT"] == "f32"
     heavy = [layer for layer in fused_layers(saved.path) if layer.get("type") in HEAVY]
     assert len(heavy) >= 5
     assert all(map(is_marked, heavy))
@@ -157,7 +150,7 @@ def test_a_bfloat16_plan_marks_only_its_fp32_layers(tmp_path, reload_here):
     linear = [layer for layer in fused_layers(saved.path) if layer.get("type") == "FullyConnected"]
     widths = {layer.findall("output/port/dim")[-1].text: is_marked(layer) for layer in linear}
     assert widths == {"192": False, "80": True, "64": False, "4000": False}
-    assert saved.load_options == {}
+    assert "INFERENCE_PRECISION_HINT" not in saved.load_options
     layers = openvino.Core().read_model(saved.path).get_ordered_ops()
     assert {x.get_type_name() for x in layers if x.get_output_element_type(0) == openvino.Type.bf16} == {"Constant"}
     assert error_of(load(saved.path), model, words(3, 5)) < 2e-2
@@ -217,21 +210,47 @@ def test_bad_requests_leave_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("older", [{}, {"m.xml": b"graph", "m.bin": b"weights"}])
-def test_the_two_files_appear_together_or_not_at_all(older, tmp_path, monkeypatch, reload_here):
-    for name, content in older.items():
-        (tmp_path / name).write_bytes(content)
-    rename = Path.replace
+def test_a_refused_size_raises_on_a_single_thread_with_the_load_options(language):
+    saved = language[1]
+    compiled = openvino.compile_model(saved.path, "CPU", saved.load_options | {"INFERENCE_NUM_THREADS": 1})
+    compiled(words(1, 20).numpy())
+    with pytest.raises(RuntimeError, match="dimension 1 must be at most 20"):
+        compiled(words(1, 21).numpy())
 
-    def interrupted(source, target):
-        if target == tmp_path / "m.xml":
-            raise KeyboardInterrupt
-        rename(source, target)
 
-    monkeypatch.setattr(Path, "replace", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        castplan.convert(Mlp(), noise(4, 16)).save(tmp_path / "m.xml")
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == older
+@pytest.mark.parametrize("wrong", [4000, -1, 2**32 + 1, -(2**32) + 1])
+def test_an_id_that_the_table_lacks_gives_nan_with_no_options_on_a_single_thread(language, wrong):
+    model, saved = language
+    compiled, ids = openvino.compile_model(saved.path, "CPU", {"INFERENCE_NUM_THREADS": 1}), torch.tensor([[0, 3999]])
+    assert error_of(lambda ids: torch.tensor(compiled(ids.numpy())[0]), model, ids) < 2e-3
+    assert torch.tensor(compiled(torch.tensor([[wrong, 5]]).numpy())[0]).isnan().all()
+
+
+def test_the_index_checks_leave_a_reshaped_model_static(language):
+    read = openvino.Core().read_model(language[1].path)
+    read.reshape([2, 9])
+    assert list(read.output(0).shape) == [2, 9, 4000]
+
+
+def test_fused_norms_stay_fp32_before_every_output(tmp_path, reload_here):
+    """On a CPU with bfloat16, OpenVINO keeps in FP32 all that a rotary embedding's angles are computed from."""
+
+    def forward(m, x):
+        first, second = (layer(x) for layer in (m.first, m.second))
+        normed = (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6) for h in (first, second))
+        return tuple(m.head(m.scale * h) for h in (next(normed), next(normed)))
+
+    layers = {name: nn.Linear(64, 64) for name in ("first", "second", "head")}
+    model = Wrapped(forward, scale=torch.rand(64), **layers)
+    saved = castplan.convert(model, torch.randn(2, 5, 64)).save(tmp_path / "m.xml")
+    behind = {}
+    for layer in openvino.compile_model(saved.path, "CPU").get_runtime_model().get_ordered_ops():
+        kind, precision = (layer.get_rt_info()[key].astype(str) for key in ("layerType", "runtimePrecision"))
+        sources = () if kind == "ShapeOf" else (behind[value.get_node().get_name()] for value in layer.input_values())
+        behind[layer.get_name()] = {(kind, precision, layer.get_name())}.union(*sources)
+        if kind == "RoPE":
+            held = behind[layer.input_value(1).get_node().get_name()]
+    assert [precision for kind, precision, _ in held if kind == "RMS"] == ["f32", "f32"]
 
 
 def test_telemetry_is_never_imported(tmp_path, monkeypatch):

@@ -23,11 +23,12 @@ from castplan.api.options import (
     saved_plan,
 )
 from castplan.api.saving import Expected, Saved, save
-from castplan.base.characters import printable
+from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError, ToleranceError, figure
 from castplan.base.files import PathLike
 from castplan.base.log import caught, log
 from castplan.base.progress import Progress
+from castplan.base.scratch import needing_temporary_room
 from castplan.eager.serving import apply
 from castplan.eager.training.step import Loss, evaluating
 from castplan.formats.formats import FORMATS
@@ -47,7 +48,6 @@ from castplan.report.details import Details
 from castplan.report.explaining import measure_later, title_of
 from castplan.report.report import Report
 from castplan.report.summary import op_ranges, report_of
-from castplan.runtimes.table import RUNTIMES
 from castplan.torchlib.program import Captured, Converted
 from castplan.torchlib.samples import read_samples
 from castplan.torchlib.selectors import Selectors
@@ -60,7 +60,6 @@ from castplan.tuning.judge import Judge
 from castplan.tuning.objectives import output_error
 from castplan.tuning.observe import Observed
 from castplan.tuning.search import Bench, Tuned
-from castplan.tuning.slowness import slowness_warning, with_estimated_speed
 from castplan.tuning.targets import check_saved, tuner_for
 from castplan.tuning.training import tune_gradients
 
@@ -101,12 +100,11 @@ class Conversion:
         """Like `save`, but a file that misses the tolerance is an error at once."""
         with isolated():
             saved = save(self._converted, self.plan, self._expected, Path(path), format, method, options)
-            runs_in_torch = any(each.is_torch and saved.format in each.formats for each in RUNTIMES)
-            warning = slowness_warning(self.plan, self.report.speedup_over_torch) if runs_in_torch else None
-        for note in (*saved.notes, *filter(None, [warning])):
-            print(printable(f"{saved.path}: {note}"), file=sys.stderr)
+        for note in saved.notes:
+            print(one_line(f"{saved.path}: {note}"), file=sys.stderr)
         if saved.how_to_load:
-            print(printable("\n    ".join([f"{saved.path}: Load it with:", *saved.how_to_load])), file=sys.stderr)
+            lines = (f"{saved.path}: Load it with:", *saved.how_to_load)
+            print("\n    ".join(map(one_line, lines)), file=sys.stderr)
         return saved
 
     def to_relax(self) -> Any:
@@ -131,7 +129,7 @@ def with_room_to_save(result: Conversion, save_files: Callable[[Conversion], T])
             if search is None:
                 raise
             aim = figure(share * tolerance)
-            print(f"{printable(str(miss))}\nSearching again, for a tolerance of {aim}.", file=sys.stderr)
+            print(f"{miss}\nSearching again, for a tolerance of {aim}.", file=sys.stderr)
             try:
                 tighter = search(tolerance=share * tolerance)
             except ToleranceError:
@@ -145,6 +143,7 @@ def with_room_to_save(result: Conversion, save_files: Callable[[Conversion], T])
     return result, save_files(result)
 
 
+@needing_temporary_room()
 def convert(
     model: nn.Module | ExportedProgram | PathLike,
     samples: Any,
@@ -249,7 +248,7 @@ def convert(
         tuned = tuner_for(policy)(policy, bench) if plan is None else check_saved(plan, bench)
         if gradients:
             tuned = tune_gradients(tuned, bench, gradients, gradient_tolerance, may_pin=plan is None)
-        tuned = try_compiling(tuned, bench) if compile else with_estimated_speed(tuned, bench)
+        tuned = try_compiling(tuned, bench) if compile else tuned
         is_one_call = not (methods or observed.has_episodes) and outputs is None
         measure = measure_later(model, dynamic_shapes, judge, tuned, metric, progress) if is_one_call else None
         details = Details(title_of(model), op_ranges(program.graph, observed.profile, tuned.plan), measure)

@@ -1,7 +1,6 @@
 """Saving: write a draft, reload it, compare it with FP32, and only then give it its name."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,10 @@ import torch
 
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError, ToleranceError, figure
-from castplan.base.files import companion_moved, identity_of, replacing
+from castplan.base.files import drafting, identity_of
 from castplan.base.folders import replacing_folder
 from castplan.base.log import caught, log
-from castplan.base.signals import cleaning_up_when_stopped
+from castplan.formats.destinations import add_receipt, check_output, put_in_place_with_side_files
 from castplan.formats.formats import folder_format_for, format_for
 from castplan.formats.job import Case, Job, Written, case_for
 from castplan.metrics.outputs import Metric
@@ -39,6 +38,8 @@ class Saved:
     plan: Plan | None = field(default=None, repr=False)  # The plan that the file follows.
     # For a format that holds no state: the first value of each input through which the model's state is passed.
     initial_state: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)
+    files: tuple[Path, ...] = ()  # All that was written: the file and those beside it, or those in the folder.
+    size: int = 0  # Their bytes together.
 
     @property
     def error(self) -> float | None:
@@ -82,7 +83,7 @@ def save(
     source = converted.source_for(format.name, method)
 
     for each in getattr(source, "files", ()):
-        if identity_of(each) in map(identity_of, filter(None, (path, format.weights_beside(path)))):
+        if identity_of(each) in map(identity_of, (path, *format.beside(path))):
             raise CastplanError(
                 f"Saving as {path} would overwrite {each}, which is the FP32 model. Choose another name."
             )
@@ -90,21 +91,26 @@ def save(
     def cases(pairs: Sequence[tuple[Inputs, Any]]) -> list[Case]:
         return list(filter(None, (case_for(source, *pair, expected.metric) for pair in pairs)))
 
-    drafting = replacing_folder(path) if generates else replacing(path)
-    with cleaning_up_when_stopped(), ExitStack() as companions, drafting as draft:
+    check_output(format, path, generates)
+    with replacing_folder(path) if generates else drafting(path) as draft:
         first = cases([*expected.firsts, *expected.cases])[0]
         resized = [Case(*pair, expected.metric, is_sample=False) for pair in source.other_sizes()]
         log.info("Writing %s as %s", path, format.name)
         job = Job(source, draft, device, cases(expected.cases) + resized, first, plan)
         written = write(job, **options)
+        add_receipt(format, draft, written.companions)
         notes = [*source.notes(), *written.notes]
         with Worker() as worker:
             errors = _verify(path, format.name, job, written, with_operators(worker, written.operators, notes), notes)
-        for companion in written.companions:
-            companions.enter_context(companion_moved(companion, path))
+        if not generates:
+            put_in_place_with_side_files(format, draft, path, written.companions)
+    sides = (path.with_name(side.name) for side in written.companions)
+    files = tuple(sorted(filter(Path.is_file, path.rglob("*")))) if generates else (path, *sides)
+    size = sum({identity_of(file): file.stat().st_size for file in files}.values())  # A link adds nothing.
     lines = (f"path = {str(path)!r}", *written.how_to_load) if written.how_to_load else ()
     state = {name: tensor.clone() for name, tensor in written.state.items()}
-    return Saved(path, format.name, errors, tuple(map(one_line, notes)), dict(written.load_options), lines, plan, state)
+    printed = tuple(map(one_line, notes))
+    return Saved(path, format.name, errors, printed, dict(written.load_options), lines, plan, state, files, size)
 
 
 def _verify(
@@ -126,9 +132,11 @@ def _verify(
         except RunError as failure:
             raise CastplanError(
                 f"The file was not written, because it does not load and run {runtime.how}: {failure}.\n"
-                "Check the free space, and that stock torch can write the FP32 model in this format, or try another."
+                "Check that stock torch can write the FP32 model in this format, or try another."
             ) from failure
         how = (runtime.how_saved or runtime.how).format(**options)
+        if not runtime.is_simulation and (ran_on := session.device) != job.device.type:
+            notes.append(f"It is for {job.device}, but was verified on {ran_on} alone. Run castplan check there.")
         errors[how] = error
         log.info("The draft's error is %s %s", figure(errors[how]), how)
         if errors[how] > job.limit:

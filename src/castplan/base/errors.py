@@ -1,6 +1,7 @@
 """The errors a user can cause, and helpers for wording them."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 from .characters import printable
@@ -14,7 +15,8 @@ class CastplanError(Exception):
         self.batch = batch  # The batch that the error is about, if any, counted from 1.
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        """Later lines are indented, so that a line break in a name cannot start a line like one of castplan's own."""
+        return re.sub(r"\n(?!  )", "\n  ", printable(super().__str__()))
 
 
 class ToleranceError(CastplanError):

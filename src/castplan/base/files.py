@@ -1,12 +1,10 @@
-"""Writing files so that a failure leaves nothing half-written."""
+"""Writing a file so that a failure, a kill or a power cut leaves the older one or the newer one, whole."""
 
+import errno
+import hashlib
 import io
 import os
-import secrets
 import shutil
-import sys
-import tempfile
-import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,61 +12,68 @@ from typing import Any
 
 from castplan.base.errors import CastplanError
 from castplan.base.log import tolerating
+from castplan.base.scratch import NO_ROOM, Scratch
 from castplan.base.signals import cleaning_up_when_stopped
 
 PathLike = str | os.PathLike[str]
 
+_WAYS_OUT = {
+    **dict.fromkeys(NO_ROOM, "Check the free space, or write to another disk."),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Check the folder's permissions, or choose another."),
+    errno.ENAMETOOLONG: "Give a shorter name.",
+}
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explains whatever the system refuses while `path` is being written."""
+    try:
+        yield
+    except OSError as error:
+        way_out = _WAYS_OUT.get(error.errno or 0, "Check the name, and the folder's permissions and free space.")
+        raise CastplanError(f"Cannot write {path}: {error.strerror or error}. {way_out}") from error
+
 
 def check_destination(path: Path) -> None:
-    if path.is_dir():
-        raise CastplanError(f"Cannot write {path}: it is a folder. Give a file name.")
-    if path.exists() and not path.is_file():
-        raise CastplanError(f"Cannot write {path}: it is a device or a pipe. Give a file name.")
-    target = _followed(path)
+    with writing(path):
+        check_place(path)
+        if path.is_dir():
+            raise CastplanError(f"Cannot write {path}: it is a folder. Give a file name.")
+        if path.exists() and not path.is_file():
+            raise CastplanError(f"Cannot write {path}: it is a device or a pipe. Give a file name.")
+
+
+def check_place(path: Path) -> None:
+    """Tries the name in its folder, since only the system knows what it allows there."""
+    if "\0" in str(path):
+        raise CastplanError(f"Cannot write {path}: a name cannot hold a null character. Give another.")
+    target = followed(path)
     if target.is_symlink():
         raise CastplanError(f"Cannot write {path}: its links form a loop. Remove it, or give another name.")
     if not target.parent.is_dir():
         raise CastplanError(f"Cannot write {path}: the folder {target.parent} does not exist. Create it first.")
-
-
-def check_companion(path: Path, companion: Path) -> None:
-    """A loader looks for `companion` beside the name that it is given, so a link to `path` needs one to it too."""
-    if path.is_symlink() and not companion.is_symlink():
-        raise CastplanError(
-            f"Cannot write {path}: it is a link and {companion} is not, so {_followed(path)} would be left without "
-            f"its weights. Save to that path itself, or make {companion.name} a link too."
-        )
+    with Scratch(target.parent) as scratch:
+        (scratch / target.name).touch()
 
 
 def identity_of(path: Path) -> Hashable:
     """It is equal for any two names of one file, whether or not that file exists yet."""
-    if not path.exists():
+    if not os.path.exists(path):
         return os.path.normcase(os.path.realpath(path))
     status = path.stat()
     return status.st_dev, status.st_ino
 
 
-def _followed(path: Path) -> Path:
+def followed(path: Path) -> Path:
     return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 
-class Scratch:
-    """A temporary folder that lasts as long as this object does."""
-
-    def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="castplan-"))
-        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
-
-
-@contextmanager
-def scratch_beside(target: Path) -> Iterator[Path]:
-    """On Windows a private folder has an access list of its own, which a file would take along when it is moved out."""
-    folder = target.with_name(f".castplan-{secrets.token_hex(8)}")
-    folder.mkdir(mode=0o777 if sys.platform == "win32" else 0o700)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+def digest_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 class ArchiveFile(io.FileIO):
@@ -96,50 +101,43 @@ class ArchiveFile(io.FileIO):
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft path in a scratch folder, and rename it to `path` if all goes well.
-
-    If `path` is a link, the file that it leads to is replaced. An older file passes on its permissions.
-    """
-    try:
-        check_destination(path)
-        target = _followed(path)
-        with cleaning_up_when_stopped(), scratch_beside(target) as scratch:
-            draft = Path(scratch, path.name)
-            yield draft
-            if target.exists():
-                _copy_permissions(target, draft)
-            draft.replace(target)
-    except OSError as error:
-        raise CastplanError(
-            f"Cannot write {path}: {error.strerror or error}. Check the folder's permissions and free space."
-        ) from error
+def drafting(path: Path) -> Iterator[Path]:
+    """Yields a path of the same name in a scratch folder, on the disk where `path` is to be."""
+    with writing(path), cleaning_up_when_stopped(), Scratch(followed(path).parent) as scratch:
+        yield scratch / path.name
 
 
 @contextmanager
-def companion_moved(draft: Path, path: Path) -> Iterator[None]:
-    """Puts a finished file, such as a model's weights, beside `path`, and takes it back unless `path` is replaced too.
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a draft, and renames it to `path` if all goes well."""
+    check_destination(path)
+    with drafting(path) as draft:
+        yield draft
+        put_in_place(draft, path)
 
-    An older model beside newer weights would load, and give wrong answers.
-    """
-    companion = path.with_name(draft.name)
-    check_companion(path, companion)
-    target, before = _followed(companion), identity_of(path)
-    with scratch_beside(target) as scratch:
-        older, moved = Path(scratch, "older"), Path(scratch, "newer")
-        check_destination(companion)
-        shutil.move(draft, moved)  # A link may lead to another disk.
+
+def put_in_place(draft: Path, path: Path, like: Path | None = None) -> None:
+    """If `path` is a link, the file that it leads to is replaced. The older file, or `like`, passes on its rights."""
+    target = followed(path)
+    sync(draft)
+    if (older := like or target).exists():
+        _copy_permissions(older, draft)
+    draft.replace(target)
+    sync(target.parent)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on disk."""
+    if path.is_file():
+        with path.open("r+b" if os.name == "nt" else "rb") as file:
+            os.fsync(file.fileno())
+        return
+    with tolerating("This system cannot sync a folder.", OSError):
+        descriptor = os.open(path, os.O_RDONLY)
         try:
-            if target.exists():
-                _copy_permissions(target, moved)
-                target.replace(older)
-            moved.replace(target)
-            yield
+            os.fsync(descriptor)
         finally:
-            if identity_of(path) == before and older.exists():
-                older.replace(target)
-            elif identity_of(path) == before and not moved.exists():
-                target.unlink()
+            os.close(descriptor)
 
 
 def _copy_permissions(older: Path, draft: Path) -> None:

@@ -81,7 +81,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 
 class _ToStandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        show(f"[{record.relativeCreated / 1000:7.2f} s] {self.format(record)}", sys.stderr)
+        text = self.format(record).replace("\n", "\n    ")  # A name cannot then start a line.
+        show(f"[{record.relativeCreated / 1000:7.2f} s] {text}", sys.stderr)
 
 
 _LOG_HANDLER = _ToStandardError()

@@ -11,7 +11,7 @@ from castplan.cli.loading import loaded
 from castplan.cli.subject import Subject
 from castplan.frontends.generation.prompts import STEPS
 from castplan.report.data import as_json_data
-from castplan.report.text import labelled, output_lines, table
+from castplan.report.text import labelled, output_lines, paragraphs, table
 from castplan.torchlib.devices import is_present, parse_device
 
 
@@ -47,8 +47,7 @@ def _render(checked: Checked, worst: str) -> str:
         f"{verdict}: {checked.path} ({checked.format}) has error {figure(checked.error)}, {relation} the tolerance "
         f"{figure(checked.tolerance)}."
     )
-    sections = [[headline], table(rows), [f"Note: {note}" for note in checked.notes]]
-    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+    return paragraphs([[headline], table(rows), [f"Note: {note}" for note in checked.notes]])
 
 
 def _speed_lines(speed: Speed) -> list[str]:

@@ -1,17 +1,15 @@
 """`castplan convert`, and `castplan explain`, which is a conversion that writes only the page."""
 
 import json
-from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from castplan.api.conversion import Conversion, convert, with_room_to_save
 from castplan.api.saving import Saved
+from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError, figure
-from castplan.base.files import replacing
-from castplan.cli.job import Job, Output
+from castplan.cli.job import Job
 from castplan.cli.loading import loaded
 from castplan.report.data import as_json_data
 from castplan.report.text import size
@@ -19,22 +17,17 @@ from castplan.report.text import size
 
 def run(job: Job, as_json: bool) -> str:
     """Returns what goes to standard output."""
-    with loaded(job.subject) as (model, batches, _), ExitStack() as drafts:
-        # They keep drafts' names until the models are saved, so a failure writes neither.
-        plan, page = (path and drafts.enter_context(replacing(path)) for path in (job.plan_output, job.page_output))
-        save_all, method = partial(_save_all, outputs=job.outputs), job.subject.method
+    with loaded(job.subject) as (model, batches, _):
+        method = job.subject.method
         samples: Any = {"samples": None, "methods": {method: batches}} if method else {"samples": batches}
-        result, saved = with_room_to_save(convert(model, **samples, **job.options), save_all)
-        if plan:
-            result.plan.save(plan)
-        if page:
-            result.report.to_html(page, title=job.subject.model)
-
+        result, saved = with_room_to_save(convert(model, **samples, **job.options), partial(_write_all, job))
     if as_json:
         files = [
             {
                 "path": str(each.path),
                 "format": each.format,
+                "files": list(map(str, each.files)),
+                "size": each.size,
                 "error": each.error,
                 "errors": dict(each.errors),
                 "notes": each.notes,
@@ -43,28 +36,43 @@ def run(job: Job, as_json: bool) -> str:
             for each in saved
         ]
         return json.dumps(as_json_data(result.report.to_dict() | {"files": files}), indent=2)
-    lines = [f"Wrote {each.path}: {size(_bytes_in(each.path))}, {_checks(each)}." for each in saved]
+    lines = [f"Wrote {_named(each)}: {size(each.size)}, {_checks(each)}." for each in saved]
     lines += [f"Wrote the plan to {job.plan_output}."] if job.plan_output else []
     lines += [f"Wrote the report to {job.page_output}. Open it in a browser."] if job.page_output else []
     example = "--format openvino -o FOLDER to write a folder" if result.plan.cache else "-o model.pt2 to write a file"
-    return "\n".join([str(result.report), "", *(lines or [f"Nothing was saved. Add {example}."])])
+    return "\n".join([str(result.report), "", *map(one_line, lines or [f"Nothing was saved. Add {example}."])])
 
 
-def _save_all(result: Conversion, outputs: Sequence[Output]) -> list[Saved]:
+def _write_all(job: Job, result: Conversion) -> list[Saved]:
+    """The plan and the page come first, so that the search is not lost if a model's file then fails."""
     saved: list[Saved] = []
-    for path, format, options in outputs:
-        try:
+    written: list[Path] = []
+    try:
+        if job.plan_output:
+            result.plan.save(job.plan_output)
+            written.append(job.plan_output)
+        if job.page_output:
+            result.report.to_html(job.page_output, title=_title(job.subject.model))
+            written.append(job.page_output)
+        for path, format, options in job.outputs:
             saved.append(result.save_as_planned(path, format.name, **options))
-        except CastplanError as error:
-            done = f" Already written and verified: {', '.join(str(each.path) for each in saved)}." if saved else ""
-            raise type(error)(f"{error}{done}") from error
+            written.append(path)
+    except CastplanError as error:
+        done = f" Already written: {', '.join(map(str, written))}." if written else ""
+        raise type(error)(f"{error}{done}") from error
     return saved
+
+
+def _title(model: str) -> str:
+    """People pass the page around, so it does not say where the model lay."""
+    path = Path(model.removeprefix("hf:"))
+    return path.name if path.anchor else model
+
+
+def _named(saved: Saved) -> str:
+    return str(saved.path) if saved.path.is_dir() else " and ".join(map(str, saved.files))
 
 
 def _checks(saved: Saved) -> str:
     errors = [f"{figure(error)} {how}" for how, error in saved.errors.items()]
     return f"error {', '.join(errors)}" if errors else "NOT RUN, so not verified"
-
-
-def _bytes_in(path: Path) -> int:
-    return sum(each.lstat().st_size for each in path.iterdir()) if path.is_dir() else path.stat().st_size

@@ -1,16 +1,16 @@
 """What a command is asked to do, checked before the slow steps. Nothing here imports torch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from castplan.base.errors import CastplanError
-from castplan.base.files import check_companion, check_destination, identity_of
-from castplan.base.folders import check_folder_destination
+from castplan.base.files import check_destination, identity_of
 from castplan.cli.subject import Subject
+from castplan.formats.destinations import check_output
 from castplan.formats.formats import FORMATS, Format, folder_format_for, format_for, format_of
 from castplan.planning.arm_cpus import HOST
 from castplan.planning.plan import Plan
@@ -145,20 +145,21 @@ def _check_destinations(
     """Refuses a path that cannot be written, or that the command also reads or writes under any name."""
     taken = {identity_of(path): f"an input of this command ({path})" for path in inputs}
 
-    def claim(path: Path, described: str, check: Callable[[Path], None] = check_destination) -> None:
-        check(path)
+    def claim(path: Path, described: str) -> None:
         if use := taken.get(identity_of(path)):
             raise CastplanError(f"{described} is already {use}. Choose another name.")
         taken[identity_of(path)] = f"an output of this command ({path})"
 
     for output in outputs:
-        claim(output.path, str(output.path), check_folder_destination if are_folders else check_destination)
+        claim(output.path, str(output.path))
     for path in other_outputs:
+        check_destination(path)
         claim(path, str(path))
         if are_folders and any(path.resolve().is_relative_to(output.path.resolve()) for output in outputs):
             raise CastplanError(f"{path} is inside a folder that this command replaces. Choose another place.")
-    for output in () if are_folders else outputs:
-        if weights := output.format.weights_beside(output.path):
+    for output in outputs:
+        if not are_folders and (weights := output.format.weights_beside(output.path)):
             claim(weights, f"{weights}, where the weights of {output.path} may go,")
-            if output.format.always_splits:
-                check_companion(output.path, weights)
+        if not are_folders and (state := output.format.state_beside(output.path)):
+            claim(state, f"{state}, where the state of {output.path} may go,")
+        check_output(output.format, output.path, are_folders)

@@ -1,9 +1,14 @@
 """The private torch API that the formats need."""
 
 import io
+import shlex
+import sys
+import sysconfig
 import typing
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,22 +48,36 @@ def compile_package(
         tensors = [each for each in V.graph.graph_inputs.values() if hasattr(each, "get_size")]
         sizes = [map(V.graph.sizevars.simplify, each.get_size()) for each in tensors]
         inserted.append([[int(size) if size.is_number else None for size in each] for each in sizes])
-        ours = "castplan_check_inputs(in, this->device_idx_)"
-        call = f"#define __check_inputs_outputs(in, out) ({ours}, __check_inputs_outputs(in, out))"
+        ours = "CastplanNoAutocast region; castplan_check_inputs(in, this->device_idx_)"
+        call = f"#define __check_inputs_outputs(in, out) {ours}; __check_inputs_outputs(in, out)"
         getattr(wrapper.prefix, "splice_aot", wrapper.prefix.splice)(f"{checks(inserted[-1])}\n{call}\n")
+        wrapper.header.splice("#include <c10/core/impl/LocalDispatchKeySet.h>")
 
     # Inductor's caches do not know about our checks. Those hold the real lower bounds, and its own would refuse every
     # size of 1.
     configs = {**options, "fx_graph_cache": False, "aot_inductor.check_lowerbound": False}
+    configs["aot_inductor.enable_line_tables"] = False  # They name the working folder, and every header.
     CppWrapperCpu.generate_input_output_runtime_checks = with_ours  # type: ignore[method-assign, assignment]
     try:
-        with torch.no_grad():  # Inductor freezes weights only without gradients.
+        with torch.no_grad(), _compiling_without_paths():  # Inductor freezes weights only without gradients.
             torch._inductor.aoti_compile_and_package(program, package_path=file, inductor_configs=configs)
     finally:
         CppWrapperCpu.generate_input_output_runtime_checks = stock  # type: ignore[method-assign]
     if not inserted:
         raise CastplanError("This version of torch gives a package no way to check its inputs. Save a .pt2 instead.")
     return inserted[-1]
+
+
+def _compiling_without_paths() -> AbstractContextManager[None]:
+    """An assertion's message names its file, which lies in the user's environment or in Inductor's cache."""
+    from torch._inductor import cpp_builder
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    stock = cpp_builder._get_os_related_cpp_cflags
+    folders = {Path(torch.__file__).parent: "torch", sysconfig.get_path("include"): "python", cache_dir(): "inductor"}
+    maps = [f"ffile-prefix-map={shlex.quote(f'{folder}={name}')}" for folder, name in folders.items()]
+    maps = [] if sys.platform == "win32" else maps  # MSVC has no such option.
+    return replaced(cpp_builder, "_get_os_related_cpp_cflags", lambda compiler: [*stock(compiler), *maps])
 
 
 def saved_as_if_on(tensors: Any, device: torch.device) -> bytes:

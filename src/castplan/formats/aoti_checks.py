@@ -1,11 +1,12 @@
 """The C++ with which an AOTInductor package checks its inputs."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib.resources import files
 from string import Template
 
+from castplan.base.characters import quoted_as_bytes
 from castplan.formats import guards
+from castplan.fx.portable import Exportable
 from castplan.torchlib.conditions import SIZE, holds, operation
 from castplan.torchlib.interface import Interface
 from castplan.torchlib.sentences import sentence
@@ -24,22 +25,35 @@ def fixed_sizes(interface: Interface, shapes: Sequence[Sequence[int | None]]) ->
     return [guards.Guard(condition, sentence(condition, interface.names)) for condition in conditions]
 
 
-def input_checks(interface: Interface, device: str, shapes: Sequence[Sequence[int | None]]) -> str:
-    """C++ that runs before each call. A stock package checks nothing, and reads any input as if it fitted."""
+def input_checks(
+    source: Exportable, written: Collection[int], device: str, shapes: Sequence[Sequence[int | None]]
+) -> str:
+    """C++ that runs before each call. A stock package checks nothing, and reads any input as if it fitted.
+
+    `written` are the inputs that the model changes in place.
+    """
+    interface = source.interface
     slots = [(index, slot) for index, slot in enumerate(interface.slots) if slot.dtype]
     handles = {index: handle for handle, (index, _) in enumerate(slots)}
-    lines = []
+    lines = [
+        f"castplan_apart(inputs[{handles[one]}], inputs[{handles[other]}], {quoted_as_bytes(why)});"
+        for one, other, why in source.separate_inputs()
+    ]
     for index, slot in slots:
         dtype = str(slot.dtype).removeprefix("torch.")
-        message = json.dumps(f"This file needs {slot.name} to be a {slot.rank}-D {slot.dtype} tensor")
-        elsewhere = json.dumps(f"This file needs {slot.name} on the {device} device that it was loaded on")
+        message = quoted_as_bytes(f"This file needs {slot.name} to be a {slot.rank}-D {slot.dtype} tensor")
+        elsewhere = quoted_as_bytes(f"This file needs {slot.name} on the {device} device that it was loaded on")
         place = f"aoti_torch_device_type_{device}(), device_index"
         lines.append(f"castplan_on_device(inputs[{handles[index]}], {place}, {elsewhere});")
-        lines.append(f"castplan_admit(inputs[{handles[index]}], aoti_torch_dtype_{dtype}(), {slot.rank}, {message});")
+        dense = quoted_as_bytes(f"This file writes to {slot.name}, and so needs it to be contiguous")
+        messages = f"{message}, {dense if index in written else 'nullptr'}"
+        lines.append(f"castplan_admit(inputs[{handles[index]}], aoti_torch_dtype_{dtype}(), {slot.rank}, {messages});")
 
     language = guards.in_cpp(lambda index, axis: f"castplan_size(inputs[{handles[index]}], {axis})")
     for guard in dict.fromkeys((*guards.guards_of(interface), *fixed_sizes(interface, shapes))):
-        lines.append(f"castplan_require({guards.translate(guard.condition, language)}, {json.dumps(guard.message)});")
+        lines.append(
+            f"castplan_require({guards.translate(guard.condition, language)}, {quoted_as_bytes(guard.message)});"
+        )
     template = files("castplan.formats").joinpath("aoti_checks.cpp.in").read_text()
     return Template(template).substitute(checks="\n  ".join(lines))
 

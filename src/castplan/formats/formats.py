@@ -28,9 +28,18 @@ class Format:
     member: str | None = None  # or it is a zip archive with a member whose name matches this pattern.
     weights_name: str | None = None  # The name of a second file that may hold the weights, from the first's `path`.
     always_splits: bool = False  # Whether the weights are in that file however small they are.
+    needs_its_suffix: bool = False  # Whether its loader finds the weights by it.
+    holds_state: bool = True  # If not, the first values of a model's state go into a file beside it.
 
     def weights_beside(self, path: Path) -> Path | None:
         return path.parent / self.weights_name.format(path=path) if self.weights_name else None
+
+    def state_beside(self, path: Path) -> Path | None:
+        return None if self.holds_state else state_file_of(path)
+
+    def beside(self, path: Path) -> list[Path]:
+        """All the side files that one at `path` may have."""
+        return list(filter(None, (self.weights_beside(path), self.state_beside(path))))
 
     @property
     def missing(self) -> list[str]:
@@ -83,6 +92,7 @@ FORMATS = {
             needs=("onnx", "onnxruntime", "onnxscript"),
             starts_with=(_ONNX_MARK,),
             weights_name="{path.name}.data",
+            holds_state=False,
         ),
         Format(
             "openvino",
@@ -91,11 +101,17 @@ FORMATS = {
             starts_with=_XML_MARKS,
             weights_name="{path.stem}.bin",
             always_splits=True,
+            needs_its_suffix=True,
+            holds_state=False,
         ),
         Format("aoti", member=".*data/aotinductor/.*"),
-        Format("tvm", needs=("tvm",), is_for_cpus=True, starts_with=_LIBRARY_MARKS),
+        Format("tvm", needs=("tvm",), is_for_cpus=True, starts_with=_LIBRARY_MARKS, holds_state=False),
     )
 }
+
+
+def state_file_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.state.npz")
 
 
 def format_of(path: Path) -> Format:

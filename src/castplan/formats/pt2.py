@@ -3,8 +3,6 @@
 import io
 import json
 import re
-import shutil
-import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,21 +14,28 @@ from torch.export.passes import move_to_device_pass
 from castplan.base.errors import CastplanError, summary
 from castplan.base.files import ArchiveFile
 from castplan.formats._compat import saved_as_if_on
+from castplan.formats.archives import copy_archive
 from castplan.formats.job import Job, Written
 from castplan.formats.text_results import drop_text, text_notes, with_text
 from castplan.formats.torch_files import written_for_torch
+from castplan.fx._compat import recorded_guards, set_guards
 from castplan.fx.nodes import name_of
 from castplan.fx.portable import Exportable, custom_operators, nodes_of
+from castplan.torchlib._compat import pytree
 from castplan.torchlib.devices import is_present
 
 
 def write(job: Job[Exportable]) -> Written:
     program = job.source.exported()
+    set_guards(program, [*recorded_guards(program), *job.source.guards_on_the_call(job.device)])
+    _forget_origins(program)
     if job.device != job.source.device and is_present(job.device):
         program = move_to_device_pass(program, job.device)
     _loosen_data_dependent_sizes(program)
     drop_text(program)  # The stock loader fails on it.
-    archive = job.path.with_name("program.pt2")  # Torch insists on this suffix.
+    archive = job.path.with_name(
+        "program.pt2" if job.path.name != "program.pt2" else "draft.pt2"
+    )  # Torch insists on this suffix.
     try:
         with ArchiveFile(archive) as file:
             torch.export.save(program, file)
@@ -38,16 +43,23 @@ def write(job: Job[Exportable]) -> Written:
         raise
     except Exception as error:  # Torch pickles the user's own objects, which may raise anything.
         raise CastplanError(
-            f"torch.export.save failed ({summary(error)}). Check the free space, and that every argument that "
-            "is not a tensor is a number, a string or None."
+            f"torch.export.save failed ({summary(error)}). Check that every argument that is not a tensor is a "
+            "number, a string or None."
         ) from error
     loader, notes = "torch.export.load(path).module()", text_notes(job.source.outputs)
     written = replace(written_for_torch(job, loader, custom_operators(program), notes), complete=with_text)
     if is_present(job.device):
         archive.replace(job.path)
         return written
-    _relabelled(archive, job.source.device, job.device).replace(job.path)
+    _relabel(archive, job.path, job.source.device, job.device)
     return replace(written, stand_in=archive)
+
+
+def _forget_origins(program: ExportedProgram) -> None:
+    """The loader checks sizes only if the file has example inputs, so zeros take the place of the user's sample."""
+    program.example_inputs = pytree.tree_map_only(torch.Tensor, torch.zeros_like, program.example_inputs)
+    for node in nodes_of(program.graph_module):
+        node.meta.pop("stack_trace", None)  # It has the paths and the lines of the model's source.
 
 
 def _loosen_data_dependent_sizes(program: ExportedProgram) -> None:
@@ -65,22 +77,18 @@ def _is_assertion(node: torch.fx.Node) -> bool:
     return name_of(node) == "aten::_assert_scalar"
 
 
-def _relabelled(archive: Path, old: torch.device, new: torch.device) -> Path:
+def _relabel(archive: Path, result: Path, old: torch.device, new: torch.device) -> None:
     """No tensor can be made on an absent device, but the archive only names devices: in its JSON and its pickles."""
 
     def relabel(item: dict[str, Any]) -> dict[str, Any]:
         is_old = item.keys() == {"type", "index"} and item["type"] == old.type
         return {"type": new.type, "index": new.index or 0} if is_old else item
 
-    result = archive.with_name("relabelled.pt2")
-    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(result, "w") as target:
-        for name in source.namelist():
-            with source.open(name) as reading, target.open(name, "w", force_zip64=True) as writing:
-                if name.endswith(".json"):
-                    writing.write(json.dumps(json.load(reading, object_hook=relabel)).encode())
-                elif "/sample_inputs/" in name and (content := reading.read()):
-                    # These are the example inputs that castplan has just saved.
-                    writing.write(saved_as_if_on(torch.load(io.BytesIO(content), weights_only=False), new))
-                else:
-                    shutil.copyfileobj(reading, writing)
-    return result
+    def in_json(content: bytes) -> bytes:
+        return json.dumps(json.loads(content, object_hook=relabel)).encode()
+
+    def in_examples(content: bytes) -> bytes:
+        """They may be unpickled, since castplan has just saved them."""
+        return content and saved_as_if_on(torch.load(io.BytesIO(content), weights_only=False), new)
+
+    copy_archive(archive, result, {"*.json": in_json, "*/sample_inputs/*": in_examples})

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy
 
+from castplan.formats.formats import state_file_of
 from castplan.formats.job import Case, Job, Written
 from castplan.fx.portable import Exportable
 from castplan.fx.stateless import Stateless, without_state
@@ -36,7 +37,7 @@ def with_state(written: Written, job: Job[Exportable]) -> Written:
     state, companions = job.source.state, []
     start = "Start from zeros"
     if any(tensor.any() for tensor in state.values()):
-        companions = [job.path.with_name(f"{job.path.name}.state.npz")]
+        companions = [state_file_of(job.path)]
         numpy.savez(companions[0], allow_pickle=False, **{name: each.cpu().numpy() for name, each in state.items()})
         start = f"Start from the values in {companions[0].name}"
     note = (

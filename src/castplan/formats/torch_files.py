@@ -12,8 +12,6 @@ def written_for_torch(job: Job[Any], loader: str, operators: Sequence[str], note
     """`loader` is the Python expression that loads the file at `path`."""
     notes = [*notes, *job.source.flattening()]
     device = job.device if is_present(job.device) else job.source.device
-    if device != job.device:
-        notes.append(f"This machine has no {job.device}, so the file was verified on {device}, not where it will run.")
     notes += [GPU_NOTE] if job.device.type == "cuda" else []
     options = {"device": str(device), "stateful": job.source.is_stateful}
     return Written(

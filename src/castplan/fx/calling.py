@@ -20,10 +20,13 @@ from castplan.torchlib.interface import Interface, Slot, positional_names
 from castplan.torchlib.samples import Batch
 from castplan.torchlib.sizes import Region, Sizes
 
+# Strides do not matter, since every view in the cleaned graph may copy. The others are castplan's own, on the call.
+_NOT_ON_SIZES = re.compile(r"\.(stride|storage_offset)\(|is_autocast_enabled\(|\] is not L\[")
+
 
 def interface_of(program: ExportedProgram, signature: inspect.Signature | None) -> Interface:
     """`signature` is the Python model's, where there is one."""
-    placeholders = _user_placeholders(program)
+    placeholders = user_placeholders(program)
     # Each input's position stands in for it, so that a path into the arguments leads to that position.
     args, kwargs = pytree.tree_unflatten(range(len(placeholders)), program.call_spec.in_spec)
     signature = signature or _recorded_signature(program, len(args), list(kwargs))
@@ -48,7 +51,7 @@ def interface_of(program: ExportedProgram, signature: inspect.Signature | None) 
     )
 
 
-def _user_placeholders(program: ExportedProgram) -> list[fx.Node]:
+def user_placeholders(program: ExportedProgram) -> list[fx.Node]:
     pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     return [node for node, spec in pairs if spec.kind is torch.export.graph_signature.InputKind.USER_INPUT]
 
@@ -88,8 +91,7 @@ def _without_exact_divisions(conditions: Region) -> Region:
 
 def conditions_in(guards: Sequence[str], arguments: dict[str, Any]) -> list[Condition]:
     """`arguments` are nested as the program takes them, with each input's flat position in its place."""
-    # Strides do not matter, since every view in the cleaned graph may copy.
-    on_sizes = (guard for guard in guards if not re.search(r"\.(stride|storage_offset)\(", guard))
+    on_sizes = (guard for guard in guards if not _NOT_ON_SIZES.search(guard))
     return [parse(guard, _ByName(arguments)) for guard in on_sizes]
 
 
@@ -97,7 +99,7 @@ def lower_bounds(program: ExportedProgram) -> Region:
     """Unless told otherwise, export assumes that free sizes are at least 2, and does not check that."""
     return tuple(
         operation("GtE", SIZE[position, axis], 2)
-        for position, node in enumerate(_user_placeholders(program))
+        for position, node in enumerate(user_placeholders(program))
         for axis, size in enumerate(getattr(example_of(node), "shape", ()))
         if isinstance(size, torch.SymInt)
     )

@@ -10,13 +10,14 @@ from torch import fx, nn
 _TAKEN = frozenset(dir(fx.GraphModule(nn.Module(), fx.Graph()))) - frozenset(dir(nn.Module()))
 
 
-def spellable(names: Collection[str]) -> dict[str, str]:
-    """A new name for each one that needs it."""
+def spellable(names: Collection[str], in_ascii: bool = False) -> dict[str, str]:
+    """A new name for each one that needs it. TorchScript reads nothing but ASCII."""
     used = {part for name in names for part in name.split(".")}
     parts: dict[str, str] = {}
     for part in sorted(used):
-        if keyword.iskeyword(part) or re.search(r'["\\\n\r]', part):
-            parts[part] = _unused(part, {*used, *parts.values()})
+        is_foreign = in_ascii and not part.isascii()
+        if keyword.iskeyword(part) or is_foreign or not part.isprintable() or re.search(r'["\\]', part):
+            parts[part] = _unused(re.sub(r"[^ -~]", "_", part) if in_ascii else part, {*used, *parts.values()})
     roots = {part: _unused(part, used) for part in used & _TAKEN}
 
     def renamed(name: str) -> str:

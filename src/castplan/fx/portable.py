@@ -23,6 +23,7 @@ from castplan.torchlib._compat import leaves_with_paths, pytree
 from castplan.torchlib.conditions import Condition, conjuncts, spell, with_message
 from castplan.torchlib.containers import class_of
 from castplan.torchlib.interface import Interface
+from castplan.torchlib.no_autocast import AUTOCAST_REFUSAL
 from castplan.torchlib.probing import probing
 from castplan.torchlib.program import Inputs, chosen_entry
 from castplan.torchlib.resizing import with_ones
@@ -86,12 +87,9 @@ class Exportable:
 
     def notes(self) -> list[str]:
         uncached = ['The file holds one uncached forward pass. For a key-value cache, convert with task="generate".']
-        names = self.interface.names
         ordered = sorted({*self.interface.ordered, *self.interface.keyword_order})
         in_order = [f"The model depends on the order in {', '.join(ordered)}. The file always uses the samples' order."]
-        pairs = ", ".join(f"{names[first]} and {names[second]}" for first, second in self.interface.distinct)
-        apart = [f"The file always computes what the model does for separate tensors as {pairs}."]
-        return [*(uncached if self.had_cache else []), *(in_order if ordered else []), *(apart if pairs else [])]
+        return [*(uncached if self.had_cache else []), *(in_order if ordered else [])]
 
     def batch(self, inputs: Inputs) -> Batch:
         """The arguments with which a saved file is called."""
@@ -180,13 +178,29 @@ class Exportable:
         weights = [replace(each, names=tuple(names.get(name, name) for name in each.names)) for each in weights]
         return new_module(*parts._replace(interface=self.plain_interface(), weights=weights))
 
+    def separate_inputs(self) -> list[tuple[int, int, str]]:
+        """The pairs of flat inputs that must not be one tensor, each with the message that says so."""
+        names, why = self.interface.names, "must be separate tensors, since the model computes something else for one"
+        return [(one, other, f"{names[one]} and {names[other]} {why}") for one, other in self.interface.distinct]
+
+    def guards_on_the_call(self, device: torch.device) -> list[str]:
+        """What a program for this device must check besides sizes. Its inputs tell if it has been moved since."""
+        code, slots = self._inputs_in_guards(), self.interface.slots
+        kinds = (f"{name}.device.type" for name, slot in zip(code, slots, strict=True) if slot.dtype)
+        guards = [(f"not torch.is_autocast_enabled({next(kinds, repr(device.type))})", AUTOCAST_REFUSAL)]
+        guards += [(f"{code[one]} is not {code[other]}", why) for one, other, why in self.separate_inputs()]
+        return [with_message(*guard) for guard in guards]
+
     def _guards(self) -> list[str]:
-        sizes, arguments = self.interface.sizes, self.plain_interface().by_argument(self.example)
-        names = [f"L{pytree.keystr(path)}" for path, _ in leaves_with_paths(arguments)]
+        code = self._inputs_in_guards()
         return [
-            with_message(spell(condition, names, "{name}.size()[{axis}]"), message)
-            for condition, message in sizes.with_messages(self.interface.names)
+            with_message(spell(condition, code, "{name}.size()[{axis}]"), message)
+            for condition, message in self.interface.sizes.with_messages(self.interface.names)
         ]
+
+    def _inputs_in_guards(self) -> list[str]:
+        arguments = self.plain_interface().by_argument(self.example)
+        return [f"L{pytree.keystr(path)}" for path, _ in leaves_with_paths(arguments)]
 
 
 def nodes_of(module: fx.GraphModule) -> list[fx.Node]:

@@ -162,7 +162,7 @@ def _compare_output(name: str, want: Any, got: Any, as_logits: bool, scale: floa
     error = _relative_l2(want, got, scale)
     for axis, group in small_columns(want) if 0 < error < math.inf and not as_logits else ():
         error = max(error, _relative_l2(want.index_select(axis, group), got.index_select(axis, group)))
-    if not as_logits or want.dim() == 0 or want.numel() == 0:
+    if not as_logits or want.dim() == 0 or want.numel() == 0 or want.shape[-1] == 1:  # A lone score has no rivals.
         return OutputError(name, error)
     # A row that is all -inf has no softmax. The L2 check has already required the same of `got`.
     moved = (want.softmax(-1) - got.softmax(-1)).abs().sum(-1).nan_to_num(0.0).mean().item() / 2

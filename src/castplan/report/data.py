@@ -47,7 +47,7 @@ class ReportData:
     notes: tuple[str, ...]
     details: Details = field(default_factory=Details, compare=False)  # Only the HTML page shows these.
     runtime: str | None = None  # Where `speedups` were measured, if that is not torch.
-    # The result's speed in that runtime, over the FP32 model's in torch. For `generic` it is an estimate, in torch.
+    # The result's speed in that runtime, over the FP32 model's in torch.
     speedup_over_torch: float | None = None
     cache: str | None = None  # The dtype of the key-value cache, for a model that generates.
     gradients: GradientReport | None = None  # It is given if the model was converted with a loss.

@@ -16,7 +16,6 @@ from castplan.report.report import Report
 from castplan.torchlib.program import Program
 from castplan.torchlib.tf32 import GPU_NOTE
 from castplan.tuning.search import Tuned
-from castplan.tuning.slowness import slowness_warning
 
 # These are shares of all the weights: for one weight, and for such weights together.
 _LARGE, _WORTH_A_NOTE = 0.001, 0.2
@@ -31,8 +30,6 @@ def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, de
     if unseen := sum(decision.rule == "unseen" for decision in plan.ops):
         notes.append(f"No sample took a branch, so {unseen} ops stay FP32. Add a sample that takes it.")
     notes += _unplanned_weights(program.graph, plan, profile, program.weight_bytes(None))
-    if warning := slowness_warning(plan, tuned.speedup_over_torch):
-        notes.append(warning)
     if program.device.type == "cuda" and program.is_torch:
         notes.append(GPU_NOTE)
     if metric == CUSTOM_METRIC:

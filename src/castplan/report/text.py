@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from castplan.base.characters import printable
+from castplan.base.characters import one_line
 from castplan.base.errors import figure
 from castplan.metrics.gradients import GradientReport
 from castplan.planning.graph import plain_name
@@ -13,6 +13,10 @@ from castplan.torchlib.aten import kind_of
 
 _MOST_ROWS = 24
 _MOST_LINES = 6
+_NOT_TIMED = (
+    "not measured. This result is for size: on most CPUs torch runs it more slowly than FP32",
+    'for speed, name the runtime: target="native", "onnxruntime" or "openvino"',
+)
 _ALWAYS_LISTED = ("keep_fp32", "measured", "gradient", "non-finite")
 
 
@@ -22,7 +26,12 @@ def render(report: ReportData) -> str:
     sections += _fp32_sections(report.fp32_ops)
     notes = [f"Note: {note}" for note in report.notes]
     sections.insert(len(sections) if report.lowered_ops else 1, notes)
-    return printable("\n\n".join("\n".join(lines) for lines in sections if lines))
+    return paragraphs(sections)
+
+
+def paragraphs(sections: Sequence[Sequence[str]]) -> str:
+    """Each line stays one line, whatever names it holds."""
+    return "\n\n".join("\n".join(map(one_line, lines)) for lines in sections if lines)
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
@@ -76,10 +85,7 @@ def _gradient_facts(gradients: GradientReport) -> list[tuple[str, str]]:
 
 def _gradient_section(gradients: GradientReport) -> list[str]:
     layers = gradients.worst_first
-    rows = [
-        (printable(each.module or "(model)").replace("\n", "?"), figure(each.error), figure(each.norm))
-        for each in layers[:_MOST_ROWS]
-    ]
+    rows = [(layer.module or "(model)", figure(layer.error), figure(layer.norm)) for layer in layers[:_MOST_ROWS]]
     more = [f"  and {len(layers) - _MOST_ROWS} more; the page lists them all"] if len(layers) > _MOST_ROWS else []
     return ["Gradients by layer: the error, and the norm in FP32", *table(rows), *more]
 
@@ -89,11 +95,11 @@ def _speed_lines(report: ReportData) -> list[str]:
         f"{name}: {speedup:.2f}x FP32 in {report.runtime or 'torch'}" + (" (chosen)" if name == report.chosen else "")
         for name, speedup in report.speedups.items()
     ]
-    if report.speedup_over_torch is None:
-        return lines or (["that of the FP32 model"] if report.chosen else [])
-    if report.runtime:
+    if report.speedup_over_torch is not None:
         return [*lines, f"the file runs at {report.speedup_over_torch:.2f}x the speed of FP32 in torch"]
-    return [f"about {report.speedup_over_torch:.2f}x FP32 in torch on this machine, judging by its heavy ops"]
+    if lines or report.chosen:
+        return lines or ["that of the FP32 model"]
+    return list(_NOT_TIMED) if report.target == "generic" else ["not measured, since the plan was given"]
 
 
 def output_lines(outputs: Sequence[OutputReport]) -> list[str]:
@@ -162,14 +168,13 @@ def _is_heavy(decision: Decision) -> bool:
 
 
 def _row(decision: Decision) -> tuple[str, ...]:
-    cells = (
+    return (
         decision.key.module or "(model)",
         plain_name(decision.key.name),
         precision(decision),
         decision.reason,
         decision.source,
     )
-    return tuple(printable(cell).replace("\n", "?") for cell in cells)
 
 
 def _count(number: int, noun: str) -> str:

@@ -62,6 +62,9 @@ class Part(BaseSession):
     def inputs(self) -> list[Input]:
         return [(name, None, False) for name in self._words["inputs"]]
 
+    def runs_on(self) -> str:
+        return self._whole.runs_on()
+
     def shapes(self) -> list[list[int | None]]:
         sizes = map(int, self._words["cache_shapes"])
         is_cache = (name.startswith(PAST) and ".encoder." not in name for name in self._words["inputs"])

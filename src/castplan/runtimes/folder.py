@@ -40,6 +40,9 @@ class Session(BaseSession):
     def inputs(self) -> list[Input] | None:
         return None
 
+    def runs_on(self) -> str:
+        return self._first.session.runs_on()
+
     def low_arithmetic(self) -> list[str]:
         return self._first.session.low_arithmetic()
 

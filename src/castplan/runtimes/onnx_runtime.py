@@ -47,8 +47,11 @@ class Session(BaseSession):
     def shapes(self) -> list[list[int | None]]:
         return [[size if isinstance(size, int) else None for size in each.shape] for each in self._session.get_inputs()]
 
+    def runs_on(self) -> str:
+        return "cuda" if CUDA in self._session.get_providers() else "cpu"
+
     def low_arithmetic(self) -> list[str]:
-        if CUDA in self._session.get_providers():
+        if self.runs_on() == "cuda":
             return ["bfloat16", "float16"]
         return ["float16"] if platform.machine().lower() in ("aarch64", "arm64") else []
 

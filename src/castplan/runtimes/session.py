@@ -38,6 +38,10 @@ class BaseSession:
     def reset(self) -> None:
         """Empties the cache that the file keeps."""
 
+    def runs_on(self) -> str:
+        """The kind of device that really does the work."""
+        return "cpu"
+
     def low_arithmetic(self) -> list[str]:
         """The names of the low dtypes in which the device really computes, in this runtime."""
         return []

@@ -91,6 +91,11 @@ class Session:
         return self._use("settings")
 
     @property
+    def device(self) -> str:
+        """The kind of device that the file really runs on."""
+        return self._use("runs_on")
+
+    @property
     def first_overflow(self) -> str | None:
         return self._use("first_overflow")
 

@@ -25,6 +25,9 @@ class TorchSession(BaseSession):
         """The module, and the device that it is on if the file shows that."""
         raise NotImplementedError
 
+    def runs_on(self) -> str:
+        return self.device.type
+
     def bind(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
         function = self.module if method == "forward" else getattr(self.module, method)
         args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.to(self.device, copy=True), (args, kwargs))

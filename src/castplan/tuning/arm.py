@@ -56,7 +56,7 @@ def tune_for_arm(policy: Policy, bench: Bench) -> Tuned:
         notes=(*found[chosen].notes, note),
         speedups={name: fp32 / cycles(each.plan) for name, each in found.items()},
         chosen=chosen,
-        runtime=f"{policy.goal.runtime} on {policy.cpu}, by estimate",
+        runtime=f"{policy.goal.runtime} on {policy.cpu}, by estimate and not measured",
     )
 
 

@@ -1,15 +1,14 @@
 """The targets for runtimes other than torch: the fastest file that holds the tolerance in that runtime."""
 
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from torch import nn
 
 from castplan.base.errors import CastplanError, ToleranceError, figure
 from castplan.base.log import caught, log
+from castplan.base.scratch import Scratch
 from castplan.formats.formats import FORMATS
 from castplan.planning.costs import Costs, byte_costs, costs_of_lookups_alone, costs_of_no_gain
 from castplan.planning.edits import edits
@@ -39,8 +38,8 @@ _SEARCH_EFFORT = 1 / 3
 
 def tune_in_runtime(policy: Policy, bench: Bench) -> Tuned:
     format = FORMATS[str(policy.goal.format)]
-    with Worker() as worker, tempfile.TemporaryDirectory(prefix="castplan-") as folder:
-        files = Files(bench, format, worker, Path(folder))
+    with Worker() as worker, Scratch() as folder:
+        files = Files(bench, format, worker, folder)
         try:
             return _Tuner(policy, replace(bench, judge=files), files).fastest()
         except RunError as error:
@@ -67,8 +66,11 @@ class _Tuner:
         fast = [] if is_pointless else self._fast_dtypes()
         for dtype in fast:
             planner = self._planner(dtype, byte_costs(graph, self._profile))
-            self._try(f"{dtype} kernels", self._searched, replace(planner, offers=self._widening(baseline, WIDENED)))
-            if self._policy.goal.lowers_by_itself:
+            name = (
+                f"{dtype} kernels" if self._computes_in(dtype) else f"{dtype} weights, with FP32 arithmetic on this CPU"
+            )
+            self._try(name, self._searched, replace(planner, offers=self._widening(baseline, WIDENED)))
+            if self._policy.goal.lowers_by_itself and self._computes_in(dtype):
                 everything = replace(planner.costs, required=frozenset(range(len(graph.ops))))
                 default = replace(planner, costs=everything, waived=_FUSED_IN_FP32)
                 self._try(f"{dtype} throughout", self._as_it_is, default)
@@ -127,13 +129,18 @@ class _Tuner:
         is_allowed = kernel in self._policy.goal.kernels and FLOAT16.name in self._dtypes
         return planner.widening(kernel) if is_allowed else {}
 
+    def _computes_in(self, dtype: str) -> bool:
+        """Torch's kernels round as the plan says on any CPU. Other runtimes widen what they cannot compute in."""
+        session = self._files.opened(self._found[_BASELINE].plan, self._program.entries[0]).session
+        return session.runtime.is_torch or dtype in self._bench.clock.fast_dtypes(session.low_arithmetic)
+
     def _fast_dtypes(self) -> list[str]:
         """The dtypes whose arithmetic is worth a search and a file. One that the user names always is."""
         session = self._files.opened(self._found[_BASELINE].plan, self._program.entries[0]).session
         if self._policy.dtype not in ("auto", FLOAT16.name):
             return self._dtypes
         if not session.runtime.is_torch:
-            return [dtype for dtype in self._dtypes if dtype in self._bench.clock.fast_dtypes(session.low_arithmetic)]
+            return list(filter(self._computes_in, self._dtypes))
         precisions = [FULL, *(UNIFORM[dtype] for dtype in self._dtypes)]
         with self._bench.progress.stage("Timing kernels") as advance:
             timer = OpTimer(self._program, lambda _: precisions, self._bench.clock, advance)

@@ -1,6 +1,5 @@
 """`check`, from top to bottom."""
 
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from castplan.api.checking.speed import Speed, measure_speed
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError
 from castplan.base.log import caught
+from castplan.base.scratch import Scratch, needing_temporary_room
 from castplan.formats.formats import format_of
 from castplan.frontends.capture import argument_names
 from castplan.frontends.generation.prompts import STEPS
@@ -69,7 +69,7 @@ def check(
     format = format_of(path)
     format.require()
     notes: set[str] = set()
-    with isolated(), Worker() as worker, tempfile.TemporaryDirectory() as scratch:
+    with isolated(), needing_temporary_room(), Worker() as worker, Scratch() as scratch:
         if path.is_dir():
             folder = FolderCheck(path, format.name, model, worker, notes)
             samples = read_batches(samples, None)
@@ -85,7 +85,7 @@ def check(
             else:
                 batches = read_batches(samples, device)
                 first, played = batches[0], Mapped(partial(OneCall, reference), batches)
-            opened = _comparable(path, format.name, model, Path(scratch), notes) if is_onnx else path
+            opened = _comparable(path, format.name, model, scratch, notes) if is_onnx else path
             files = _open_everywhere(
                 opened, format.name, device, worker, imports, notes, method, isinstance(samples, Streams)
             )

@@ -33,9 +33,7 @@ def _build(job: Job[Generating]) -> tuple[dict[str, ir.Model], list[str]]:
     calls = cache(partial(job.source.calls_in, [case.batch for case in job.cases]))
 
     def build(name: str, entry: Exportable, caches: Collection[int]) -> ir.Model:
-        model, own_notes = build_for(
-            entry, lambda: calls()[name], job.limit, matched=caches, translations=FOR_GENERATION
-        )
+        model, own_notes = build_for(job, entry, lambda: calls()[name], matched=caches, translations=FOR_GENERATION)
         notes.extend(own_notes)
         return model
 

@@ -10,16 +10,13 @@ from castplan.formats.folders.common import optimum_lines, written_folder
 from castplan.formats.folders.graphs import graphs_of, with_cross
 from castplan.formats.job import Job, Written
 from castplan.formats.onnx.attention import FOR_GENERATION
-from castplan.formats.openvino import ADVICE, BFLOAT16_NOTE, build_for
-from castplan.formats.openvino.anchor import anchor_in_fp32
-from castplan.formats.openvino.marks import save_marked
+from castplan.formats.openvino import ADVICE, BFLOAT16_NOTE, build_for, save_as_planned
 from castplan.formats.openvino.retype import Planned, retype_to_fp32
 from castplan.formats.openvino.shared_weights import share_weights
 from castplan.formats.openvino.stateful import fuse_attention, with_state
 from castplan.formats.openvino.translate import translate
 from castplan.formats.reuse import built_once
 from castplan.fx.generating import Generating
-from castplan.planning.precisions import WIDENED_ONCE
 
 _NAMES = FILE_NAMES["openvino"]
 _CACHE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -27,7 +24,6 @@ _CACHE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 def write(job: Job[Generating]) -> Written:
     models = built_once(job, _build)
-    widens_once = any(op.kernel == WIDENED_ONCE for op in job.plan.ops)
     for name, (source, planned) in models.items():
         with tempfile.TemporaryDirectory(dir=job.path.parent) as scratch:
             model = translate(source, Path(scratch), fuse_attention)
@@ -35,10 +31,7 @@ def write(job: Job[Generating]) -> Written:
                 model = with_state(model)
                 # Otherwise OpenVINO rounds the cache to 8 bits.
                 model.set_rt_info(_CACHE_TYPES[str(job.plan.cache)], ["runtime_options", "KV_CACHE_PRECISION"])
-            if ir.DataType.BFLOAT16 not in planned.values():
-                anchor_in_fp32(model)
-            save_marked(model, planned, job.path / name, widens_once)
-
+            save_as_planned(model, planned, job.plan, job.path / name)
     notes = [BFLOAT16_NOTE] if any(ir.DataType.BFLOAT16 in planned.values() for _, planned in models.values()) else []
     if _NAMES.encoder in models and share_weights(job.path / _NAMES.decoder, job.path / _NAMES.encoder):
         notes.append("The encoder and the decoder share weights, so the encoder's .bin is a link to the decoder's.")

@@ -1,6 +1,6 @@
 """The .onnx format."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,36 +8,34 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+import torch
 
 from castplan.base.errors import CastplanError, summary
 from castplan.base.log import tolerating
 from castplan.base.onnx_providers import providers_for
 from castplan.formats.job import Job, Written
 from castplan.formats.noise import verified_without_noise
-from castplan.formats.onnx.build import build, exported_for_onnx
+from castplan.formats.onnx.build import build, clear_origins, exported_for_onnx
 from castplan.formats.onnx.calling import calling_notes, flat, leaves_like
+from castplan.formats.onnx.half_sums import widen_harmful_sums
 from castplan.formats.onnx.scores import harmed_by_low_scores, low_attention
 from castplan.formats.reuse import built_once
 from castplan.formats.state import passing_state, with_state
 from castplan.fx.portable import Exportable
 from castplan.onnxlib.files import write_model
+from castplan.planning.precisions import FLOAT16
+from castplan.torchlib._compat import pytree
+from castplan.torchlib.arrays import as_array
 from castplan.torchlib.onnx_source import OnnxSource
 from castplan.torchlib.samples import Batch
 
 _BFLOAT16_EVERYWHERE = 22
 ADVICE = "ONNX rounds in a few more places than torch. Convert with a tighter tolerance, or name layers in keep_fp32."
 
-_DTYPE_NOTES = {
-    ir.DataType.FLOAT16: (
-        "ONNX Runtime on ARM CPUs sums float16 matmuls in float16, which can miss the tolerance: plan for that with "
-        'target="onnxruntime" and a cpu. On x86 it computes in FP32. On a GPU, cuBLAS may add partial sums in float16, '
-        "and TensorRT may sum in float16 throughout, so run castplan check there."
-    ),
-    ir.DataType.BFLOAT16: (
-        "ONNX Runtime's CPU provider cannot load bfloat16 matmuls. The file needs a GPU runtime, such as "
-        "TensorRT or ONNX Runtime's CUDA provider. For CPUs, convert to float16."
-    ),
-}
+_BFLOAT16_NOTE = (
+    "ONNX Runtime's CPU provider cannot load bfloat16 matmuls. The file needs a GPU runtime, such as TensorRT or ONNX "
+    "Runtime's CUDA provider. For CPUs, convert to float16."
+)
 
 
 def write(job: Job[Any]) -> Written:
@@ -46,8 +44,11 @@ def write(job: Job[Any]) -> Written:
 
 def _write(given: Job[Any]) -> Written:
     if isinstance(given.source, OnnxSource):
-        model = _with_opset_for_its_dtypes(given.source.model)
-        return _written(given, model, [], is_checked=_is_valid(given.source.files[0]))
+        model = _with_opset_for_its_dtypes(given.source.model.clone())
+        clear_origins(model)
+        args, kwargs = given.first.batch
+        notes = _safe_on_arm(given, model, lambda: args, kwargs)
+        return _written(given, model, notes, is_checked=_is_valid(given.source.files[0]))
     job = passing_state(given)
     model, notes = built_once(job, _build)
     written = _written(given, model, [*notes, *calling_notes(model.graph, job.source)])
@@ -84,10 +85,7 @@ def _is_valid(path: Path) -> bool:
 
 def _with_opset_for_its_dtypes(model: ir.Model) -> ir.Model:
     """Older opsets allow bfloat16 in few ops, or in none."""
-    has_bfloat16 = any(
-        value.dtype == ir.DataType.BFLOAT16 for node in model.graph.all_nodes() for value in node.outputs
-    )
-    if not has_bfloat16 or model.opset_imports[""] >= _BFLOAT16_EVERYWHERE:
+    if not _has_bfloat16(model) or model.opset_imports[""] >= _BFLOAT16_EVERYWHERE:
         return model
     try:
         raised = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), _BFLOAT16_EVERYWHERE))
@@ -108,23 +106,40 @@ def check(path: Path) -> None:
 
 
 def dtype_notes(model: ir.Model) -> list[str]:
-    dtypes = {value.dtype for node in model.graph.all_nodes() for value in node.outputs}
-    return [note for dtype, note in _DTYPE_NOTES.items() if dtype in dtypes]
+    return [_BFLOAT16_NOTE] if _has_bfloat16(model) else []
+
+
+def _has_bfloat16(model: ir.Model) -> bool:
+    return any(value.dtype == ir.DataType.BFLOAT16 for node in model.graph.all_nodes() for value in node.outputs)
 
 
 def _build(job: Job[Exportable]) -> tuple[ir.Model, list[str]]:
-    return build_for(job.source, lambda: [case.batch for case in job.cases], job.limit)
+    return build_for(job, job.source, lambda: [case.batch for case in job.cases])
 
 
 def build_for(
-    source: Exportable, batches: Callable[[], Sequence[Batch]], limit: float, **options: Any
+    job: Job[Any], source: Exportable, batches: Callable[[], Sequence[Batch]], **options: Any
 ) -> tuple[ir.Model, list[str]]:
-    """The model and its notes. The batches show which attention ops can keep their scores low."""
+    """The model and its notes. The batches show which attention ops can keep their scores low, and
+    which products their sums.
+    """
     program = exported_for_onnx(source)
     attention = low_attention(program)
-    harmed = harmed_by_low_scores(program, batches(), limit) if attention else set()
+    harmed = harmed_by_low_scores(program, batches(), job.limit) if attention else set()
     note = (
         f"{len(harmed)} of {len(attention)} low attention ops compute in FP32 in this file, because their scores "
         "would overflow or lose too much by rounding."
     )
-    return build(source, program, attention - harmed, **options), [note] if harmed else []
+    model = build(source, program, attention - harmed, **options)
+    return model, [*([note] if harmed else []), *_safe_on_arm(job, model, lambda: flat(source, batches()[0]).args, {})]
+
+
+def _safe_on_arm(
+    job: Job[Any], model: ir.Model, args: Callable[[], Sequence[Any]], kwargs: Mapping[str, Any]
+) -> list[str]:
+    """A generic file for CPUs may meet any of them. One for the target `onnxruntime` was measured on its own."""
+    if job.device.type != "cpu" or job.plan.policy.goal.format or job.plan.policy.dtype != FLOAT16.name:
+        return []
+    names = (str(value.name) for value in model.graph.inputs if not value.is_initializer())
+    feeds = pytree.tree_map_only(torch.Tensor, as_array, dict(zip(names, args(), strict=True)) | dict(kwargs))
+    return widen_harmful_sums(model, feeds, job.limit)

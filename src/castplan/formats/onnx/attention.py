@@ -1,5 +1,6 @@
 """Attention in ONNX: two matmuls around a softmax, all in the dtype of the operands, as runtimes expect it."""
 
+import math
 from typing import Any
 
 import onnx_ir as ir
@@ -23,7 +24,9 @@ def attention(
     if enable_gqa:
         key, value = _with_heads_of(query, key), _with_heads_of(query, value)
     result = _attend(query, key, value, attn_mask, is_causal, scale)
-    return result if attn_mask is None else _zero_where_nothing_is_seen(result, attn_mask, query)
+    if attn_mask is None:
+        return result
+    return op.Mul(result, op.Cast(_sees_a_key(attn_mask), to=query.dtype))  # Torch gives zeros for one that does not.
 
 
 def attention_with_padding_unread(
@@ -65,16 +68,21 @@ def _attend(query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale:
     if is_causal or may_hide_a_row:  # Half of the range is left, so that adding a score cannot overflow.
         scores = op.Add(scores, op.Where(mask, _constant(0, dtype), _constant(float(dtype.min) / 2, dtype)))
     elif mask is not None:
-        scores = op.Add(scores, mask if mask.dtype == dtype else op.Cast(mask, to=dtype))
+        # A row of nothing but -inf would give NaN, which the next layer's keys would spread to the other rows.
+        mask = op.Where(op.Cast(_sees_a_key(mask), to=ir.DataType.BOOL), _typed(mask, dtype), _constant(0, dtype))
+        scores = op.Add(scores, mask)
     return op.MatMul(op.Softmax(scores, axis=-1), value)
 
 
-def _zero_where_nothing_is_seen(result: Any, mask: Any, query: Any) -> Any:
-    """torch gives zeros for a query that may see no key."""
+def _sees_a_key(mask: Any) -> Any:
+    """For each query, 1 or 0."""
     if mask.dtype != ir.DataType.BOOL:
-        return result
-    sees_a_key = op.ReduceMax(op.Cast(mask, to=ir.DataType.INT32), [-1], keepdims=1)
-    return op.Mul(result, op.Cast(sees_a_key, to=query.dtype))
+        mask = op.Greater(mask, _constant(-math.inf, mask.dtype))
+    return op.ReduceMax(op.Cast(mask, to=ir.DataType.INT32), [-1], keepdims=1)
+
+
+def _typed(tensor: Any, dtype: ir.DataType) -> Any:
+    return tensor if tensor.dtype == dtype else op.Cast(tensor, to=dtype)
 
 
 def _with_heads_repeated(query: Any, shared: Any) -> Any:

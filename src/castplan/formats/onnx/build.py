@@ -93,11 +93,18 @@ def _tidy(model: ir.Model) -> None:
         passes.RemoveUnusedNodesPass(),
         passes.CommonSubexpressionEliminationPass(),
         passes.RemoveUnusedOpsetsPass(),
-        passes.ClearMetadataAndDocStringPass(),  # The metadata holds stack traces, with the user's paths.
     ):
         step(model)
-    for value in (*model.graph.inputs, *model.graph.outputs, *model.graph.initializers.values()):
-        value.metadata_props.clear()
+    clear_origins(model)
+
+
+def clear_origins(model: ir.Model) -> None:
+    """Exporters leave stack traces on nodes and values, with the user's paths. The model's own metadata stays."""
+    passes.ClearMetadataAndDocStringPass()(model)
+    for graph in model.graphs():
+        made = (value for node in graph for value in node.outputs)
+        for value in (*graph.inputs, *graph.initializers.values(), *made):
+            value.metadata_props.clear()
 
 
 def _widen_indices(graph: ir.Graph) -> None:

@@ -22,6 +22,7 @@ def calling_notes(graph: ir.Graph, source: Exportable) -> list[str]:
     if limits := graph.meta.get(EXPORTER_LIMITS):
         notes.append(f"The exporter limited sizes that the model leaves free. {'; '.join(limits)}.")
     notes += text_notes(source.outputs)
+    notes += [f"It takes its inputs by value, so remember that {why}." for *_, why in source.separate_inputs()]
     return notes
 
 

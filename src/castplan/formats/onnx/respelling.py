@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from castplan.formats.indices import checked_classes, without_negative_indices
+
 aten = torch.ops.aten
 
 
 def respelled(node: fx.Node) -> Callable[..., Any] | None:
-    return _FUNCTIONS.get(node.target)
+    operator: Any = _FUNCTIONS.get(node.target, node.target)
+    return checked_classes(node) or without_negative_indices(node, operator) or _FUNCTIONS.get(node.target)
 
 
 def scatter_reduce(

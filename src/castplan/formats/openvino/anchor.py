@@ -2,17 +2,19 @@
 
 A fused layer, such as attention with its cache, loses the mark "precise". But after fusing, the CPU plugin itself marks
 everything that the angles of a rotary embedding are computed from. So the model gets a tiny rotary embedding whose
-angles depend on its last hidden state, and whose result is multiplied by zero.
+angles depend on all its outputs, and whose result is multiplied by zero.
 """
 
+from functools import reduce
 from typing import Any
 
 import numpy
 
 from castplan.base.openvino_import import import_openvino
-from castplan.formats.openvino.translate import source_of
+from castplan.formats.openvino.ends import add_to, ends_of
 
-ops = import_openvino().opset13
+openvino = import_openvino()
+ops = openvino.opset13
 
 _WIDTH = 32
 
@@ -21,27 +23,23 @@ def anchor_in_fp32(model: Any) -> None:
     for layer in [] if model.get_variables() else model.get_ordered_ops():
         if layer.get_type_name() == "ScaledDotProductAttention":
             _keep_in_parts(layer)
-    reader = _reader_of_last_hidden_state(model.output(0).get_node())
-    hidden = reader.get_source_output()
-    rank = hidden.get_partial_shape().rank.get_length()
-    corner = ops.slice(hidden, [0] * rank, [1] * rank, [1] * rank)
-    x = ops.broadcast(ops.sign(ops.reshape(corner, [1], False)), [1, 1, 1, _WIDTH])
+    ends = ends_of(model)
+    x = ops.broadcast(reduce(ops.add, (_corner_sign(end.get_source_output()) for end in ends)), [1, 1, 1, _WIDTH])
+
     first, second = ops.variadic_split(x, 3, [_WIDTH // 2, -1]).outputs()
     turned = ops.concat([ops.multiply(second, numpy.float32(-1)), first], -1)
     rotated = ops.add(ops.multiply(x, ops.cos(x)), ops.multiply(turned, ops.sin(x)))
-    zero = ops.multiply(ops.reduce_sum(rotated, [0, 1, 2, 3]), numpy.float32(0))
-    same = ops.add(hidden, zero).output(0)
-    if reader.get_node().get_type_name() == "Result":
-        same.get_tensor().set_names(hidden.get_names())
-        hidden.get_tensor().set_names(set())
-    reader.replace_source_output(same)
+    add_to(ends[0], ops.multiply(ops.reduce_sum(rotated, [0, 1, 2, 3]), numpy.float32(0)))
 
 
-def _reader_of_last_hidden_state(result: Any) -> Any:
-    """Logits are far larger than what the head reads, so the zero is added before it."""
-    head = source_of(result)
-    head = source_of(head) if head.get_type_name() == "Add" else head
-    return (head if head.get_type_name() == "MatMul" else result).input(0)
+def _corner_sign(tensor: Any) -> Any:
+    """One finite number that depends on the tensor, even if that is empty or holds NaN."""
+    rank = tensor.get_partial_shape().rank
+    if rank.is_dynamic or rank == 0:
+        tensor, rank = ops.reshape(tensor, [-1], False), openvino.Dimension(1)
+    starts, ones = [0] * rank.get_length(), [1] * rank.get_length()
+    is_positive = ops.greater(ops.convert(ops.slice(tensor, starts, ones, ones), numpy.float32), numpy.float32(0))
+    return ops.reduce_sum(ops.convert(is_positive, numpy.float32), list(range(len(ones))))
 
 
 def _keep_in_parts(attention: Any) -> None:

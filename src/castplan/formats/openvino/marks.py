@@ -4,6 +4,7 @@ On a CPU with bfloat16 arithmetic OpenVINO lowers every layer that lacks the mar
 so it is written into the XML.
 """
 
+import errno
 import math
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ from xml.etree import ElementTree
 
 import onnx_ir as ir
 
+from castplan.base.characters import one_line
 from castplan.base.openvino_import import import_openvino
 from castplan.formats.openvino._compat import drop_working_notes
 from castplan.formats.openvino.retype import Planned
-from castplan.formats.openvino.translate import layers_of, source_of, widens_a_weight
+from castplan.formats.openvino.translate import is_weight, layers_of, source_of, widens_a_weight
 
 openvino = import_openvino()
 
@@ -43,7 +45,7 @@ def save_marked(model: Any, planned: Planned, path: Path, widens_once: bool) -> 
     try:
         openvino.save_model(model, path, compress_to_fp16=False)
     except RuntimeError as error:
-        raise OSError(" ".join(str(error).split())) from error
+        raise OSError(errno.ENOSPC, " ".join(str(error).split())) from error  # It does not say what the system said.
     tree = ElementTree.parse(path)
     for element in tree.iter("layer"):
         if mark := marks.get(element.attrib["name"]):
@@ -66,7 +68,7 @@ def keep_attention_in_parts(planned: Planned, model: Any) -> None:
 def _name_uniquely(model: Any) -> None:
     taken: set[str] = set()
     for number, layer in enumerate(layers_of(model)):
-        name = layer.get_friendly_name()
+        name = one_line(layer.get_friendly_name())  # XML cannot hold control characters.
         name = f"{name} #{number}" if name in taken else name
         layer.set_friendly_name(name)
         taken.add(name)
@@ -94,22 +96,18 @@ def _shield_from_bias_fusion(layer: Any, widens_once: bool) -> None:
     A clamp without bounds between them prevents that. All three still become one kernel, at a later stage. But the
     fastest kernel for FP32 weights can fuse nothing, so for those the shield is the result's maximum with itself.
     """
-    if layer.get_type_name() != "MatMul" or not _is_weight(source_of(layer, 1)):
+    if layer.get_type_name() != "MatMul" or not is_weight(source_of(layer, 1)):
         return
     readers = list(layer.output(0).get_target_inputs())
     if len(readers) != 1 or readers[0].get_node().get_type_name() not in ("Add", "Subtract", "Multiply"):
         return
-    if not any(_is_weight(value.get_node()) for value in readers[0].get_node().input_values()):
+    if not any(is_weight(value.get_node()) for value in readers[0].get_node().input_values()):
         return
     if widens_once or not widens_a_weight(source_of(layer, 1)):
         shield = openvino.opset1.maximum(layer, layer)
     else:
         shield = openvino.opset1.clamp(layer, -math.inf, math.inf)
     readers[0].replace_source_output(shield.output(0))
-
-
-def _is_weight(layer: Any) -> bool:
-    return layer.get_type_name() == "Constant" or widens_a_weight(layer)
 
 
 def _use_first_softmax(layer: Any) -> None:

@@ -38,16 +38,23 @@ def translate(source: ir.Model, scratch: Path, change: Callable[[Any], None] = l
 def layers_of(model: Any) -> Iterator[Any]:
     """In the order of the graph, and in branches and loops too."""
     for layer in model.get_ordered_ops():
-        if layer.get_type_name() == "If":
-            yield from layers_of(layer.get_then_body())
-            yield from layers_of(layer.get_else_body())
-        elif layer.get_type_name() in ("Loop", "TensorIterator"):
-            yield from layers_of(layer.get_function())
+        for body in bodies_of(layer):
+            yield from layers_of(body)
         yield layer
+
+
+def bodies_of(layer: Any) -> list[Any]:
+    if layer.get_type_name() == "If":
+        return [layer.get_then_body(), layer.get_else_body()]
+    return [layer.get_function()] if layer.get_type_name() in ("Loop", "TensorIterator") else []
 
 
 def source_of(layer: Any, position: int = 0) -> Any:
     return layer.input_value(position).get_node()
+
+
+def is_weight(layer: Any) -> bool:
+    return layer.get_type_name() == "Constant" or widens_a_weight(layer)
 
 
 def widens_a_weight(layer: Any) -> bool:

@@ -6,12 +6,16 @@ from typing import Any
 import torch
 
 from castplan.base.errors import CastplanError, summary
+from castplan.formats.archives import copy_archive
 from castplan.formats.job import Job, Written
 from castplan.formats.torch_files import written_for_torch
 from castplan.formats.torchscript.module import script
 from castplan.fx.module import parts_of
 from castplan.fx.portable import Exportable
 from castplan.torchlib.devices import is_present
+
+# The text and the paths of the user's source, and the inputs that it was traced with. The loader needs neither.
+_PRIVATE = ("*.debug_pkl", "*/traced_inputs.pkl", "*/traced_inputs/*")
 
 
 def write(job: Job[Any]) -> Written:
@@ -36,14 +40,17 @@ def write(job: Job[Any]) -> Written:
     else:
         notes.append(f'Load it with map_location="{job.device}". The graph follows its weights to any device.')
         loader = f'torch.jit.load(path, map_location="{job.device}")'
-    with job.path.open("wb") as file:
-        try:
-            file.write(module.save_to_buffer())
-        except RuntimeError as error:
-            raise CastplanError(
-                f"torch.jit.save failed ({summary(error)}). A method that calls into Python, such as one marked "
-                "@torch.jit.ignore, cannot be saved: mark it @torch.jit.unused, or make it scriptable."
-            ) from error
+    try:
+        content = module.save_to_buffer()
+    except RuntimeError as error:
+        raise CastplanError(
+            f"torch.jit.save failed ({summary(error)}). A method that calls into Python, such as one marked "
+            "@torch.jit.ignore, cannot be saved: mark it @torch.jit.unused, or make it scriptable."
+        ) from error
+    if isinstance(job.source, Exportable):
+        job.path.write_bytes(content)
+    else:
+        copy_archive(io.BytesIO(content), job.path, dict.fromkeys(_PRIVATE, lambda _: None))
     return written_for_torch(job, loader, operators, notes)
 
 

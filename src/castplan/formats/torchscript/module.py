@@ -1,6 +1,7 @@
 """Builds a ScriptModule from generated source. Tracing would drop the size guards and the control flow."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from castplan.formats.torchscript.statements import Writer, literal
 from castplan.formats.unsupported import unsupported
 from castplan.fx import nodes
 from castplan.fx.clean import clean
+from castplan.fx.names import spellable
 from castplan.fx.portable import Exportable, custom_operators
 from castplan.kernels.registry import PreparedWeight
 from castplan.torchlib.interface import Interface
+from castplan.torchlib.no_autocast import AUTOCAST_REFUSAL, autocast_is_off
 from castplan.torchlib.weights import weight_tree, weights_of
 
 GUARD_TEMPLATES = {
@@ -36,15 +39,22 @@ def script(source: Exportable) -> tuple[torch.jit.ScriptModule, list[str]]:
     program = stand_ins.source.exported()
     cleaned, interface = clean(program, weights_of(program)), source.plain_interface()
     stand_ins.swap_back(cleaned.graph)
-    tree = weight_tree(cleaned.weights.values())
+    renamed = spellable([weight.names[0] for weight in cleaned.weights.values()], in_ascii=True)
+    stored = [
+        replace(weight, names=(renamed.get(weight.names[0], weight.names[0]),)) for weight in cleaned.weights.values()
+    ]
+    tree = weight_tree(stored)
     writer = Writer(source.device, taken=set(interface.arguments))
     examples = [nodes.example_of(node) for node in cleaned.inputs]
     parameters, inputs = _take_arguments(writer, interface, examples)
     _check_inputs(writer, source.interface, inputs)
+    for one, other, message in source.separate_inputs():
+        writer.check(f"{inputs[one]} is not {inputs[other]}", message)
 
-    weights = [writer.assign(_attribute(weight.names[0])) for weight in cleaned.weights.values()]
+    weights = [writer.assign(_attribute(weight.names[0])) for weight in stored]
     tensors = [name for name, slot in zip(inputs, interface.slots, strict=True) if slot.dtype]
     writer.line(f"{writer.device_name} = {[*weights, *tensors][0]}.device")
+    writer.check(autocast_is_off(writer.device_name), AUTOCAST_REFUSAL)
     prepared = [writer.assign(_attribute(path)) for path in _add_prepared(tree, stand_ins.weights)]
     results = writer.block(cleaned.graph, [*prepared, *weights, *inputs])
     types = map(_type_of, map(nodes.example_of, cleaned.graph.output_node().args[0]))  # type: ignore[arg-type]
@@ -82,6 +92,8 @@ class _Leaf:
 def _take_arguments(writer: Writer, interface: Interface, examples: list[Any]) -> tuple[list[str], list[str]]:
     """The parameters of `forward`, and a variable for each flat input."""
     trees = interface.by_argument([_Leaf("", _type_of(example)) for example in examples])
+    renamed = spellable(trees, in_ascii=True)
+    trees = {name if name.isascii() else renamed[name]: tree for name, tree in trees.items()}
     inputs = [leaf for name, tree in trees.items() for leaf in _unpack(writer, name, tree)]
 
     parameters = [f"{name}: {_type_of(tree)}" for name, tree in trees.items()]
@@ -100,7 +112,7 @@ def _unpack(writer: Writer, name: str, tree: Any) -> Iterator[str]:
     if not isinstance(tree, tuple):
         writer.check(f"len({name}) == {len(tree)}", f"This file needs {len(tree)} items here, as the samples had")
     for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-        item = writer.assign(f"{name}[{key!r}]")
+        item = writer.assign(f"{name}[{literal(key)}]")
         if not isinstance(tree, tuple) and _item_type(tree) == "Any":
             writer.check(f"isinstance({item}, {_type_of(child)})", f"{key} must be a {_type_of(child)}")
         yield from _unpack(writer, item, child)
@@ -136,7 +148,8 @@ def _built(tree: Any) -> str:
         return f"({''.join(f'{_built(child)}, ' for child in tree)})"
     if isinstance(tree, list):
         return f"annotate({_type_of(tree)}, [{', '.join(map(_built, tree))}])"
-    return f"annotate({_type_of(tree)}, {{{', '.join(f'{key!r}: {_built(child)}' for key, child in tree.items())}}})"
+    items = (f"{literal(key)}: {_built(child)}" for key, child in tree.items())
+    return f"annotate({_type_of(tree)}, {{{', '.join(items)}}})"
 
 
 def _type_of(tree: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from castplan.base.characters import quoted_as_bytes
 from castplan.formats.unsupported import unsupported
 from castplan.fx import nodes
 from castplan.fx._compat import schema_of
@@ -178,8 +179,8 @@ def literal(value: Any) -> str:
         return f'torch.device("{value}")'
     if isinstance(value, complex):
         return f"complex({literal(value.real)}, {literal(value.imag)})"
-    if isinstance(value, str):  # TorchScript has no \u escapes
-        return repr(value.encode("ascii", "replace").decode())
+    if isinstance(value, str):
+        return quoted_as_bytes(value)
     return f"({value!r})" if type(value) in (int, float) and value < 0 else repr(value)
 
 

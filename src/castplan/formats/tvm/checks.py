@@ -1,6 +1,5 @@
 """The C++ with which a library refuses a CPU that lacks its instructions, sizes that it is not for, and bad indices."""
 
-import json
 import sys
 from collections.abc import Sequence
 from importlib.resources import files
@@ -9,6 +8,7 @@ from string import Template
 import tvm
 from tvm import relax
 
+from castplan.base.characters import quoted_as_bytes
 from castplan.formats import guards
 from castplan.formats.tvm.cpus import Cpu
 from castplan.torchlib.conditions import Condition
@@ -50,7 +50,7 @@ def source(cpu: Cpu, interface: Interface, assumed: Sequence[Condition] | None) 
 
 
 def _refusals(required: Sequence[tuple[str, str]], kind: str) -> str:
-    return "\n  ".join(f'if (!({test})) return refuse("{kind}", {json.dumps(text)});' for test, text in required)
+    return "\n  ".join(f'if (!({test})) return refuse("{kind}", {quoted_as_bytes(text)});' for test, text in required)
 
 
 def _feature_tests(cpu: Cpu) -> dict[str, str]:

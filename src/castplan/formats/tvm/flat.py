@@ -14,10 +14,12 @@ from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from castplan.base.errors import CastplanError, summary
+from castplan.formats.indices import checked_classes
 from castplan.formats.tvm.decompositions import decompositions
 from castplan.fx import nodes
 from castplan.fx._compat import current_guards
 from castplan.fx.portable import Exportable
+from castplan.fx.replacing import with_ops_replaced
 from castplan.torchlib.conditions import Condition, parts_of
 from castplan.torchlib.samples import Batch
 
@@ -46,7 +48,7 @@ class FlatProgram:
 
 def flatten(source: Exportable, batch: Batch, is_free: bool = False) -> FlatProgram:
     """The program gets the sizes of `batch`, unless they are to stay free."""
-    program = source.exported(None if is_free else batch)
+    program = with_ops_replaced(source, checked_classes).exported(None if is_free else batch)
     _check_ops(program.graph)
     known = set(current_guards(program))
     program = _decomposed(program)
