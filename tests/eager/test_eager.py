@@ -3,7 +3,6 @@
 import copy
 import pickle
 import platform
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -275,20 +274,6 @@ def test_autocast_runs_a_rescaled_op_in_fp32(adapting):
         kernels = watch(model, x)
     assert (kernels.dtypes_with(model.down.weight), kernels.dtypes_with(model.head.weight)) == ({FP32}, {HALF})
     assert relative_error(expected, kernels.outputs) < 1e-2
-
-
-def test_autocast_warns_once_of_other_weights(cancelling):
-    model, plan = copy.deepcopy(cancelling[0]), cancelling[1]
-    counts = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            with castplan.autocast(model, plan):
-                counts.append(len(caught))
-            scaled(model.last, 2)
-    assert counts == [0, 1, 1]
-    assert "not those that the plan was measured on" in str(caught[0].message)
-    assert caught[0].filename == __file__
 
 
 def test_autocast_refuses_another_model_and_low_weights(cancelling):

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.filterwarnings("ignore:The model's weights are not those")
 @pytest.mark.parametrize("page", ["custom-kernels.md", "eager.md", "training.md"])
 def test_examples_run_and_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
     text = (Path(__file__).parents[2] / "docs" / page).read_text()

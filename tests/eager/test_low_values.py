@@ -19,7 +19,6 @@ import castplan
 from castplan import CastplanError
 
 FP32, HALF, BRAIN = torch.float32, torch.float16, torch.bfloat16
-pytestmark = pytest.mark.filterwarnings("ignore:The model's weights are not those")
 
 
 def around(middle, **parts):

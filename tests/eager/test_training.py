@@ -19,7 +19,6 @@ from torch.utils.checkpoint import checkpoint
 import castplan
 
 FP32, HALF = torch.float32, torch.float16
-pytestmark = pytest.mark.filterwarnings("ignore:The model's weights are not those")
 
 
 class Unstable(nn.Module):

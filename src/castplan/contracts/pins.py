@@ -1,6 +1,6 @@
 """`keep_fp32`: pins layers of a Python model, under any autocast and through any cast."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,15 +10,16 @@ from torch.overrides import TorchFunctionMode
 
 from castplan.base.errors import CastplanError, did_you_mean
 from castplan.contracts import regions
-from castplan.contracts.terms import LOW, Casts, map_floats
+from castplan.contracts.terms import LOW, Casts, floats_in, map_floats
 from castplan.contracts.widening import weights_in, with_cast_weights
 from castplan.planning.graph import Graph
 from castplan.planning.selectors import module_paths, names_op
 from castplan.torchlib._compat import MODULE_CAST, autocast_is_on, body_of, operator_names
 from castplan.torchlib.calls import ATTENTION_LAYER, op_name
-from castplan.torchlib.overrides import Override
+from castplan.torchlib.overrides import MODULE_LOAD, Override
 from castplan.torchlib.python_model import class_names
 from castplan.torchlib.selectors import Selectors, as_text
+from castplan.torchlib.sharding import is_sharded, weights_of_this_call
 
 # Their fused paths compute without calling their children, unless one of those has a hook.
 _FUSED = nn.TransformerEncoderLayer
@@ -70,8 +71,11 @@ def keep_fp32(model: nn.Module, *selectors: Selectors) -> Pins:
     fused = {inner for layer in model.modules() if isinstance(layer, _FUSED) for inner in layer.modules()}
     for module, path in modules.items():
         parts += [_Pinned(module, path, keeper := _KeptWeights(module)), keeper, _NoScripting(module, path)]
+        parts.append(_Assigning(module, keeper))
         if module in fused:
             parts.append(module.register_forward_pre_hook(_stay_unfused))
+    for module, path in _sharers(model, modules):
+        parts += [_Sharing(module, path, keeper := _KeptWeights(module)), keeper]
     return Pins([*paths, *sorted(set(ops.values()))], parts)
 
 
@@ -117,6 +121,15 @@ def _runners(model: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         yield path, module
 
 
+def _sharers(model: nn.Module, pinned: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str]]:
+    """The other modules that own a pinned weight, as a table does that is tied to a pinned head."""
+    inside = {part for module in pinned for part in module.modules()}
+    weights = {weight for part in inside for weight in part.parameters(recurse=False)}
+    for path, module in model.named_modules():
+        if module not in inside and not weights.isdisjoint(module.parameters(recurse=False)):
+            yield module, path
+
+
 def _stay_unfused(module: nn.Module, args: Any) -> None:
     """A hook that does nothing. Its presence alone keeps a layer off its fused path."""
 
@@ -138,6 +151,11 @@ class _KeptWeights(Override):
 
     method = MODULE_CAST
     model_dtype: torch.dtype | None = None  # What the rest of the model was cast to, if that is low.
+    were_fp32 = False  # Whether all the weights were FP32 when they were pinned, so that a low one has lost digits.
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.were_fp32 = all(weight.dtype not in LOW for weight in module.parameters())
 
     def __call__(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         def kept(tensor: torch.Tensor) -> torch.Tensor:
@@ -152,6 +170,42 @@ class _KeptWeights(Override):
         return self.__wrapped__(kept, recurse)
 
 
+class _Assigning(Override):
+    """A low checkpoint that is assigned to the layer has no more digits to lose."""
+
+    method = MODULE_LOAD
+
+    def __init__(self, module: nn.Module, keeper: _KeptWeights) -> None:
+        super().__init__(module)
+        self.keeper = keeper
+
+    def __call__(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        if metadata.get("assign_to_params_buffers"):
+            own = (value for name, value in state.items() if name.startswith(prefix))
+            self.keeper.were_fp32 &= all(tensor.dtype not in LOW for tensor in floats_in(list(own)))
+        self.__wrapped__(state, prefix, metadata, *rest)
+
+
+class _Sharing(Override):
+    """Its weight stays FP32 for a pinned layer's sake, so in a cast model it must compute in FP32 too."""
+
+    def __init__(self, module: nn.Module, path: str, keeper: _KeptWeights) -> None:
+        super().__init__(module)
+        self.path, self.keeper = path, keeper
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.keeper.model_dtype is None:
+            return self.__wrapped__(*args, **kwargs)
+        return _for_a_cast_model(_run_in_fp32(self.path, self.__wrapped__, args, kwargs), self.keeper.model_dtype)
+
+
+def _for_a_cast_model(result: Any, low: torch.dtype | None) -> Any:
+    if low is None or autocast_is_on() or regions.is_inside_region():
+        return result
+    # The rest of a cast model accepts nothing else.
+    return map_floats(lambda tensor: tensor.to(low) if tensor.dtype == torch.float32 else tensor, result)
+
+
 class _Pinned(Override):
     def __init__(self, module: nn.Module, path: str, keeper: _KeptWeights) -> None:
         super().__init__(module)
@@ -159,16 +213,24 @@ class _Pinned(Override):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         low = next((weight.dtype for weight in weights_in(self.module) if weight.dtype in LOW), None)
+        if self.keeper.were_fp32 and (low is not None or is_sharded(self.module)):
+            self._refuse_rounded_weights()
         if low is None:
             result = _run_in_fp32(self.path, self.__wrapped__, args, kwargs)
         else:
             with with_cast_weights(self.module, _widened) as twin:
                 result = _run_in_fp32(self.path, twin.forward, args, kwargs)
-        low = low or self.keeper.model_dtype
-        if low is None or autocast_is_on() or regions.is_inside_region():
-            return result
-        # The rest of a cast model accepts nothing else.
-        return map_floats(lambda tensor: tensor.to(low) if tensor.dtype == torch.float32 else tensor, result)
+        return _for_a_cast_model(result, low or self.keeper.model_dtype)
+
+    def _refuse_rounded_weights(self) -> None:
+        """FSDP gives a module low weights for each call, without any cast that could be intercepted."""
+        for weight in weights_of_this_call(self.module):
+            if weight.dtype in LOW:
+                raise CastplanError(
+                    f"keep_fp32 pins {self.path or 'the model'}, but its weights have been rounded to {weight.dtype}. "
+                    "Cast the whole model, not a part of the pinned layer. Under FSDP, shard that layer by itself "
+                    "first, with a policy that has no param_dtype, and the model's dtype as its output_dtype."
+                )
 
 
 class _PinnedOps(Override):

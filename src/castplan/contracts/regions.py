@@ -9,6 +9,7 @@ import torch
 from torch.fx.traceback import annotate
 
 from castplan.contracts.terms import floats_in
+from castplan.contracts.traces import traced_beyond_autocast
 from castplan.torchlib._compat import (
     autocast_disabled,
     autocast_is_on,
@@ -63,7 +64,7 @@ def run_region(mark: str, name: str, body: Callable[..., Any], args: Any, kwargs
 def run_eagerly(body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     guards_backward, start = autocast_is_on() and torch.is_grad_enabled(), next_sequence_number()
     with plans_suspended(), autocast_disabled():
-        result = body(*args, **kwargs)
+        result = traced_beyond_autocast(body, args, kwargs) if torch.jit.is_tracing() else body(*args, **kwargs)
     if guards_backward and not torch.jit.is_tracing():
         _guard_backward(floats_in(result), range(start, next_sequence_number()))
     return result

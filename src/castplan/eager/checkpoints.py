@@ -1,5 +1,8 @@
 """Reads safetensors checkpoints one tensor at a time."""
 
+import hashlib
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -7,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from castplan.base.errors import CastplanError, did_you_mean, summary
 from castplan.base.files import PathLike
+from castplan.contracts.terms import LOW
 
 
 class Checkpoint:
@@ -35,6 +39,20 @@ class Checkpoint:
             if not torch.equal(tensor, self._tensor(other)):
                 raise CastplanError(f"The model ties {name} to {other}, but they differ in {self._path}. {remedy}")
         return tensor
+
+    def digest(self, parameters: Mapping[str, torch.Tensor]) -> str | None:
+        """What a plan's fingerprint would be for these parameters, once they are read from here."""
+        tied = defaultdict(list)
+        for name, weight in parameters.items():
+            tied[weight].append(name)
+        digest = hashlib.sha256()
+        for names in sorted(tied.values()):
+            if (name := next(filter(self._files.__contains__, names), None)) is None:
+                return None
+            weight = self._tensor(name)
+            weight = weight.float() if weight.dtype in LOW else weight
+            digest.update(weight.flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:16]
 
     def _tensor(self, name: str) -> torch.Tensor:
         with safe_open(self._files[name], "pt") as contents:  # An open file keeps every page that it has read.

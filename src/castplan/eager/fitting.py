@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -34,10 +35,23 @@ def fitted(plan: Plan | PathLike, model: nn.Module, caller: str) -> Plan:
     if plan.fingerprints.model == shapes_digest(parameters_of(model)):
         _check_policy(plan, {plain_path(path): names for path, names in class_names(model).items()})
         return plan
+    if plan.fingerprints.model == shapes_digest(dict(model.named_parameters(remove_duplicate=False))):
+        return fitted(_without_wrappers(plan, model), model, caller)
     if adapted := around_adapters(plan, model):
         _check_policy(plan, classes_in_the_base(model))
         return adapted
     raise CastplanError(f"The plan was made for another model: its weights' names or shapes differ. {again}")
+
+
+def _without_wrappers(plan: Plan, model: nn.Module) -> Plan:
+    """The plan was made for a model whose layers were already wrapped for checkpointing or compiling."""
+    return replace(
+        plan,
+        policy=replace(plan.policy, keep_fp32=tuple(map(plain_path, plan.policy.keep_fp32))),
+        fingerprints=replace(plan.fingerprints, model=shapes_digest(parameters_of(model))),
+        ops=tuple(replace(op, key=op.key._replace(module=plain_path(op.key.module))) for op in plan.ops),
+        weights={plain_path(name): dtype for name, dtype in plan.weights.items()},
+    )
 
 
 def _check_policy(plan: Plan, classes: Mapping[str, tuple[str, ...]]) -> None:

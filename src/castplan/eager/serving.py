@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -11,10 +10,14 @@ from torch import nn
 
 from castplan.base.errors import CastplanError, summary
 from castplan.base.files import PathLike
+from castplan.contracts.regions import plans_suspended
 from castplan.contracts.terms import LOW, map_floats
+from castplan.eager._compat import untraced
 from castplan.eager.checkpoints import Checkpoint
+from castplan.eager.first_calls import Standard, check_before_graph
 from castplan.eager.fitting import fitted, parameters_of
 from castplan.eager.pretrained import guard_save_pretrained
+from castplan.eager.standing import Standing
 from castplan.eager.steps import PlanMode, Steps, heavy_decisions, steps_for
 from castplan.eager.storing import REPLAN, Places, Slot, guard_weights, slots_for
 from castplan.eager.traced_steps import TracedMode, tracing
@@ -29,12 +32,16 @@ from castplan.torchlib.calls import run_as
 from castplan.torchlib.devices import refuse_casts
 from castplan.torchlib.overrides import Override
 from castplan.torchlib.python_model import copy_of, parameters_digest
+from castplan.torchlib.tf32 import fp32_while_serving
+from castplan.torchlib.tracing import keep_this_graph_in_fp32
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def apply(model: Model, plan: Plan | PathLike, *, inplace: bool = False, weights: PathLike | None = None) -> Model:
     """The model, of the same class, with low weights and its heavy ops run as the plan says. It is for inference.
+
+    If the weights are not those that the plan was measured on, the first call is checked against FP32.
 
     Args:
         model: The FP32 model that the plan was made for. It may be on the meta device, to be loaded afterwards.
@@ -45,41 +52,55 @@ def apply(model: Model, plan: Plan | PathLike, *, inplace: bool = False, weights
     """
     plan = fitted(plan, model, "castplan.apply")
     slots = slots_for(model, plan, heavy_decisions(model, plan))
-    _check(model, plan, slots, has_checkpoint=weights is not None)
+    checkpoint = None if weights is None else Checkpoint(weights)
+    is_measured = _digest_of(model, checkpoint) == plan.fingerprints.weights
+    _check(model, plan, slots, may_be_rounded=is_measured or checkpoint is not None)
     with torch.inference_mode(False), torch.no_grad():
         # Whatever can fail comes before the first change to the model.
-        new = _from_model(model, slots, inplace) if weights is None else _from_checkpoint(model, slots, weights)
+        if checkpoint is None:
+            new = _from_model(model, slots, inplace, is_measured)
+        else:
+            new = _from_checkpoint(model, slots, checkpoint, is_measured)
         served = model if inplace else _copy_with(model, new)
         for name, tensor in new.items():
             path, _, attribute = name.rpartition(".")
             setattr(served.get_submodule(path), attribute, tensor)
 
-    decisions = heavy_decisions(served, plan)
+    decisions, standard = heavy_decisions(served, plan), Standard.of(plan.policy)
+    standings = []
     for module in served.modules():
         own = decisions.get(module, [])
         runs_itself = any(isinstance(each, PlannedWeight) and each.use for each in module.parameters(recurse=False))
         steps = {} if runs_itself else steps_for(own)
         kind = _ServedLinear if runs_itself and type(module).forward is nn.Linear.forward else _Served
-        kind(module, steps, plan.policy.goal.is_timed and all(kind_of(name) is Kind.ATTENTION for name in steps))
+        standings.append(Standing(module, standard if module is served else standard.for_a_part(), not is_measured))
+        reads_a_cache = plan.policy.goal.is_timed and all(kind_of(name) is Kind.ATTENTION for name in steps)
+        kind(module, steps, reads_a_cache, standings[-1])
+    for standing in standings:
+        standing.take_stamp()
     guard_weights([Places(served, slot) for slot in slots])
     _NoCasts(served)
     guard_save_pretrained(served)
     return served
 
 
-def _check(model: nn.Module, plan: Plan, slots: list[Slot], has_checkpoint: bool) -> None:
+def _digest_of(model: nn.Module, checkpoint: Checkpoint | None) -> str | None:
+    """Of the weights that will be served. It is None if there are none yet."""
+    if checkpoint is not None:
+        return checkpoint.digest(parameters_of(model))
+    if any(weight.is_meta or type(weight) is not nn.Parameter for weight in model.parameters()):
+        return None
+    return parameters_digest(parameters_of(model), as_fp32=True)
+
+
+def _check(model: nn.Module, plan: Plan, slots: list[Slot], may_be_rounded: bool) -> None:
+    """Low weights are of use if they will be replaced, or if their rounding is a part of the plan's reference."""
     for path, module in model.named_modules():
         if _Served.is_on(module):
             raise CastplanError("The model already follows a plan. Apply the new one to the FP32 model.")
         if isinstance(module, torch.jit.ScriptModule):
             raise CastplanError(f"{path} is TorchScript, which apply cannot change. Use castplan.convert's module.")
     needed = {(KERNELS[op.kernel], op.precision) for op in plan.ops if keeps_own_weights(op)}
-
-    @cache
-    def was_planned_low() -> bool:
-        """Whether the plan was made from these very weights, so that their rounding is a part of its reference."""
-        return parameters_digest(parameters_of(model), as_fp32=True) == plan.fingerprints.weights
-
     for slot in slots:
         weight = model.get_parameter(slot.names[0])
         for kernel, precision in needed if slot.is_packed and not weight.is_meta else ():
@@ -87,33 +108,35 @@ def _check(model: nn.Module, plan: Plan, slots: list[Slot], has_checkpoint: bool
                 raise CastplanError(
                     f"The plan packs weights for {kernel.needs}, and the model is on {weight.device}. {REPLAN}"
                 )
-        is_rounded = weight.dtype in LOW and weight.dtype != slot.dtype and not (weight.is_meta or has_checkpoint)
-        if is_rounded and not was_planned_low():
+        is_rounded = weight.dtype in LOW and weight.dtype != slot.dtype and not weight.is_meta
+        if is_rounded and not may_be_rounded:
             raise CastplanError(
                 f"{slot.names[0]} is already {weight.dtype}, but the plan needs it in {slot.dtype}. Load the model "
                 "in FP32, or pass its checkpoint as weights=."
             )
 
 
-def _from_model(model: nn.Module, slots: list[Slot], inplace: bool) -> dict[str, torch.Tensor]:
+def _from_model(model: nn.Module, slots: list[Slot], inplace: bool, is_measured: bool) -> dict[str, torch.Tensor]:
     new: dict[str, torch.Tensor] = {}
     for slot in slots:
         weight = model.get_parameter(slot.names[0])
-        new |= dict.fromkeys(
-            slot.names, slot.converted(weight if inplace or weight.dtype != slot.dtype else weight.clone())
-        )
+        value = weight if inplace or weight.dtype != slot.dtype else weight.clone()
+        new |= dict.fromkeys(slot.names, slot.converted(value, is_measured))
     return new
 
 
-def _from_checkpoint(model: nn.Module, slots: list[Slot], path: PathLike) -> dict[str, torch.Tensor]:
-    checkpoint, saved = Checkpoint(path), model.state_dict(keep_vars=True)
+def _from_checkpoint(
+    model: nn.Module, slots: list[Slot], checkpoint: Checkpoint, is_measured: bool
+) -> dict[str, torch.Tensor]:
+    saved = model.state_dict(keep_vars=True)
 
     def read(names: list[str], old: torch.Tensor) -> torch.Tensor:
         return checkpoint.read(names, old.shape).to("cpu" if old.is_meta else old.device)
 
     new: dict[str, torch.Tensor] = {}
     for slot in slots:
-        new |= dict.fromkeys(slot.names, slot.converted(read(slot.names, model.get_parameter(slot.names[0]))))
+        value = read(slot.names, model.get_parameter(slot.names[0]))
+        new |= dict.fromkeys(slot.names, slot.converted(value, is_measured))
     others = defaultdict(list)
     for name, tensor in _tensors_of(model).items():
         if name in saved and name not in new:
@@ -147,9 +170,11 @@ class _Served(Override):
     """Any module may be the first to be called: `generate()` calls the encoder on its own."""
 
     reads_a_cache = False  # Whether its low ops have no weights, and were chosen for their speed on many rows.
+    standing: Standing | None = None  # An old pickle has none.
 
-    def __init__(self, module: nn.Module, steps: Steps, reads_a_cache: bool = False) -> None:
+    def __init__(self, module: nn.Module, steps: Steps, reads_a_cache: bool, standing: Standing) -> None:
         super().__init__(module)
+        self.standing = standing
         self.mode, self.reads_a_cache = PlanMode({module: steps}) if steps else None, reads_a_cache
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -165,6 +190,10 @@ class _Served(Override):
             return run_as(self.module, self.__wrapped__, args, kwargs)
 
     def _traced(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        if tracing.steps is None:
+            keep_this_graph_in_fp32()
+            if self.standing is not None and self.standing.is_due:
+                check_before_graph(self, tuple(kwargs), *args, *kwargs.values())
         outer, has_steps = (
             tracing.steps,
             self.mode is not None and not (self.reads_a_cache and _is_one_token(args, kwargs)),
@@ -182,13 +211,33 @@ class _Served(Override):
             tracing.steps = outer
 
     def _enter(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        args, kwargs = map_floats(_widened, (args, kwargs))
-        thread.is_serving = True
+        if self.standing is None or self.standing.is_sound():
+            return self._serve(*args, **kwargs)
+        self.check_first_call(args, kwargs)
+        result = self._serve(*args, **kwargs)
+        self.standing.ignore_own_changes()
+        return result
+
+    def check_first_call(self, args: Any, kwargs: dict[str, Any]) -> None:
+        if self.standing is not None:
+            untraced(self.standing.check)(self._in_fp32, self._serve, (args, kwargs))
+
+    def _in_fp32(self, /, *args: Any, **kwargs: Any) -> Any:
+        thread.is_reference = True
         try:
-            with autocast_disabled():  # Autocast would lower the ops that the plan keeps in FP32.
+            with plans_suspended():
+                return self._serve(*args, **kwargs)
+        finally:
+            thread.is_reference = False
+
+    def _serve(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_floats(_widened, (args, kwargs))
+        was_serving, thread.is_serving = thread.is_serving, True
+        try:
+            with autocast_disabled(), fp32_while_serving:  # Either would lower the ops that the plan keeps in FP32.
                 return self(*args, **kwargs)
         finally:
-            thread.is_serving = False
+            thread.is_serving = was_serving
 
 
 class _ServedLinear(_Served):

@@ -11,6 +11,7 @@ from torch import nn
 from castplan.base.errors import CastplanError, figure
 from castplan.contracts.pins import pinned_modules
 from castplan.contracts.terms import LOW
+from castplan.eager.remainders import remainder_of
 from castplan.eager.weights import PlannedWeight, Use, as_stored, value_of
 from castplan.planning.edits import keeps_own_weights
 from castplan.planning.plan import Decision, Plan
@@ -19,7 +20,7 @@ from castplan.planning.rules import Kind
 from castplan.torchlib.aten import kind_of
 from castplan.torchlib.calls import plain_path
 from castplan.torchlib.devices import refuse_casts
-from castplan.torchlib.overrides import Override
+from castplan.torchlib.overrides import MODULE_LOAD, Override
 
 
 @dataclass(eq=False)
@@ -32,20 +33,26 @@ class Slot:
     is_packed: bool = False  # Whether a kernel for the CPU keeps a rounded copy of it.
     use: Use | None = None
 
-    def converted(self, value: torch.Tensor) -> nn.Parameter:
-        """The parameter that stores this value of the weight. It may share the value's memory."""
+    def converted(self, value: torch.Tensor, is_measured: bool = False) -> nn.Parameter:
+        """The parameter that stores this value of the weight. It may share the value's memory.
+
+        Unless the plan was measured on this value, the parameter also keeps what is needed to check it.
+        """
         value = value_of(value).detach()
-        stored = (value if self.scale == 1 else value.float() * self.scale).to(self.dtype)
+        scaled = value if self.scale == 1 else value.float() * self.scale
+        stored = scaled.to(self.dtype)
         if stored is not value and not value.is_meta and stored.isinf().sum() != value.isinf().sum():
             raise CastplanError(
                 f"{self.names[0]} reaches {figure(value[value.isfinite()].abs().max().item())}, too much for the "
                 f"plan's {self.dtype}. These are not the weights that the plan was made for: convert the model again."
             )
-        return self.holding(stored)
+        is_rounded = stored.dtype in LOW and stored is not scaled and not value.is_meta
+        return self.holding(stored, remainder_of(scaled, stored) if is_rounded and not is_measured else None)
 
-    def holding(self, stored: torch.Tensor) -> nn.Parameter:
-        is_plain = self.dtype not in LOW and not self.is_packed
-        return nn.Parameter(stored, requires_grad=False) if is_plain else PlannedWeight(stored, self.scale, self.use)
+    def holding(self, stored: torch.Tensor, remainder: torch.Tensor | None) -> nn.Parameter:
+        if self.dtype not in LOW and not self.is_packed:
+            return nn.Parameter(stored, requires_grad=False)
+        return PlannedWeight(stored, self.scale, self.use, remainder)
 
 
 def slots_for(model: nn.Module, plan: Plan, decisions: Mapping[nn.Module, list[Decision]]) -> list[Slot]:
@@ -169,7 +176,7 @@ class _Saving(_Guard):
 
 
 class _Loading(_Guard):
-    method = "_load_from_state_dict"
+    method = MODULE_LOAD
 
     def __call__(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         state = dict(state)
@@ -179,6 +186,8 @@ class _Loading(_Guard):
                 weight = places.slot.converted(value)
                 if current.is_meta or metadata.get("assign_to_params_buffers"):
                     places.put(weight)
+                elif isinstance(current, PlannedWeight) and isinstance(weight, PlannedWeight):
+                    current.remainder = weight.remainder
                 state[prefix + name] = weight
         with as_stored():
             self.__wrapped__(state, prefix, metadata, *rest)
@@ -194,6 +203,7 @@ class _Moving(_Guard):
         moved = refuse_casts(convert, device)
         if moved.type not in ("cpu", "meta") and any(places.slot.is_packed for places in self.own.values()):
             raise CastplanError(f"This plan packs weights for the CPU, so the model cannot move to {moved}. {REPLAN}")
+        remainders = {name: getattr(places.get(), "remainder", None) for name, places in self.own.items()}
         with as_stored():
             result = self.__wrapped__(convert, recurse)
         for weight in (places.get() for places in self.own.values()):
@@ -202,7 +212,7 @@ class _Moving(_Guard):
         if moved != device:  # torch may have made plain, untied parameters.
             for name, places in self.own.items():
                 with as_stored():
-                    places.put(places.slot.holding(getattr(self.module, name).data))
+                    places.put(places.slot.holding(getattr(self.module, name).data, remainders[name]))
         return result
 
 

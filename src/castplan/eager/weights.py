@@ -20,6 +20,7 @@ from castplan.contracts.terms import floats_in, map_floats
 from castplan.eager import compiled
 from castplan.eager.compiled import BY_HANDLE
 from castplan.eager.packs import Packed, pack
+from castplan.eager.remainders import restored
 from castplan.kernels.registry import KERNELS
 from castplan.planning.edits import Read
 from castplan.planning.precisions import SPELLINGS, UNIFORM
@@ -41,6 +42,7 @@ _LOOKUPS = frozenset(["embedding", "index_select", "__getitem__"])
 
 class _Thread(threading.local):
     is_serving = False  # Whether the forward of a served model is running.
+    is_reference = False  # Whether that forward is the FP32 run against which a first call is checked.
     reads_stored = False  # Whether a rescaled weight acts as the plain tensor that it stores.
 
 
@@ -75,23 +77,26 @@ class PlannedWeight(nn.Parameter):
     use: Use | None
     handle: int  # Compiled code finds it by this number.
     plain: torch.Tensor | None  # Compiled code reads this view of it, if it is never packed.
+    remainder: torch.Tensor | None  # What rounding took, until a first call has been checked against FP32.
     _packs: dict[Any, tuple[int, Packed]]
     _only_copy: tuple[bool, Packed] | None  # With whether the weight is stored as (in, out).
     _is_read_plainly: bool  # Whether the model's forward needs the plain copy too.
 
-    def __new__(cls, stored: torch.Tensor, scale: float = 1.0, use: Use | None = None) -> "PlannedWeight":
+    def __new__(
+        cls, stored: torch.Tensor, scale: float = 1.0, use: Use | None = None, remainder: torch.Tensor | None = None
+    ) -> "PlannedWeight":
         weight: Any = super().__new__(cls, stored, requires_grad=False)
-        weight.scale, weight.use, weight.handle = scale, use, next(_handles)
+        weight.scale, weight.use, weight.remainder, weight.handle = scale, use, remainder, next(_handles)
         weight._packs, weight._only_copy, weight._is_read_plainly = {}, None, False
         weight.plain = None if use else stored.detach()
         BY_HANDLE[weight.handle] = weight
         return weight
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PlannedWeight":
-        return memo.setdefault(id(self), PlannedWeight(self.stored().clone(), self.scale, self.use))
+        return memo.setdefault(id(self), PlannedWeight(self.stored().clone(), self.scale, self.use, self.remainder))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return PlannedWeight, (self.stored(), self.scale, self.use)
+        return PlannedWeight, (self.stored(), self.scale, self.use, self.remainder)
 
     def stored(self) -> torch.Tensor:
         with _REPACKING, plain_tensors():
@@ -101,6 +106,14 @@ class PlannedWeight(nn.Parameter):
     def value(self) -> torch.Tensor:
         """The model's weight, in FP32."""
         return self._unscaled(self.stored())
+
+    def unrounded(self) -> torch.Tensor:
+        """The weight as it was given, as far as that is still known."""
+        with _REPACKING:
+            self._unpack()
+            self._is_read_plainly = False  # Only the reference reads it so.
+            stored = self.stored()
+        return self._unscaled(stored if self.remainder is None else restored(stored, self.remainder))
 
     def multiplied(self, x: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool, use: Use) -> Any:
         """A linear layer's result, or None for a call that the kernel cannot take."""
@@ -194,12 +207,19 @@ class PlannedWeight(nn.Parameter):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return compiled.on_weights(cls, function, args, kwargs)
-        if thread.is_serving and (result := _as_planned(function, args, kwargs)) is not None:
+        if (
+            thread.is_serving
+            and not thread.is_reference
+            and (result := _as_planned(function, args, kwargs)) is not None
+        ):
             return result
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         if name in _KNOWN_WITHOUT_VALUES:
             with plain_tensors():
                 return torch.float32 if name == "dtype" and thread.is_serving else function(*args, **kwargs)
+        if thread.is_reference:
+            args, kwargs = map_floats(lambda x: x.unrounded() if isinstance(x, PlannedWeight) else x, (args, kwargs))
+            return function(*args, **kwargs)
         with plain_tensors():
             held = [each.stored() for each in floats_in((args, kwargs)) if isinstance(each, PlannedWeight)]
         try:
@@ -238,7 +258,7 @@ def _as_planned(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def planned_linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None, is_transposed: bool) -> Any:
-    if type(weight) is not PlannedWeight or weight.use is None:
+    if type(weight) is not PlannedWeight or weight.use is None or thread.is_reference:
         return None
     if weight.use.dtype is not torch.float32 and is_inside_region():
         return None

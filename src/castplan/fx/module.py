@@ -14,6 +14,8 @@ from castplan.fx.recurrent import flatten_recurrent_weights
 from castplan.torchlib._compat import autocast_disabled, autocast_is_on, registries_of
 from castplan.torchlib.devices import refuse_casts
 from castplan.torchlib.interface import Interface
+from castplan.torchlib.tf32 import fp32_while_serving
+from castplan.torchlib.tracing import keep_this_graph_in_fp32
 from castplan.torchlib.weights import Kind, Weight
 
 
@@ -46,12 +48,17 @@ class ConvertedModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self._interface.flatten(args, kwargs)
         state = [getattr(owner, name) for owner, name in self._state]
-        if autocast_is_on():  # Autocast would lower the ops that the plan keeps in FP32.
-            with autocast_disabled():
-                outputs = self._code.forward(*state, *inputs)
-        else:
-            outputs = self._code.forward(*state, *inputs)
-        return self._interface.result(outputs)
+        if torch.compiler.is_dynamo_compiling():
+            keep_this_graph_in_fp32()
+            return self._interface.result(self._run(state, inputs))
+        with fp32_while_serving:
+            return self._interface.result(self._run(state, inputs))
+
+    def _run(self, state: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        if not autocast_is_on():
+            return self._code.forward(*state, *inputs)
+        with autocast_disabled():  # Autocast would lower the ops that the plan keeps in FP32.
+            return self._code.forward(*state, *inputs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self._interface.signature,), vars(self)

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+MODULE_LOAD = "_load_from_state_dict"  # `load_state_dict` calls this method of every module.
+
 
 class Override:
     """Lives in the module's `__dict__`. Unlike a closure or a bound method, it survives `deepcopy` and pickling."""

@@ -1,7 +1,8 @@
 """Makes FP32 mean FP32. The worker reads this file too, so it imports nothing of castplan's."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -23,17 +24,63 @@ _MATMUL_LEVELS = {"highest": ("ieee", "ieee"), "high": ("tf32", "tf32"), "medium
 _SUMS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction", "allow_fp16_accumulation")
 
 GPU_NOTE = (
-    "FP32 ops were judged with TF32 off, but cuDNN uses it by default. For the same result, set "
-    "torch.backends.cudnn.allow_tf32 = False, and leave it off for matmuls."
+    "FP32 ops were judged with TF32 off. cuDNN uses it by default, and a torch file or a TorchScript module cannot "
+    "turn it off. Where you run one, set torch.backends.cudnn.allow_tf32 = False, and leave it off for matmuls."
 )
+
+
+class _Holders:
+    """The switches are the whole process's, so they stay off until the last thread that needs that is done."""
+
+    def __init__(self) -> None:
+        self._lock, self._count, self._undo = threading.Lock(), 0, ExitStack()
+        self._is_off = False
+
+    def acquire(self, always: bool) -> None:
+        with self._lock:
+            if not self._is_off and (always or _rounds_fp32()):
+                self._undo.enter_context(_switched_off())
+                self._is_off = True
+            self._count += 1
+
+    def __enter__(self) -> None:
+        self.acquire(always=False)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._count -= 1
+            if self._is_off and not self._count:
+                self._is_off = False
+                self._undo.close()
+
+
+# For one call of a result. It sets nothing unless some switch would round.
+fp32_while_serving = _Holders()
 
 
 @contextmanager
 def true_fp32() -> Iterator[None]:
-    """cuDNN rounds FP32 operands to TF32 by default. Users turn that on for matmuls, or bfloat16 on a CPU.
+    """cuDNN rounds FP32 operands to TF32 by default. Users turn that on for matmuls, or bfloat16 on a CPU."""
+    fp32_while_serving.acquire(always=True)
+    try:
+        yield
+    finally:
+        fp32_while_serving.__exit__()
 
-    Torch has two interfaces to these switches, and refuses to read the older one where they disagree. So both are set.
-    """
+
+def _rounds_fp32() -> bool:
+    """Each call of a result asks, and `torch.backends` takes ten times as long to say."""
+    precision_of = torch._C._get_fp32_precision_getter
+    for backend in ("mkldnn", "cuda") if torch.cuda.is_initialized() else ("mkldnn",):
+        for op in ("matmul", "conv", "rnn"):
+            if precision_of(backend, op) not in ("none", "ieee"):
+                return True
+    return False
+
+
+@contextmanager
+def _switched_off() -> Iterator[None]:
+    """Torch has two interfaces to these switches, and refuses to read the older one where they disagree."""
     newer = [switch.fp32_precision for switch in _SWITCHES]
     level, cudnn_allowed = _older_switches()
     try:

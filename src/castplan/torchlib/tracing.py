@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from castplan.torchlib._compat import constant_while_tracing, graph_being_traced
+from castplan.torchlib.tf32 import fp32_while_serving
 
 _COPY = "castplan_copy"
 
@@ -84,6 +85,21 @@ def _source_of(node: fx.Node, but_for: fx.Node | None = None) -> fx.Node | None:
     if any(user is not but_for and user.name not in copy.users and user.target != "size" for user in node.users):
         return None
     return next((each for each in reversed(node.graph.nodes) if each.name == copy.source), None)
+
+
+@constant_while_tracing
+def keep_this_graph_in_fp32() -> None:
+    """The graph runs with TF32 off, as its plan was measured."""
+    if not torch.compiler.is_exporting():
+        wrap_graph(_without_tf32)
+
+
+def _without_tf32(graph: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        with fp32_while_serving:
+            return graph(*args)
+
+    return run
 
 
 def wrap_graph(wrap: Callable[[Any], Any]) -> None:

@@ -1,6 +1,5 @@
 """`autocast` and `attach`: the two ways to train with a plan."""
 
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,17 +11,16 @@ from torch import nn
 from castplan.base.errors import CastplanError
 from castplan.base.files import PathLike
 from castplan.contracts.terms import LOW
-from castplan.eager.fitting import fitted, parameters_of
+from castplan.eager.fitting import fitted
 from castplan.eager.training.by_rules import under_rules
 from castplan.eager.training.following import Block, Following, followed, is_attached
 from castplan.eager.training.orders import Orders, orders_for
+from castplan.eager.training.other_weights import FirstCall
+from castplan.eager.training.underflow import History
 from castplan.eager.weights import PlannedWeight
 from castplan.planning.plan import Plan
-from castplan.torchlib._compat import modules_and_weights, version_of
+from castplan.torchlib._compat import modules_and_weights
 from castplan.torchlib.calls import unwrapped
-from castplan.torchlib.python_model import parameters_digest
-
-_WARNED = "warned"
 
 
 class _Known(NamedTuple):
@@ -35,8 +33,9 @@ class _Known(NamedTuple):
 
 
 _known: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary()
-# For each model and digest of weights: the state in which the weights last matched, or _WARNED.
-_checked: weakref.WeakKeyDictionary[nn.Module, dict[str, object]] = weakref.WeakKeyDictionary()
+# For each model, by the plan's meaning and the weights that it was measured on.
+_first_calls: weakref.WeakKeyDictionary[nn.Module, dict[tuple[bytes, str], FirstCall]] = weakref.WeakKeyDictionary()
+_histories: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()
 
 
 @contextmanager
@@ -60,8 +59,10 @@ def autocast(
     plan, orders = planned(model, plan, "castplan.autocast")
     if dtype is not None and str(dtype).removeprefix("torch.") != plan.policy.dtype:
         raise CastplanError(f"dtype={dtype} conflicts with the plan, which is for {plan.policy.dtype}. Leave one out.")
-    _warn_of_other_weights(model, plan)
-    with followed(orders):
+    first_calls, key = _first_calls.setdefault(model, {}), (plan.digest, plan.fingerprints.weights)
+    if key not in first_calls:
+        first_calls[key] = FirstCall(model, plan)
+    with followed(orders, first_calls[key]):
         yield
 
 
@@ -73,10 +74,10 @@ def attach(model: nn.Module, plan: Plan | PathLike) -> Following:
         plan: A `Plan` for this model, or its path.
     """
     model = unwrapped(model) if isinstance(model, nn.Module) else model
-    _, orders = planned(model, plan, "castplan.attach")
+    plan, orders = planned(model, plan, "castplan.attach")
     if any(map(is_attached, orders)):
         raise CastplanError("A plan is attached to this model already. Call remove() on what castplan.attach gave.")
-    return Following(orders, Block(is_open=True))
+    return Following(orders, Block(is_open=True), FirstCall(model, plan))
 
 
 def planned(model: nn.Module, plan: Plan | PathLike, caller: str) -> tuple[Plan, dict[nn.Module, Orders]]:
@@ -117,24 +118,5 @@ def _by_rules(model: nn.Module, dtype: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for device in devices or {torch.get_default_device().type}:
             stack.enter_context(torch.autocast(device, low))
-        with under_rules():
+        with under_rules(_histories.setdefault(model, History())):
             yield
-
-
-def _warn_of_other_weights(model: nn.Module, plan: Plan) -> None:
-    checked, digest = _checked.setdefault(model, {}), plan.fingerprints.weights
-    if checked.get(digest) is _WARNED:
-        return
-    parameters = parameters_of(model)
-    if any(type(weight.data) is not torch.Tensor for weight in parameters.values()):  # They are sharded.
-        return
-    state = [(weight.data_ptr(), version_of(weight)) for weight in parameters.values()]
-    if checked.get(digest) == state or parameters_digest(parameters, as_fp32=True) == digest:
-        checked[digest] = state
-        return
-    checked[digest] = _WARNED
-    warnings.warn(
-        "The model's weights are not those that the plan was measured on. That is normal in training, but their "
-        "ranges can drift: check now and then with castplan.convert(model.eval(), samples, plan=plan).",
-        stacklevel=4,
-    )

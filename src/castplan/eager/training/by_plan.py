@@ -17,15 +17,14 @@ from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import LOW, map_floats
 from castplan.eager.training import traced
 from castplan.eager.training.casts import Narrowing
+from castplan.eager.training.mixed import write
 from castplan.eager.training.orders import Orders
 from castplan.eager.training.treatments import (
-    TAKE_MIXED,
     Treatment,
     call_with,
     call_within,
     may_stay_low,
     operands_of,
-    saturated,
     treatment_of,
 )
 from castplan.torchlib._compat import body_of, constant_while_tracing, version_of
@@ -80,21 +79,21 @@ class LowValuesMode(TorchFunctionMode):
                 args, kwargs = map_floats(traced.as_low, (args, kwargs))
             result = self.narrowing.run(name, dtype, function, args, kwargs)
             if orders.widens_results:
-                return map_floats(widened, result)
+                return map_floats(self._widened, result)
             return map_floats(traced.stand_in, result) if is_traced else result
         lows = [each.dtype for each in operands if each.dtype in LOW]
         if not lows:
             result = function(*args, **kwargs)
         elif treatment == Treatment.WRITES or kwargs.get("inplace") or kwargs.get("out") is not None:
-            return _write(name, function, args, kwargs)
-        elif treatment == Treatment.LOOKUP:
+            return write(name, function, args, kwargs, widened)
+        elif treatment == Treatment.LOOKUP and len(lows) == len(operands):
             return function(*args, **kwargs).float()
         elif treatment == Treatment.BATCH_NORM:
             return _normalise(name in orders.held or is_inside_region(), function, args, kwargs)
         elif treatment == Treatment.CASTS and name == "aten::to" and not _asks_for_dtype(args, kwargs):
             return function(*args, **kwargs)
         elif name == "aten::float" and not is_traced:
-            result = function(*args, **kwargs)
+            result = self.narrowing.note_widened(function(*args, **kwargs))
             self._floated = args[0], result, (version_of(args[0]), version_of(result))
         elif (result := self._run_low(name, treatment, operands, lows, function, args, kwargs)) is not None:
             return result
@@ -104,7 +103,7 @@ class LowValuesMode(TorchFunctionMode):
                 "that calls the kernel, such as @castplan.contract(torch.float32)."
             )
         else:
-            result = call_with(function, widened, args, kwargs)
+            result = call_with(function, self._widened, args, kwargs)
         return result if is_traced else self._marked(result)
 
     def given_out(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -113,7 +112,12 @@ class LowValuesMode(TorchFunctionMode):
             _, wide, versions = self._floated
             if versions == (version_of(tensor), version_of(wide)) and wide.requires_grad == tensor.requires_grad:
                 return wide
-        return widened(tensor)
+        wide = widened(tensor)
+        return self.narrowing.note_widened(wide) if wide.dtype == torch.float32 else wide
+
+    def _widened(self, tensor: torch.Tensor, key: Any = None) -> torch.Tensor:
+        wide = widened(tensor)
+        return wide if wide is tensor else self.narrowing.note_widened(wide)
 
     def _run_low(
         self, name: str, treatment: int, operands: Any, lows: Any, function: Any, args: Any, kwargs: Any
@@ -134,7 +138,7 @@ class LowValuesMode(TorchFunctionMode):
             return self.narrowing.run(name, lows[0], function, args, kwargs)  # They are biases or gains.
         # A scalar tensor would be rounded, since it takes no part in promotion.
         promotes = treatment == Treatment.PROMOTES and all(each.dim() for each in others)
-        return function(*args, **kwargs) if promotes else None
+        return self.narrowing.note_widened(function(*args, **kwargs)) if promotes else None
 
     def _marked(self, result: Any) -> Any:
         """The op was given no low tensor of the plan's, so a low result is the author's wish."""
@@ -172,18 +176,6 @@ def _names_a_dtype(name: str, args: Any) -> bool:
 
 def _asks_for_dtype(args: Any, kwargs: dict[str, Any]) -> bool:
     return any(isinstance(each, torch.dtype | torch.Tensor) for each in (*args[1:], *kwargs.values()))
-
-
-def _write(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """A widened copy would lose the write, so the op takes the dtype of what it writes to."""
-    target = args[0] if kwargs.get("out") is None else kwargs["out"]
-    if name in TAKE_MIXED or not isinstance(target, torch.Tensor):
-        return function(*args, **kwargs)
-    if target.dtype not in LOW:
-        return call_with(function, widened, args, kwargs)
-    args = [saturated(each, target.dtype) for each in args]
-    kwargs = {key: saturated(each, target.dtype) for key, each in kwargs.items()}
-    return call_with(function, lambda tensor, _: tensor.to(target.dtype), args, kwargs)
 
 
 def _normalise(is_held: bool, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from castplan.eager._compat import is_in_selective_checkpoint
 from castplan.eager.training.treatments import call_with, is_mask
+from castplan.eager.training.underflow import History, watch_low, watch_this_graph, watch_wide
 from castplan.planning.edits import Read
 from castplan.torchlib._compat import version_of
 from castplan.torchlib.casting import read_as, run_now
@@ -17,7 +19,9 @@ _ATTENTION = "aten::scaled_dot_product_attention"
 class Narrowing:
     """Keeps each weight's low copy, and the last activation's, which the query, key and value layers share."""
 
-    def __init__(self) -> None:
+    def __init__(self, history: History | None = None) -> None:
+        self._history = history
+        self._is_watching = False  # Whether a float16 op has run, whose gradient may underflow.
         self._weights: dict[int, tuple[torch.Tensor, Any, torch.Tensor]] = {}
         self._last: dict[int, tuple[torch.Tensor, Any, torch.Tensor]] = {}
 
@@ -29,11 +33,25 @@ class Narrowing:
                 return read_as(run_now, tensor, Read(str(dtype).removeprefix("torch."), saturates=True))
             return self.cast(tensor, dtype)
 
-        return call_with(function, read, args, kwargs)
+        result = call_with(function, read, args, kwargs)
+        if dtype == torch.float16 and torch.compiler.is_dynamo_compiling():
+            watch_this_graph()
+        elif dtype == torch.float16:
+            self._is_watching = True
+            watch_low(result, self._history)
+        return result
+
+    def note_widened(self, result: Any) -> Any:
+        """Takes an FP32 result that was made from low values, and gives it back."""
+        if not torch.compiler.is_dynamo_compiling() and self._is_watching:
+            watch_wide(result)
+        return result
 
     def cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         # The compiler merges equal casts by itself. With no backward to mark the end of a step, nothing is kept.
         if torch.compiler.is_compiling() or not (tensor.requires_grad and torch.is_grad_enabled()):
+            return tensor.to(dtype)
+        if is_in_selective_checkpoint():  # It must see the same ops when it recomputes, and no cast is kept till then.
             return tensor.to(dtype)
         is_weight = tensor.is_leaf and isinstance(tensor, nn.Parameter)
         known, state = self._weights if is_weight else self._last, (version_of(tensor), dtype)
@@ -44,6 +62,8 @@ class Narrowing:
             known.clear()
         elif low.grad_fn:  # An optimizer may change the weight through `data`, which counts no version.
             low.grad_fn.register_prehook(self._forget)
+            if dtype == torch.float16 and tensor.dim() > 1:  # A bias's gradient may be mere noise.
+                watch_low(low)
         known[id(tensor)] = tensor, state, low
         return low
 

@@ -10,13 +10,18 @@ from torch import nn
 
 from castplan.base.errors import CastplanError
 from castplan.contracts.regions import is_inside_region, plans_suspended
-from castplan.contracts.terms import map_floats
+from castplan.contracts.terms import LOW, map_floats
+from castplan.contracts.widening import weights_in
+from castplan.eager._compat import registries, untraced, without_modes
+from castplan.eager.first_calls import check_before_graph
 from castplan.eager.training.by_plan import LowValuesMode, running, widened
 from castplan.eager.training.casts import Narrowing
 from castplan.eager.training.orders import Orders
-from castplan.eager.training.patches import SharedPatch, carried_into_checkpoints
+from castplan.eager.training.other_weights import FirstCall
+from castplan.eager.training.patches import carried_into_checkpoints, opaque_calls_through
 from castplan.torchlib import _compat
-from castplan.torchlib.overrides import Override, overrides_of
+from castplan.torchlib.overrides import MODULE_LOAD, Override, overrides_of
+from castplan.torchlib.tf32 import true_fp32
 
 
 class _Thread(threading.local):
@@ -42,15 +47,18 @@ _CHANGING = threading.Lock()
 class Following:
     """Makes the modules follow their orders while the block is open, until `remove()`."""
 
-    def __init__(self, orders: Mapping[nn.Module, Orders], block: Block) -> None:
-        self.block = block
+    def __init__(self, orders: Mapping[nn.Module, Orders], block: Block, first: FirstCall | None = None) -> None:
+        self.block, model = block, next(iter(orders))
         with _CHANGING:
-            self._parts: list[Override] = [_OneDevice(next(iter(orders)))]
+            self._parts: list[Override] = [_OneDevice(model)]
             for module, own in orders.items():
                 is_script = isinstance(module, torch.jit.ScriptModule)
-                self._parts += [] if is_script else [_Forward(module, own, block)]
+                self._parts += [] if is_script else [_Forward(module, own, block, first if module is model else None)]
+                self._parts += [_NoCasts(module)] if block.is_everywhere and not is_script else []
                 if is_script or block.is_everywhere or _compat.has_hooks(module):
                     self._parts.append(_Call(module))
+            if first and block.is_everywhere:
+                self._parts.append(_Reloading(model, first))
 
     def remove(self) -> None:
         with _CHANGING:
@@ -60,9 +68,9 @@ class Following:
 
 
 @contextmanager
-def followed(orders: Mapping[nn.Module, Orders]) -> Iterator[None]:
+def followed(orders: Mapping[nn.Module, Orders], first: FirstCall | None = None) -> Iterator[None]:
     """In this thread alone."""
-    following = Following(orders, Block(is_open=False))
+    following = Following(orders, Block(is_open=False), first)
     following.block.is_open, outer, _thread.open = True, _thread.open, (*_thread.open, orders)
     try:
         with _reaching(), _compat.autocast_disabled():  # torch's own would lower the ops that the plan keeps FP32.
@@ -73,9 +81,11 @@ def followed(orders: Mapping[nn.Module, Orders]) -> Iterator[None]:
 
 
 class _Forward(Override):
-    def __init__(self, module: nn.Module, orders: Orders, block: Block) -> None:
+    first: FirstCall | None = None  # Only the outermost module has one.
+
+    def __init__(self, module: nn.Module, orders: Orders, block: Block, first: FirstCall | None) -> None:
         super().__init__(module)
-        self.orders, self.block = orders, block
+        self.orders, self.block, self.first = orders, block, first
         self.later: tuple[Block, ...] = ()  # The blocks that have come since. One that is open decides instead.
         for earlier in overrides_of(module) if self.previous else ():
             if type(earlier) is _Forward and earlier is not self:
@@ -88,6 +98,8 @@ class _Forward(Override):
             return self._forward(args, kwargs)
         if running.mode is None:
             return self._enter(args, kwargs)
+        if self.orders.masters:
+            _check_masters(self.module, self.orders)
         outer, running.orders = running.orders, self.orders
         try:
             result = self._forward(args, kwargs)
@@ -106,7 +118,20 @@ class _Forward(Override):
             return type(self.module).forward(self.module, *args, **kwargs)
         return self.previous(*args, **kwargs)
 
+    def check_first_call(self, args: Any, kwargs: dict[str, Any]) -> None:
+        if self.first is not None:
+            untraced(self.first.check)(self.module, self._in_fp32, self, (args, kwargs))
+
+    def _in_fp32(self, *args: Any, **kwargs: Any) -> Any:
+        with plans_suspended(), true_fp32():
+            return self(*args, **kwargs)
+
     def _enter(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.first is not None and self.first.is_due:
+            if torch.compiler.is_dynamo_compiling():
+                check_before_graph(self, tuple(kwargs), *args, *kwargs.values())
+            else:
+                self.check_first_call(args, kwargs)
         mode = running.mode = LowValuesMode(self.block.narrowing)
         try:
             if not torch.compiler.is_dynamo_compiling():
@@ -121,6 +146,52 @@ class _Forward(Override):
             running.mode = None
             if self.block.is_everywhere and not torch.compiler.is_dynamo_compiling():
                 self.block.narrowing.clear()
+
+
+def _check_masters(module: nn.Module, orders: Orders) -> None:
+    """FSDP gives a module low weights for each call, without any cast that could be refused."""
+    own = registries(module)[0]
+    for name, harmless in orders.masters:
+        weight = own[name] if name in own else vars(module).get(name)  # The first FSDP keeps plain attributes.
+        if weight is not None and (dtype := _true_dtype(weight)) in LOW and dtype != harmless:
+            raise CastplanError(
+                f"The {name} of a {type(module).__name__} has become {dtype}, and the plan needs it in FP32. The plan "
+                "makes its own casts, so do not cast the model, and shard it with no param_dtype in FSDP's policy."
+            )
+
+
+def _true_dtype(weight: torch.Tensor) -> torch.dtype:
+    if torch.compiler.is_dynamo_compiling():  # The compiler asks no mode.
+        return weight.dtype
+    with without_modes():
+        return weight.dtype
+
+
+class _NoCasts(Override):
+    """`.half()` and `.to()` arrive here, before any weight has been rounded."""
+
+    method = _compat.MODULE_CAST
+
+    def __call__(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        wide = next((weight for weight in weights_in(self.module) if weight.dtype == torch.float32), None)
+        if wide is not None and convert(torch.empty(0, 0, 0, 0, dtype=wide.dtype, device=wide.device)).dtype in LOW:
+            raise CastplanError(
+                "A plan is attached to this model. It makes its own casts from FP32 weights, so the model cannot be "
+                "cast. Use .to(device) alone. To serve low weights, remove the plan and use castplan.apply."
+            )
+        return self.__wrapped__(convert, recurse)
+
+
+class _Reloading(Override):
+    method = MODULE_LOAD
+
+    def __init__(self, module: nn.Module, first: FirstCall) -> None:
+        super().__init__(module)
+        self.first = first
+
+    def __call__(self, *args: Any) -> None:
+        self.first.is_due = True
+        self.__wrapped__(*args)
 
 
 def is_attached(module: nn.Module) -> bool:
@@ -156,12 +227,9 @@ def _outside(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
         running.orders = orders
 
 
-_opaque_calls = SharedPatch(lambda: _compat.route_opaque_calls(_outside))
-
-
 @contextmanager
 def _reaching() -> Iterator[None]:
-    with _opaque_calls, carried_into_checkpoints(_again):
+    with opaque_calls_through(_outside), carried_into_checkpoints(_again):
         yield
 
 

@@ -29,6 +29,8 @@ class Orders(NamedTuple):
     low: tuple[str, ...] = ()  # The light ops that the plan lowers.
     held: tuple[str, ...] = ()  # The light ops that must be FP32.
     widens_results: bool = False
+    # The module's own weights that are FP32, each with the one low dtype that it may be given in, if any.
+    masters: tuple[tuple[str, torch.dtype | None], ...] = ()
 
     def dtype_for(self, name: str, operands: Sequence[torch.Tensor]) -> torch.dtype | None:
         if name in self.mixed and not any(each is weight for each in operands for weight in self.low_weights):
@@ -45,6 +47,14 @@ def orders_for(model: nn.Module, plan: Plan) -> dict[nn.Module, Orders]:
     low_weights = {weight for name, weight in parameters_of(model).items() if plan.weights.get(name, FP32) != FP32}
     widens_results = any(map(_needs_an_fp32_target, plan.ops))
 
+    # Whatever casts a model's weights casts its inputs too, so no op may depend on FP32.
+    may_be_low = not any(map(_is_held, plan.ops)) and not any(op.rescaled for op in plan.ops)
+    harmless = {
+        weight: getattr(torch, plan.weights[name])
+        for name, weight in parameters_of(model).items()
+        if may_be_low and weight in low_weights and name in plan.weights
+    }
+
     def orders(module: nn.Module) -> Orders:
         light = [each for each in decisions[module] if not kind_of(each.key.name).is_heavy]
         steps = steps_for([each for each in decisions[module] if kind_of(each.key.name).is_heavy])
@@ -58,6 +68,11 @@ def orders_for(model: nn.Module, plan: Plan) -> dict[nn.Module, Orders]:
             tuple(sorted({each.key.name for each in light if each.lowered})),
             tuple(sorted({each.key.name for each in light if _is_held(each)})),
             widens_results,
+            tuple(
+                (name, harmless.get(weight))
+                for name, weight in module.named_parameters(recurse=False)
+                if weight.dtype == torch.float32
+            ),
         )
 
     return {module: orders(module) for module in model.modules()}

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from castplan.torchlib._compat import wrap_checkpointed_functions
+from castplan.torchlib._compat import route_opaque_calls, wrap_checkpointed_functions
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+Route = Callable[[Callable[..., Any], Any, dict[str, Any]], Any]
 
 
 class SharedPatch:
@@ -30,6 +31,7 @@ class SharedPatch:
 
 class _Thread(threading.local):
     wraps: tuple[Wrap, ...] = ()
+    route: Route | None = None
 
 
 def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,7 +40,12 @@ def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def _routed(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs) if _thread.route is None else _thread.route(function, args, kwargs)
+
+
 _thread = _Thread()
+_opaque_calls = SharedPatch(lambda: route_opaque_calls(_routed))
 _checkpoints = SharedPatch(lambda: wrap_checkpointed_functions(_wrapped))
 
 
@@ -54,3 +61,14 @@ def carried_into_checkpoints(wrap: Wrap) -> Iterator[None]:
             yield
     finally:
         _thread.wraps = outer
+
+
+@contextmanager
+def opaque_calls_through(route: Route) -> Iterator[None]:
+    """This thread's calls of TorchScript functions and of users' autograd Functions are made by `route`."""
+    outer, _thread.route = _thread.route, route
+    try:
+        with _opaque_calls:
+            yield
+    finally:
+        _thread.route = outer

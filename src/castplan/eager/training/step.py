@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from castplan.base.errors import CastplanError, summary
+from castplan.eager.training.underflow import note_scaling
 from castplan.torchlib.containers import unboxed
 from castplan.torchlib.python_model import preserved, user_line
 from castplan.torchlib.samples import Batch
@@ -58,6 +59,7 @@ def run_step(
         with region:
             value = _scalar(loss, model(*args, **kwargs))
         if value.requires_grad:
+            note_scaling()
             (value * scale).backward()
         found = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
     if not found:

@@ -40,7 +40,7 @@ _LEFT = (
     "storage_offset get_device requires_grad_ detach_ retain_grad register_hook record_stream backward grad "
     "isnan isinf isfinite"
 ).split()
-TAKE_MIXED = ("aten::add_", "aten::sub_", "aten::mul_", "aten::div_", "aten::copy_")
+TAKE_MIXED = ("aten::add_", "aten::sub_", "aten::mul_", "aten::div_", "aten::addcmul_", "aten::addcdiv_", "aten::copy_")
 _PROMOTING = "add sub rsub mul div".split()
 
 
@@ -96,6 +96,13 @@ def _by_rule(function: Callable[..., Any]) -> tuple[str, int]:
     if kind.tier is Tier.FREE or "dropout" in short:
         return name, Treatment.PROMOTES if short in _PROMOTING else Treatment.FOLLOWS
     return name, Treatment.UNKNOWN
+
+
+@constant_while_tracing
+def is_aten_operator(name: str) -> bool:
+    """False for a custom operator, and for a library's own function that hands itself to a mode."""
+    library, _, short = name.partition("::")
+    return library == "aten" and hasattr(torch.ops.aten, short)
 
 
 def operands_of(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:

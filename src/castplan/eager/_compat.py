@@ -1,0 +1,61 @@
+"""The private torch API that only eager mode needs."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+
+without_modes = torch._C.DisableTorchFunction  # In this block a tensor reports its true dtype.
+without_dispatch_modes = _disable_current_modes
+with_subclasses = torch._C._EnableTorchFunction  # The compiler turns them off around its graphs.
+backward_pass_number = torch._C._current_graph_task_id
+push_function_mode = torch._C._push_on_torch_function_stack
+
+_SELECTIVE_MODES = (torch.utils.checkpoint._CachingTorchDispatchMode, torch.utils.checkpoint._CachedTorchDispatchMode)
+
+
+def is_in_selective_checkpoint() -> bool:
+    """True in its forward pass and in its recomputation."""
+    has_modes = torch._C._len_torch_dispatch_stack() > 0
+    return has_modes and any(isinstance(mode, _SELECTIVE_MODES) for mode in _get_current_dispatch_mode_stack())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the backward pass that is running ends. What it raises comes out of `backward()`."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_readable_values(tensor: torch.Tensor) -> bool:
+    """False for a sparse, sharded or fake tensor, and for one inside `vmap` or a CUDA graph's capture."""
+    functorch = torch._C._functorch
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
+        return False
+    is_wrapped = functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+    return not is_wrapped and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def never_compiled() -> AbstractContextManager[Any]:
+    """Compiled layers run as plain Python in this block. It does not import the compiler."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, the compiler would trace whatever is called next."""
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
+def drop_users_hooks(module: torch.nn.Module) -> None:
+    """torch's own stay, such as the one that computes the weight under `weight_norm`."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(hooks.items()):
+            if not str(getattr(hook, "__module__", "")).startswith(("torch.", "castplan.")):
+                del hooks[key]
+
+
+def registries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The live dicts of its own parameters and of its children."""
+    return module._parameters, module._modules
