@@ -272,17 +272,18 @@ def test_all_that_leads_to_a_long_phase_is_exact(tmp_path, steps, dtype):
     assert (result.plan.weights["early"], result.plan.weights["mix"]) == (dtype, "float16")
 
 
-def test_onnx_runtime_loads_a_low_transpose_of_the_batch_axis(tmp_path):
-    text = """g (float[n, 1, 32] x, float[n, m] alignment) => (float[1, 64, m] y) {
+@pytest.mark.parametrize("length", ["n", "9"])
+def test_onnx_runtime_loads_a_low_transpose_of_the_batch_axis(tmp_path, length):
+    text = """g (float[LENGTH, 1, 32] x, float[LENGTH, m] alignment) => (float[1, 64, m] y) {
         states = LSTM<hidden_size = 32, direction = "bidirectional">(x, w, r)
         by_time = Transpose<perm = [0, 2, 1, 3]>(states)
         joined = Reshape(by_time, shape)
         channels = Transpose<perm = [1, 2, 0]>(joined)
         y = MatMul(channels, alignment)
-    }"""
+    }""".replace("LENGTH", length)
     weights = {"w": noise(2, 128, 32, scale=0.1), "r": noise(2, 128, 32, scale=0.1), "shape": numpy.array([0, 0, -1])}
     source = written(tmp_path / "m.onnx", text, **weights)
-    result = castplan.convert(source, [(noise(9, 1, 32), noise(9, 20))])
+    result = castplan.convert(source, [(noise(9, 1, 32), noise(9, 20))], force_low="onnx::MatMul")
     assert result.report.lowered_share == 1
     assert 0 < result.save(tmp_path / "r.onnx").error < 1e-2
 

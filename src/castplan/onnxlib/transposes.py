@@ -11,14 +11,13 @@ def part_transposes_from_matmuls(graph: ir.Graph) -> None:
             node.op_type = "Identity"
             del node.attributes["perm"]
         # It crashes while loading a transpose of the batch axis that reaches a matmul through a cast, and adds such
-        # casts itself on x86 (onnxruntime issue 28392). A reshape that changes nothing hides the pattern.
+        # casts itself on x86 (onnxruntime issue 28392). A Concat of one tensor hides the pattern. A reshape
+        # would be removed where the sizes are fixed.
         uses = [use for use in value.uses() if _reaches_matmul(use.node)]
         if len(order) > 2 and order[0] == 1 and uses:
-            shape = ir.node("Shape", [value], name=f"{value.name}/own_shape")
-            same = ir.node("Reshape", [value, shape.outputs[0]], name=f"{value.name}/parted")
-            shape.outputs[0].name, shape.outputs[0].type = shape.name, ir.TensorType(ir.DataType.INT64)
+            same = ir.node("Concat", [value], {"axis": 0}, name=f"{value.name}/parted")
             same.outputs[0].name, same.outputs[0].type, same.outputs[0].shape = same.name, value.type, value.shape
-            node.append([shape, same])
+            node.append(same)
             for reader, position in uses:
                 reader.replace_input_with(position, same.outputs[0])
 

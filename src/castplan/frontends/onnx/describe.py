@@ -174,7 +174,7 @@ def _constants(node: ir.Node) -> Iterator[float]:
 def _is_safe_norm(node: ir.Node) -> bool:
     """Whether the node's epsilon does its job when the node's input is low."""
     if node.op_type == "BatchNormalization":  # Older opsets store its variance in the dtype of its input.
-        variance = node.inputs[-1] and node.inputs[-1].const_value
+        variance = None if node.inputs[-1] is None else node.inputs[-1].const_value
         least = 0.0 if variance is None else variance.numpy().min(initial=math.inf)
         return bool(least + node.attributes["epsilon"].as_float() >= _LEAST_SAFE_VARIANCE)
     return node.attributes.get_int("stash_type", ir.DataType.FLOAT) not in LOW
