@@ -110,7 +110,15 @@ def test_a_missing_weight_that_only_training_reads_is_no_error(capfd):
     subject = load(samples="s.npz")
     assert_same_logits(subject, model)
     assert all(weight.isfinite().all() for weight in subject.model.parameters())
-    assert "change no output on the samples: wav2vec2.masked_spec_embed" in capfd.readouterr().err
+    assert "lead to no output on the samples: wav2vec2.masked_spec_embed" in capfd.readouterr().err
+
+
+def test_a_missing_weight_that_the_samples_only_happen_to_mask_is_an_error():
+    layers = {"conv_dim": [4], "conv_kernel": [4], "conv_stride": [4], "num_conv_pos_embedding_groups": 2}
+    save(transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**SIZES, **layers)), without=("masked_spec_embed",))
+    numpy.savez("s.npz", input_values=torch.randn(1, 64), mask_time_indices=numpy.zeros((1, 16), bool))
+    with pytest.raises(castplan.CastplanError, match="would be random: masked_spec_embed"):
+        load(samples="s.npz")
 
 
 @pytest.mark.parametrize(

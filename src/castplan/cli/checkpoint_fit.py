@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from castplan.api.checking.reference import reference_for
 from castplan.base.errors import CastplanError, first_few
@@ -20,6 +21,7 @@ from castplan.torchlib.state import SAME, isolated
 
 # Older checkpoints hold these counters and constants. They are not learned.
 _NOT_WEIGHTS = (".num_batches_tracked", ".masked_bias")
+_SELECTING = ("where", "setitem", "index_put", "masked_fill", "masked_scatter")
 
 
 def check_unused(name: PretrainedName, model: Any, keys: Collection[str]) -> None:
@@ -59,6 +61,23 @@ def _in_base(model: Any, key: str) -> str:
     return key.removeprefix(f"{model.base_model_prefix}.")
 
 
+class _SpreadingNans(TorchFunctionMode):
+    """A weight that a mask leaves out for the samples would be chosen for other inputs, so it counts as used."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if getattr(function, "__name__", "").strip("_") in _SELECTING:
+            floats = [leaf for leaf in (*args, *(kwargs or {}).values()) if _has_floats(leaf)]
+            target = args[0] if result is None else result
+            if _has_floats(target) and any(tensor.isnan().all() for tensor in floats):
+                target.fill_(math.nan)
+        return result
+
+
+def _has_floats(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() > 0
+
+
 def check_unloaded(name: str, model: nn.Module, keys: Collection[str], batches: Sequence[Batch]) -> None:
     """`keys` name the weights that were left random. Some are harmless, because only training reads them."""
     if not keys:
@@ -73,7 +92,9 @@ def check_unloaded(name: str, model: nn.Module, keys: Collection[str], batches: 
         with ExitStack() as stack:
             for weight in weights.values():
                 stack.enter_context(replaced(weight, "data", torch.full_like(weight, math.nan)))
-            return difference(outputs, run(batch).outputs)
+            with _SpreadingNans():
+                without = run(batch).outputs
+            return difference(outputs, without)
 
     listed = first_few(sorted(weights))
     with isolated():
@@ -82,4 +103,4 @@ def check_unloaded(name: str, model: nn.Module, keys: Collection[str], batches: 
                 f"{name} lacks weights that {type(model).__name__} needs, so they would be random: {listed}. Use a "
                 "checkpoint that was trained for this class, choose another class with hf:ID#CLASS, or give --weights."
             )
-    note(f"{name} lacks these weights, which change no output on the samples: {listed}.")
+    note(f"{name} lacks these weights, which lead to no output on the samples: {listed}.")
