@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy
@@ -234,3 +235,12 @@ import castplan.onnxlib.kernels
 """
     environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
     assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 7
+
+
+def test_a_scripted_model_refuses_autocast_too(tmp_path):
+    model, x = nn.Sequential(OrderedDict(tête=nn.Linear(8, 8))), torch.randn(4, 8)
+    result = castplan.convert(torch.jit.script(model), x)
+    for module in (result.module, load(result.save(tmp_path / "m.pt").path)):
+        assert max(error_of(module, model, x) for _ in range(4)) < 1e-2
+        with torch.autocast("cpu"), pytest.raises(torch.jit.Error, match="autocast would lower"):
+            module(x)

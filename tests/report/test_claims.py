@@ -1,6 +1,8 @@
 """A report claims only what is so."""
 
 import torch
+import transformers
+from language_models import language_model
 from machines import Machine
 from models import Mlp, Wrapped
 from torch import nn
@@ -29,3 +31,11 @@ def test_a_cpu_with_no_bfloat16_arithmetic_is_not_said_to_have_its_kernels(monke
     report = castplan.convert(Mlp(), torch.randn(16, 16), target="openvino", dtype="bfloat16", tolerance=5e-2).report
     assert report.chosen == "bfloat16 weights, with FP32 arithmetic on this CPU"
     assert "kernels" not in str(report)
+
+
+def test_only_a_model_that_generates_gets_advice_about_its_cache():
+    sizes = {"vocab_size": 16, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    encoder = transformers.BertModel(transformers.BertConfig(intermediate_size=8, **sizes)).eval()
+    ids = {"input_ids": torch.randint(16, (2, 5))}
+    assert "cache" not in str(castplan.convert(encoder, ids).report)
+    assert "key-value cache is off" in str(castplan.convert(language_model("gpt2"), ids).report)

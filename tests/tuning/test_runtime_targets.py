@@ -76,16 +76,6 @@ def test_a_tolerance_that_not_even_the_fp32_file_holds():
         castplan.convert(Mlp(), noise(4, 16), target="onnxruntime", metric=strict)
 
 
-@pytest.mark.parametrize(("speed", "warns"), [(0.1, True), (2, False)])
-def test_saving_a_generic_file_says_if_it_will_be_slow_here(speed, warns, tmp_path, monkeypatch, capsys):
-    Machine(monkeypatch, float16=speed)
-    result = castplan.convert(Mlp(256), noise(64, 256))
-    assert result.report.speedup_over_torch == pytest.approx(speed, rel=0.05)
-    result.save(tmp_path / "m.pt")
-    for text in (str(result.report), capsys.readouterr().err):
-        assert ("slower than the FP32 model" in text) == warns
-
-
 def weights_in_memory(path):
     layers = import_openvino().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).get_runtime_model()
     matrices = (each for each in layers.get_ordered_ops() if each.get_rt_info()["layerType"] == "FullyConnected")

@@ -49,6 +49,11 @@ def inside_peft(model: Any) -> Any:
     return model.get_base_model()
 
 
+def can_generate(model: nn.Module) -> bool:
+    parts: list[Any] = list(filter(is_pretrained, model.modules()))
+    return any(part.can_generate() for part in parts)
+
+
 @contextmanager
 def cache_off(model: nn.Module) -> Iterator[bool]:
     """Turn the key-value cache off for a while, and yield whether there was one."""

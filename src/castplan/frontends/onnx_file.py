@@ -12,7 +12,7 @@ import numpy
 import torch
 
 from castplan.base.errors import CastplanError, summary
-from castplan.base.files import Scratch
+from castplan.base.scratch import Scratch
 from castplan.torchlib._compat import pytree
 from castplan.torchlib.arrays import as_tensor, is_plain
 from castplan.torchlib.samples import Batch, Stream, Streams

@@ -135,9 +135,10 @@ def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any, had_cac
     twins = twins_of(program)
     check_hidden_branches(twins, small, inputs)
     check_hidden_sizes(twins, without_ones(twins.sizes, list(small)), inputs)
-    program.had_cache = had_cache
-    if had_cache:
+    program.had_cache = had_cache and huggingface.can_generate(model)  # An encoder's config may name a cache too.
+    if program.had_cache:
         program.notes.insert(0, huggingface.CACHE_NOTE)
+    if had_cache:
         program.interface = replace(program.interface, defaults={**program.interface.defaults, "use_cache": False})
     if fills_decoder:
         program.notes.append(huggingface.DECODER_NOTE)

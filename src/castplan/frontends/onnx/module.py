@@ -10,8 +10,8 @@ import onnxruntime
 from torch import nn
 
 from castplan.base.errors import CastplanError
-from castplan.base.files import Scratch
 from castplan.base.onnx_providers import CPU
+from castplan.base.scratch import Scratch
 from castplan.frontends.onnx.calling import Calling, results_of
 from castplan.onnxlib.files import write_model
 

@@ -14,6 +14,8 @@ from castplan.frontends.torchscript._compat import Graph, Value
 from castplan.frontends.torchscript.frozen import Frozen, attribute_at
 from castplan.frontends.torchscript.rewrite import Rewriter
 from castplan.frontends.torchscript.storing import Storing
+from castplan.fx.names import spellable
+from castplan.torchlib.no_autocast import AUTOCAST_REFUSAL, autocast_is_off
 from castplan.torchlib.weights import Copies, Kind, Weight, weight_tree
 
 Load = Callable[[str, torch.Tensor], Value]
@@ -55,15 +57,19 @@ def build(
         original = originals.get(name)
         is_shared = original is not None and original.tensor.dtype == tensor.dtype
         kind = Kind.PARAMETER if original is None else original.kind
-        return Weight((name,), own.get(tensor, tensor.dtype) if is_shared else tensor, kind)
+        return Weight((renamed.get(name, name),), own.get(tensor, tensor.dtype) if is_shared else tensor, kind)
 
     tensors = {name: value.toIValue() for graph in fresh.graphs.values() for value, name in weights_read(graph).items()}
+    renamed = spellable([name for name in tensors if not name.isascii()], in_ascii=True)
     holder = "weights"
     while fresh.module.hasattr(holder):
         holder += "_"
     _compat.attach(fresh.module, holder, weight_tree(weight(*item) for item in sorted(tensors.items())))
-    for graph in fresh.graphs.values():
-        _lift(graph, fresh.module, holder, device)
+    for method, graph in fresh.graphs.items():
+        here = _lift(graph, fresh.module, holder, renamed, device)
+        if method in methods:
+            _refuse_autocast(graph, here)
+        _compat.remove_dead_code(graph)
     return _compat.wrapped(fresh.module)
 
 
@@ -89,8 +95,15 @@ def _keep_or_refuse(
         )
 
 
-def _lift(graph: Graph, module: _compat.Object, holder: str, device: torch.device) -> None:
-    start = next(graph.nodes(), None)
+def _refuse_autocast(graph: Graph, device: Value) -> None:
+    source = f"def check(device: Device):\n    assert {autocast_is_off('device')}, {AUTOCAST_REFUSAL!r}\n"
+    with graph.insert_point_guard(ir.successors(graph)[device.node()]):
+        graph.insertGraph(torch.jit.CompilationUnit(source).check.graph, [device])
+
+
+def _lift(graph: Graph, module: _compat.Object, holder: str, renamed: Mapping[str, str], device: torch.device) -> Value:
+    """Gives the device that the weights are on when the graph runs."""
+    start = next(graph.nodes(), graph.return_node())
     reads: dict[tuple[str, ...], Value] = {(): next(graph.inputs())}
 
     def read(path: tuple[str, ...]) -> Value:
@@ -100,7 +113,8 @@ def _lift(graph: Graph, module: _compat.Object, holder: str, device: torch.devic
             reads[path].node().s_("name", path[-1])
         return reads[path]
 
-    weights = [(value, read((holder, *name.split(".")))) for value, name in weights_read(graph).items()]
+    paths = {value: renamed.get(name, name).split(".") for value, name in weights_read(graph).items()}
+    weights = [(value, read((holder, *path))) for value, path in paths.items()]
     for value, attribute in weights:
         value.replaceAllUsesWith(attribute)
     if weights:  # Tracing writes the device into `arange`, `zeros` and their like.
@@ -108,4 +122,5 @@ def _lift(graph: Graph, module: _compat.Object, holder: str, device: torch.devic
         for node in graph.findAllNodes(ir.CONSTANT):
             if node.output().type().kind() == "DeviceObjType" and node.output().toIValue() == device:
                 node.output().replaceAllUsesWith(here)
-    _compat.remove_dead_code(graph)
+        return here
+    return ir.insert_constant(graph, start, device)
