@@ -166,6 +166,27 @@ CASE(weights_are_fresh_after_a_scaler_step_inside_a_region) {
   EXPECT(!same(layer(x), before) && same(layer(x), by_hand(layer, x, torch::kHalf)));
 }
 
+CASE(a_whole_training_loop_may_be_inside_a_region) {
+  auto layer = make_layer(), exact = make_layer();
+  const auto x = noise({4, 8}), weights = noise({4, 8});
+  const auto loss = [&] { return (castplan::run_in_fp32(exact, layer(x)) * weights).sum(); };
+  torch::optim::SGD optimizer(layer->parameters(), 0.1);
+  {
+    AutocastGuard guard(device.type(), torch::kHalf);
+    const auto first = loss();
+    NoAutocastGuard off(device.type());
+    first.backward();
+  }
+  const auto expected = exact->weight.grad().clone();
+  exact->zero_grad();
+  AutocastGuard guard(device.type(), torch::kHalf);
+  const auto before = layer(x);
+  loss().backward();
+  optimizer.step();
+  EXPECT(same(exact->weight.grad(), expected) && castplan::autocast_dtype(device.type()) == torch::kHalf);
+  EXPECT(!same(layer(x), before) && same(layer(x), by_hand(layer, x, torch::kHalf)));
+}
+
 inline void expect_script_obeys(torch::jit::Module script, torch::ScalarType dtype) {
   torch::nn::Linear layer = make_layer();
   layer->weight.set_data(script.attr("weight").toTensor());

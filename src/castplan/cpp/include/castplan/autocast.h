@@ -3,6 +3,7 @@
 
 #include <ATen/ThreadLocalState.h>
 #include <ATen/autocast_mode.h>
+#include <castplan/detail/backward_inside.h>
 #include <castplan/detail/script_casts.h>
 #include <castplan/detail/weight_cache.h>
 
@@ -44,6 +45,9 @@ class AutocastGuard {
     if (enabled) {
       scripts_.emplace();
     }
+    if (turned_on_) {
+      backward_.emplace();
+    }
   }
 
   AutocastGuard(const AutocastGuard&) = delete;
@@ -72,6 +76,7 @@ class AutocastGuard {
   detail::CacheSwitchRestorer cache_switch_;
   detail::CacheLease lease_;
   std::optional<detail::ScriptsFollowRegion> scripts_;
+  std::optional<detail::BackwardLeavesRegion> backward_;
 };
 
 /// No autocast on this thread, for one device type, until the end of the scope. It casts nothing: see `run_in_fp32`.
