@@ -337,3 +337,21 @@ def test_an_enabled_region_keeps_its_own_dtype():
     kernels = watch(castplan.convert(model, noise(4, 8)).module, x)
     assert kernels.dtypes_with(model.inner.weight) == kernels.dtypes("bmm") == {BFLOAT}
     assert relative_error(model(x), kernels.outputs) < 1e-2
+
+
+@pytest.mark.parametrize("way", ["pointer", "compiled"])
+def test_a_write_that_counts_no_version_is_copied_back(way):
+    @castplan.contract(torch.float32)
+    def accumulate(total, x):
+        if way == "pointer":
+            total.numpy()[...] += x.numpy()
+        else:
+            total[:].add_(x)
+        return x * 2
+
+    torch.compiler.reset()
+    run = accumulate if way == "pointer" else torch.compile(accumulate, backend="aot_eager", fullgraph=True)
+    total, x = torch.zeros(4, dtype=torch.float16), torch.ones(4, dtype=torch.float16)
+    for _ in range(20):
+        run(total, x)
+    assert (total.tolist(), x.tolist()) == ([20] * 4, [1] * 4)

@@ -204,3 +204,8 @@ def test_a_bad_selector_pins_nothing(selector, message):
         castplan.keep_fp32(model, "body", selector)
     with autocast():
         assert watch(model, torch.randn(3, 16)).dtypes("addmm") == {HALF}
+
+
+def test_data_parallel_copies_are_refused():
+    with pytest.raises(CastplanError, match="DistributedDataParallel"):
+        pinned().body[2]._replicate_for_data_parallel()

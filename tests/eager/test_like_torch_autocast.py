@@ -88,3 +88,24 @@ def test_gradients_are_those_of_fp32(case):
         lambda model: nullcontext(castplan.attach(model, plan)),
     ):
         assert 0 < relative_error(expected, gradients(block)) < 5e-2
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+@pytest.mark.parametrize("way", ["plan", "rules"])
+def test_torchs_attention_layer_trains_when_it_is_compiled(way, breaks):
+    def forward(m, x):
+        for _ in range(2):  # A break in a loop makes the compiler leave this whole function to Python.
+            x = m.attention(x, x, x)[0] * x.dim()
+            assert x.dtype.is_floating_point
+            if breaks:
+                torch._dynamo.graph_break()
+        return x
+
+    model, x = Wrapped(forward, attention=nn.MultiheadAttention(8, 2, batch_first=True)), torch.randn(2, 4, 8)
+    plan = castplan.convert(model, x, dtype=BRAIN, tolerance=None).plan if way == "plan" else None
+    weight = model.train().attention.in_proj_weight
+    torch.compiler.reset()
+    with castplan.autocast(model, plan, dtype=BRAIN):
+        output = torch.compile(model, backend="eager", fullgraph=not breaks)(x)
+    gradients = [torch.autograd.grad(result.float().square().sum(), weight) for result in (model(x), output)]
+    assert 0 < relative_error(*gradients) < 5e-2

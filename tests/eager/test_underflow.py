@@ -83,6 +83,30 @@ def test_one_head_that_underflows_is_refused(way, weight):
         (main + weight * side).backward()
 
 
+@on_each_way
+@pytest.mark.parametrize("last", [nn.LayerNorm(8), nn.Softmax(-1), nn.BatchNorm1d(8)], ids=type)
+def test_a_loss_that_the_last_norm_makes_constant_is_no_underflow(way, last):
+    model = nn.Sequential(nn.Linear(8, 8), last).eval()
+    (model, block), x = prepared(model, castplan.convert(model, noise(8, 8)).plan, way), torch.randn(8, 8)
+    for _ in range(2):
+        with block():
+            output = model(x).float()
+        (output.sum() * 0.3).backward()
+    assert model[0].weight.grad.abs().max() < 1e-2
+    with block(), pytest.raises(CastplanError, match="GradScaler"):
+        ((model(x).float() * x).sum() * 1e-7).backward()
+
+
+@on_each_way
+def test_an_error_that_a_norm_amplifies_is_refused(way):
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.LayerNorm(8), nn.Linear(8, 8)).eval()
+    model[0].weight.data *= 1e-2
+    model[2].weight.data *= 1e-2
+    (model, block), x = prepared(model, castplan.convert(model, noise(8, 8)).plan, way), torch.randn(8, 8)
+    with block(), pytest.raises(CastplanError, match="GradScaler"):
+        ((model(x).float() * x).sum() * 2e-5).backward()
+
+
 def test_a_loss_outside_the_block_that_leaves_only_zeros_is_refused(measured):
     model, block = prepared(*measured, "rules")
 

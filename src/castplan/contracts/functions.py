@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,6 +22,8 @@ T = TypeVar("T")
 
 _DECLARED = "_castplan_terms"
 _BEFORE_SCRIPTING = "__prepare_scriptable__"
+# A search for writes waits for the device, so it ends for a kernel that has made none in this many calls with casts.
+_CALLS_SEARCHED = 16
 
 
 def contract(
@@ -143,6 +146,8 @@ def _wrapped(
     mark = regions.ACCEPTS_LOW if terms.accepts_low else regions.FP32_ONLY
     weight_dtype = terms.default if isinstance(terms.default, torch.dtype) and names[:1] == ["self"] else None
 
+    pointer_writes = _PointerWrites()
+
     def body(*args: Any, **kwargs: Any) -> Any:
         if reference is None:
             return function(*args, **kwargs)
@@ -172,12 +177,25 @@ def _wrapped(
         result = regions.run_region(
             mark, name, body_with_weights if weight_dtype else body, cast[: len(args)], keywords
         )
+        if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+            pointer_writes.copy_back(casts)
         casts.write_back()
         return result
 
     setattr(under_contract, _DECLARED, terms)
     setattr(under_contract, _BEFORE_SCRIPTING, lambda *_: _refuse_scripting(name))
     return under_contract
+
+
+class _PointerWrites:
+    """Finds out whether one kernel writes to its arguments without torch seeing it."""
+
+    def __init__(self) -> None:
+        self._calls_left: float = _CALLS_SEARCHED
+
+    def copy_back(self, casts: Casts) -> None:
+        if self._calls_left > 0 and casts.has_copies:
+            self._calls_left = math.inf if casts.write_back_unseen() else self._calls_left - 1
 
 
 def _cast(value: Any, kind: Kind | None, dtype: torch.dtype | None, casts: Casts) -> Any:

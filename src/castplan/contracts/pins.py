@@ -14,12 +14,13 @@ from castplan.contracts.terms import LOW, Casts, floats_in, map_floats
 from castplan.contracts.widening import weights_in, with_cast_weights
 from castplan.planning.graph import Graph
 from castplan.planning.selectors import module_paths, names_op
-from castplan.torchlib._compat import MODULE_CAST, autocast_is_on, body_of, operator_names
+from castplan.torchlib._compat import MODULE_CAST, MODULE_REPLICATE, autocast_is_on, body_of, operator_names
 from castplan.torchlib.calls import ATTENTION_LAYER, op_name
 from castplan.torchlib.overrides import MODULE_LOAD, Override
 from castplan.torchlib.python_model import class_names
 from castplan.torchlib.selectors import Selectors, as_text
 from castplan.torchlib.sharding import is_sharded, weights_of_this_call
+from castplan.torchlib.tracing import only_inlined
 
 # Their fused paths compute without calling their children, unless one of those has a hook.
 _FUSED = nn.TransformerEncoderLayer
@@ -67,11 +68,11 @@ def keep_fp32(model: nn.Module, *selectors: Selectors) -> Pins:
                 "before you trace it, or pass keep_fp32= to castplan.convert."
             )
 
-    parts: list[Any] = [_PinnedOps(model, ops), _NoScripting(model, "")] if ops else []
+    parts: list[Any] = [_PinnedOps(model, ops), _NoScripting(model, ""), _NoReplicas(model)] if ops else []
     fused = {inner for layer in model.modules() if isinstance(layer, _FUSED) for inner in layer.modules()}
     for module, path in modules.items():
         parts += [_Pinned(module, path, keeper := _KeptWeights(module)), keeper, _NoScripting(module, path)]
-        parts.append(_Assigning(module, keeper))
+        parts += [_Assigning(module, keeper), _NoReplicas(module)]
         if module in fused:
             parts.append(module.register_forward_pre_hook(_stay_unfused))
     for module, path in _sharers(model, modules):
@@ -248,6 +249,7 @@ class _OpsInFp32(TorchFunctionMode):
         super().__init__()
         self.ops = ops
 
+    @only_inlined
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is ATTENTION_LAYER and not torch.compiler.is_dynamo_compiling():
             with self:
@@ -255,6 +257,15 @@ class _OpsInFp32(TorchFunctionMode):
         if selector := self.ops.get(op_name(function)):
             return _run_in_fp32(selector, function, args, kwargs or {})
         return function(*args, **(kwargs or {}))
+
+
+class _NoReplicas(Override):
+    """A replica would run the original's weights."""
+
+    method = MODULE_REPLICATE
+
+    def __call__(self) -> None:
+        raise CastplanError("A keep_fp32 pin cannot follow nn.DataParallel's copies. Use DistributedDataParallel.")
 
 
 class _NoScripting(Override):

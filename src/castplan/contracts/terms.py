@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from castplan.base.errors import CastplanError, did_you_mean
+from castplan.torchlib import tracing
 from castplan.torchlib._compat import version_of
+from castplan.torchlib.readable import has_readable_values
 
 ANY = "any"
 MATCH = "match"
@@ -129,7 +131,7 @@ class Casts:
     """Casts the arguments of one call. A cast is a copy, so what the callee writes to it is copied back."""
 
     def __init__(self) -> None:
-        self._made: list[tuple[torch.Tensor, torch.Tensor, int | None]] = []
+        self._made: list[tuple[torch.Tensor, torch.Tensor, int]] = []
 
     def to(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         for original, made, _ in self._made:
@@ -141,19 +143,35 @@ class Casts:
             if type(tensor) is torch.Tensor and made is not tensor and not torch.compiler.is_compiling():
                 self._made.append((tensor, made, version_of(made)))
             return made
-        if torch.compiler.is_compiling():
-            made, version = tensor.to(dtype), None
-        else:
-            made = _versioned_cast(tensor, dtype)
-            version = version_of(made)
-        self._made.append((tensor, made, version))
+        made = tensor.to(dtype) if torch.compiler.is_compiling() else _versioned_cast(tensor, dtype)
+        self._made.append((tensor, made, _writes_to(made)))
         return made
 
     def write_back(self, written: Collection[torch.Tensor] = ()) -> None:
         """`written` are the copies that are known to have changed, perhaps without torch seeing it."""
         for original, made, version in self._made:
-            if any(made is each for each in written) or (version is not None and version_of(made) != version):
+            if any(made is each for each in written) or _writes_to(made) != version:
                 original.copy_(made)
+
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._made)
+
+    def write_back_unseen(self) -> bool:
+        """Copies back what was written through a pointer, which counts no version. Tells whether there was any."""
+        has_found = False
+        for original, made, version in self._made:
+            if version_of(made) != version or not has_readable_values(made):
+                continue
+            given = original.detach().to(made.dtype)
+            if not torch.equal(made, given) and ((made != given) & ~(made.isnan() & given.isnan())).any():
+                original.data.copy_(made.detach())
+                has_found = True
+        return has_found
+
+
+def _writes_to(tensor: torch.Tensor) -> int:
+    return tracing.writes_to(tensor) if torch.compiler.is_dynamo_compiling() else version_of(tensor)
 
 
 def _versioned_cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

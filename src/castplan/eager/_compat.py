@@ -29,15 +29,6 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def has_readable_values(tensor: torch.Tensor) -> bool:
-    """False for a sparse, sharded or fake tensor, and for one inside `vmap` or a CUDA graph's capture."""
-    functorch = torch._C._functorch
-    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
-        return False
-    is_wrapped = functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
-    return not is_wrapped and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
 def never_compiled() -> AbstractContextManager[Any]:
     """Compiled layers run as plain Python in this block. It does not import the compiler."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

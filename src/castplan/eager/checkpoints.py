@@ -47,9 +47,9 @@ class Checkpoint:
             tied[weight].append(name)
         digest = hashlib.sha256()
         for names in sorted(tied.values()):
-            if (name := next(filter(self._files.__contains__, names), None)) is None:
+            if not (present := [name for name in names if name in self._files]):
                 return None
-            weight = self._tensor(name)
+            weight = self._tensor(present[0])
             weight = weight.float() if weight.dtype in LOW else weight
             digest.update(weight.flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]

@@ -72,7 +72,7 @@ class Standing(Override):
                 standing.take_stamp()
             for weight in self.module.parameters():
                 if isinstance(weight, PlannedWeight):
-                    weight.remainder = None
+                    weight.lost_digits = None
             all_registries = _registries_in(modules)
             self._known = all_registries, _stamp_of(*_members(all_registries))
 

@@ -187,7 +187,7 @@ class _Loading(_Guard):
                 if current.is_meta or metadata.get("assign_to_params_buffers"):
                     places.put(weight)
                 elif isinstance(current, PlannedWeight) and isinstance(weight, PlannedWeight):
-                    current.remainder = weight.remainder
+                    current.lost_digits = weight.lost_digits
                 state[prefix + name] = weight
         with as_stored():
             self.__wrapped__(state, prefix, metadata, *rest)
@@ -203,7 +203,7 @@ class _Moving(_Guard):
         moved = refuse_casts(convert, device)
         if moved.type not in ("cpu", "meta") and any(places.slot.is_packed for places in self.own.values()):
             raise CastplanError(f"This plan packs weights for the CPU, so the model cannot move to {moved}. {REPLAN}")
-        remainders = {name: getattr(places.get(), "remainder", None) for name, places in self.own.items()}
+        remainders = {name: getattr(places.get(), "lost_digits", None) for name, places in self.own.items()}
         with as_stored():
             result = self.__wrapped__(convert, recurse)
         for weight in (places.get() for places in self.own.values()):

@@ -15,6 +15,7 @@ from castplan.torchlib._compat import body_of, constant_while_tracing, plain_ten
 from castplan.torchlib.aten import role_of
 from castplan.torchlib.calls import ATTENTION_LAYER
 from castplan.torchlib.casting import read_as, run_now, scaled_back
+from castplan.torchlib.tracing import only_inlined, traceable
 
 
 class _Thread(threading.local):
@@ -26,8 +27,9 @@ tracing = _Thread()
 
 
 class TracedMode(TorchFunctionMode):
+    @only_inlined
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        function, kwargs = traceable(function), kwargs or {}
         if function is ATTENTION_LAYER:
             with self:
                 return _ATTENTION_BODY(*args, **kwargs)

@@ -77,7 +77,7 @@ class PlannedWeight(nn.Parameter):
     use: Use | None
     handle: int  # Compiled code finds it by this number.
     plain: torch.Tensor | None  # Compiled code reads this view of it, if it is never packed.
-    remainder: torch.Tensor | None  # What rounding took, until a first call has been checked against FP32.
+    lost_digits: torch.Tensor | None  # What rounding took, until a first call has been checked against FP32.
     _packs: dict[Any, tuple[int, Packed]]
     _only_copy: tuple[bool, Packed] | None  # With whether the weight is stored as (in, out).
     _is_read_plainly: bool  # Whether the model's forward needs the plain copy too.
@@ -86,17 +86,17 @@ class PlannedWeight(nn.Parameter):
         cls, stored: torch.Tensor, scale: float = 1.0, use: Use | None = None, remainder: torch.Tensor | None = None
     ) -> "PlannedWeight":
         weight: Any = super().__new__(cls, stored, requires_grad=False)
-        weight.scale, weight.use, weight.remainder, weight.handle = scale, use, remainder, next(_handles)
+        weight.scale, weight.use, weight.lost_digits, weight.handle = scale, use, remainder, next(_handles)
         weight._packs, weight._only_copy, weight._is_read_plainly = {}, None, False
         weight.plain = None if use else stored.detach()
         BY_HANDLE[weight.handle] = weight
         return weight
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PlannedWeight":
-        return memo.setdefault(id(self), PlannedWeight(self.stored().clone(), self.scale, self.use, self.remainder))
+        return memo.setdefault(id(self), PlannedWeight(self.stored().clone(), self.scale, self.use, self.lost_digits))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return PlannedWeight, (self.stored(), self.scale, self.use, self.remainder)
+        return PlannedWeight, (self.stored(), self.scale, self.use, self.lost_digits)
 
     def stored(self) -> torch.Tensor:
         with _REPACKING, plain_tensors():
@@ -113,7 +113,7 @@ class PlannedWeight(nn.Parameter):
             self._unpack()
             self._is_read_plainly = False  # Only the reference reads it so.
             stored = self.stored()
-        return self._unscaled(stored if self.remainder is None else restored(stored, self.remainder))
+        return self._unscaled(stored if self.lost_digits is None else restored(stored, self.lost_digits))
 
     def multiplied(self, x: torch.Tensor, bias: torch.Tensor | None, is_transposed: bool, use: Use) -> Any:
         """A linear layer's result, or None for a call that the kernel cannot take."""

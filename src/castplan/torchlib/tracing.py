@@ -1,13 +1,15 @@
 """Reaches the graph that `torch.compile` is tracing, through its private classes."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import fx
 
-from castplan.torchlib._compat import constant_while_tracing, graph_being_traced
+from castplan.torchlib._compat import constant_while_tracing, graph_being_traced, version_of
 from castplan.torchlib.tf32 import fp32_while_serving
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _COPY = "castplan_copy"
 
@@ -37,6 +39,11 @@ def is_untouched_copy(tensor: Any) -> bool:
     return isinstance(tensor, torch.Tensor) and _is_untouched()
 
 
+def writes_to(tensor: torch.Tensor) -> int:
+    """It grows with each change in place that has been traced."""
+    return _writes()
+
+
 def cast_back(tensor: torch.Tensor) -> torch.Tensor:
     low = tensor.to(getattr(torch, _source_dtype()))
     _skip_the_copy()
@@ -64,6 +71,11 @@ def _note_view() -> None:
 @constant_while_tracing
 def _source_dtype() -> str:
     return _node("tensor").meta.get(_COPY, _Copy("")).dtype
+
+
+@constant_while_tracing
+def _writes() -> int:
+    return version_of(_node("tensor").meta["example_value"])
 
 
 @constant_while_tracing
@@ -100,6 +112,22 @@ def _without_tf32(graph: Callable[..., Any]) -> Callable[..., Any]:
             return graph(*args)
 
     return run
+
+
+def only_inlined(function: Function) -> Function:
+    """The compiler may trace it as a part of its caller, but never compiles it or its callees by themselves.
+
+    After a graph break it would compile a mode's handler for one torch function, and reuse that for others.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler cannot follow a mode into this method, which `nn.MultiheadAttention` calls."""
+    return torch.unflatten if function is torch.Tensor.unflatten else function
 
 
 def wrap_graph(wrap: Callable[[Any], Any]) -> None:

@@ -27,9 +27,10 @@ from castplan.eager.training.treatments import (
     operands_of,
     treatment_of,
 )
+from castplan.eager.training.underflow import NORMS
 from castplan.torchlib._compat import body_of, constant_while_tracing, version_of
 from castplan.torchlib.calls import ATTENTION_LAYER
-from castplan.torchlib.tracing import wrap_graph
+from castplan.torchlib.tracing import only_inlined, traceable, wrap_graph
 
 _ATTENTION_BODY = body_of(ATTENTION_LAYER)
 _AUTHORS = "_castplan_is_the_authors"
@@ -51,10 +52,12 @@ class LowValuesMode(TorchFunctionMode):
         self.has_authors = False  # Whether the model's code has made any low tensor.
         self._floated: tuple[torch.Tensor, torch.Tensor, tuple[int, int]] | None = None
 
+    @only_inlined
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, orders, is_traced = kwargs or {}, running.orders, torch.compiler.is_dynamo_compiling()
         if is_traced:
             _leave_this_graph_alone()
+            function = traceable(function)
         if orders is None or running.mode is not self:
             return function(*args, **kwargs)
         if function is ATTENTION_LAYER:
@@ -89,7 +92,8 @@ class LowValuesMode(TorchFunctionMode):
         elif treatment == Treatment.LOOKUP and len(lows) == len(operands):
             return function(*args, **kwargs).float()
         elif treatment == Treatment.BATCH_NORM:
-            return _normalise(name in orders.held or is_inside_region(), function, args, kwargs)
+            result = _normalise(name in orders.held or is_inside_region(), function, args, kwargs)
+            return self.narrowing.note_norm(name, result)
         elif treatment == Treatment.CASTS and name == "aten::to" and not _asks_for_dtype(args, kwargs):
             return function(*args, **kwargs)
         elif name == "aten::float" and not is_traced:
@@ -104,7 +108,9 @@ class LowValuesMode(TorchFunctionMode):
             )
         else:
             result = call_with(function, self._widened, args, kwargs)
-        return result if is_traced else self._marked(result)
+        if is_traced:
+            return result
+        return self._marked(self.narrowing.note_norm(name, result) if name in NORMS else result)
 
     def given_out(self, tensor: torch.Tensor) -> torch.Tensor:
         """A language model widens its logits for the loss and returns them too. They are worth casting only once."""

@@ -20,9 +20,10 @@ from castplan.eager.training.treatments import (
     operands_of,
     treatment_of,
 )
-from castplan.eager.training.underflow import History
+from castplan.eager.training.underflow import NORMS, History
 from castplan.torchlib._compat import body_of
 from castplan.torchlib.calls import ATTENTION_LAYER
+from castplan.torchlib.tracing import only_inlined, traceable
 
 _ATTENTION_BODY = body_of(ATTENTION_LAYER)
 _LEFT = (Treatment.LEAVE, Treatment.CASTS, Treatment.BATCH_NORM)
@@ -35,8 +36,9 @@ class RuleMode(TorchFunctionMode):
         super().__init__()
         self.narrowing = Narrowing(history)
 
+    @only_inlined
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        function, kwargs = traceable(function), kwargs or {}
         if function is ATTENTION_LAYER:
             with self:
                 return _ATTENTION_BODY(*args, **kwargs)
@@ -47,6 +49,10 @@ class RuleMode(TorchFunctionMode):
             result = function(*args, **kwargs)
             is_widened = isinstance(result, torch.Tensor) and result.dtype == torch.float32
             return self.narrowing.note_widened(result) if is_widened else result
+        result = self._run(name, treatment, function, args, kwargs)
+        return self.narrowing.note_norm(name, result) if name in NORMS else result
+
+    def _run(self, name: str, treatment: int, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = () if treatment in _LEFT else operands_of(args, kwargs)
         if not operands or kwargs.get("inplace"):
             return function(*args, **kwargs)
@@ -64,7 +70,9 @@ class RuleMode(TorchFunctionMode):
         lows = [] if treatment in (Treatment.UNKNOWN, Treatment.LOOKUP) else [dtype for dtype in dtypes if dtype in LOW]
         if not lows or may_stay_low(name, treatment, lows[0], args, kwargs):
             result = function(*args, **kwargs)
-            return self.narrowing.note_widened(result) if is_mixed else result
+            # Promotion may have widened it, or torch's own autocast.
+            is_widened = torch.float16 in dtypes and getattr(result, "dtype", None) == torch.float32
+            return self.narrowing.note_widened(result) if is_widened else result
         return call_with(function, self._widened, args, kwargs)
 
     def _widened(self, tensor: torch.Tensor, key: Any) -> torch.Tensor:

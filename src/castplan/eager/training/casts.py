@@ -8,7 +8,7 @@ from torch import nn
 
 from castplan.eager._compat import is_in_selective_checkpoint
 from castplan.eager.training.treatments import call_with, is_mask
-from castplan.eager.training.underflow import History, watch_low, watch_this_graph, watch_wide
+from castplan.eager.training.underflow import History, watch_low, watch_norm, watch_this_graph, watch_wide
 from castplan.planning.edits import Read
 from castplan.torchlib._compat import version_of
 from castplan.torchlib.casting import read_as, run_now
@@ -45,6 +45,11 @@ class Narrowing:
         """Takes an FP32 result that was made from low values, and gives it back."""
         if not torch.compiler.is_dynamo_compiling() and self._is_watching:
             watch_wide(result)
+        return result
+
+    def note_norm(self, name: str, result: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and self._is_watching:
+            watch_norm(name, result)
         return result
 
     def cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

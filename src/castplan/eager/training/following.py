@@ -98,8 +98,11 @@ class _Forward(Override):
             return self._forward(args, kwargs)
         if running.mode is None:
             return self._enter(args, kwargs)
-        if self.orders.masters:
+        if self.orders.masters and torch.compiler.is_dynamo_compiling():  # It gives true dtypes by itself.
             _check_masters(self.module, self.orders)
+        elif self.orders.masters:
+            with without_modes():
+                _check_masters(self.module, self.orders)
         outer, running.orders = running.orders, self.orders
         try:
             result = self._forward(args, kwargs)
@@ -153,18 +156,11 @@ def _check_masters(module: nn.Module, orders: Orders) -> None:
     own = registries(module)[0]
     for name, harmless in orders.masters:
         weight = own[name] if name in own else vars(module).get(name)  # The first FSDP keeps plain attributes.
-        if weight is not None and (dtype := _true_dtype(weight)) in LOW and dtype != harmless:
+        if weight is not None and (dtype := weight.dtype) in LOW and dtype != harmless:
             raise CastplanError(
                 f"The {name} of a {type(module).__name__} has become {dtype}, and the plan needs it in FP32. The plan "
                 "makes its own casts, so do not cast the model, and shard it with no param_dtype in FSDP's policy."
             )
-
-
-def _true_dtype(weight: torch.Tensor) -> torch.dtype:
-    if torch.compiler.is_dynamo_compiling():  # The compiler asks no mode.
-        return weight.dtype
-    with without_modes():
-        return weight.dtype
 
 
 class _NoCasts(Override):
