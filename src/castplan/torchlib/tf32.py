@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -36,12 +36,15 @@ class _Holders:
         self._lock, self._count, self._undo = threading.Lock(), 0, ExitStack()
         self._is_off = False
 
-    def acquire(self, always: bool) -> None:
+    def acquire(self, always: bool) -> bool:
+        """Tells whether an earlier holder had turned the switches off."""
         with self._lock:
-            if not self._is_off and (always or _rounds_fp32()):
+            was_off = self._is_off
+            if not was_off and (always or _rounds_fp32()):
                 self._undo.enter_context(_switched_off())
                 self._is_off = True
             self._count += 1
+            return was_off
 
     def __enter__(self) -> None:
         self.acquire(always=False)
@@ -61,9 +64,10 @@ fp32_while_serving = _Holders()
 @contextmanager
 def true_fp32() -> Iterator[None]:
     """cuDNN rounds FP32 operands to TF32 by default. Users turn that on for matmuls, or bfloat16 on a CPU."""
-    fp32_while_serving.acquire(always=True)
+    was_off = fp32_while_serving.acquire(always=True)
     try:
-        yield
+        with _switched_off() if was_off else nullcontext():  # The user's code may have set a switch since.
+            yield
     finally:
         fp32_while_serving.__exit__()
 
