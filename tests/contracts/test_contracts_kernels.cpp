@@ -14,6 +14,7 @@ at::Tensor gate(const at::Tensor& x, const at::Tensor& gate) {
 
 // Takes any float dtype, the same for both.
 at::Tensor blend(const at::Tensor& first, const at::Tensor& second) {
+  TORCH_CHECK(first.sizes() == second.sizes(), "blend takes tensors of one shape.");
   auto a = first.contiguous(), b = second.contiguous(), result = at::empty_like(a);
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, a.scalar_type(), "blend", [&] {
     const auto *left = a.const_data_ptr<scalar_t>(), *right = b.const_data_ptr<scalar_t>();
