@@ -6,7 +6,7 @@ the plan never saw, such as those of a key-value cache, run as they do in the FP
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -20,13 +20,13 @@ from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import floats_in, map_floats
 from castplan.eager.weights import PlannedWeight, Use, read_operand
 from castplan.kernels.registry import KERNELS
-from castplan.planning.edits import reads_for
+from castplan.planning.edits import Read, reads_for
 from castplan.planning.plan import Decision, Plan
 from castplan.planning.precisions import DEFAULT, FP32, FULL, SPELLINGS, Precision
 from castplan.torchlib._compat import body_of, plain_tensors
 from castplan.torchlib.aten import kind_of, real_name, role_of
 from castplan.torchlib.calls import ATTENTION_LAYER, op_name, plain_path, running_modules
-from castplan.torchlib.casting import run_now, scaled_back
+from castplan.torchlib.casting import ATTENTION, attention_with_levelled_mask, run_now, scaled_back
 from castplan.torchlib.layers import layer_of
 
 
@@ -135,12 +135,18 @@ def name_if_heavy(function: Callable[..., Any]) -> str:
     return name if kind_of(name).is_heavy and not name.endswith("_") else ""
 
 
+def reads_of(name: str, keys: Iterable[str | int], step: Step) -> list[Read]:
+    """How a low op reads the floats at these positions or keywords. A mask stays FP32 until it is levelled."""
+    reads = reads_for(tuple(role_of(name, key) for key in keys), step.precision, step.scales)
+    return [Read(FP32) if read.saturates else read for read in reads]
+
+
 def _run_low(step: Step, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     is_rescaled = step.scales != (1, 1)
     if is_rescaled and floats_in({key: value for key, value in kwargs.items() if key != "bias"}):
         return function(*args, **kwargs)  # Factors that are given by keyword may come in any order.
-    roles = (role_of(name, key) for key, value in (*enumerate(args), *kwargs.items()) for _ in floats_in(value))
-    reads = iter(reads_for(tuple(roles), step.precision, step.scales))
+    keys = [key for key, value in (*enumerate(args), *kwargs.items()) for _ in floats_in(value)]
+    reads = iter(reads_of(name, keys, step))
     args, kwargs = map_floats(lambda tensor: read_operand(tensor, next(reads)), (args, kwargs))
-    result = function(*args, **kwargs)
+    result = (attention_with_levelled_mask if name == ATTENTION else function)(*args, **kwargs)
     return scaled_back(run_now, result, step.scales) if is_rescaled else map_floats(torch.Tensor.float, result)

@@ -8,13 +8,12 @@ from torch.overrides import TorchFunctionMode
 
 from castplan.contracts.regions import is_inside_region
 from castplan.eager import compiled
-from castplan.eager.steps import Step, Steps, name_if_heavy
+from castplan.eager.steps import Step, Steps, name_if_heavy, reads_of
 from castplan.eager.weights import PlannedWeight
-from castplan.planning.edits import Read, reads_for
+from castplan.planning.edits import Read
 from castplan.torchlib._compat import body_of, constant_while_tracing, plain_tensors, pytree
-from castplan.torchlib.aten import role_of
 from castplan.torchlib.calls import ATTENTION_LAYER
-from castplan.torchlib.casting import read_as, run_now, scaled_back
+from castplan.torchlib.casting import ATTENTION, attention_with_levelled_mask, read_as, run_now, scaled_back
 from castplan.torchlib.tracing import only_inlined, traceable
 
 
@@ -50,6 +49,7 @@ class TracedMode(TorchFunctionMode):
                 run_now, compiled.value_of(leaf) if isinstance(leaf, PlannedWeight) else leaf, Read(*next(reads))
             )
 
+        function = attention_with_levelled_mask if name == ATTENTION else function
         result = function(*pytree.tree_map(read, args), **pytree.tree_map(read, kwargs))
         if step.scales != (1, 1):
             return scaled_back(run_now, result, step.scales)
@@ -74,8 +74,7 @@ def _name_if_heavy(function: Any) -> str:
 
 @constant_while_tracing
 def _reads(name: str, keys: Any, kernel: str, dtype: torch.dtype, scales: Any) -> tuple[Any, ...]:
-    roles = tuple(role_of(name, key) for key in keys)
-    return tuple(map(tuple, reads_for(roles, Step(dtype, scales, kernel).precision, tuple(scales))))
+    return tuple(map(tuple, reads_of(name, keys, Step(dtype, tuple(scales), kernel))))
 
 
 _ATTENTION_BODY = body_of(ATTENTION_LAYER)

@@ -21,6 +21,7 @@ Emit = Callable[..., Any]
 LOW = tuple(getattr(torch, name) for name in LOW_FORMATS)
 # An RNN rounds its state at every step, so only its real kernel shows its error.
 EMULATED = (Kind.MATMUL, Kind.CONVOLUTION, Kind.ATTENTION)
+ATTENTION = "aten::scaled_dot_product_attention"
 _PIECE = 1 << 22  # A linear layer with more elements than this is emulated in pieces.
 _LOWEST = torch.finfo(torch.float32).min
 _SWALLOWS_SCORES = float(1 << 25)  # Beside this, FP32 counts in steps of 4.
@@ -58,6 +59,16 @@ def levelled(emit: Emit, query: Any, mask: Any, dtype: str) -> tuple[Any, Any]:
     keeps_scores = cast(emit, emit(aten.gt.Scalar, top, -_SWALLOWS_SCORES), dtype)
     raised = read_as(emit, emit(aten.sub.Tensor, wide, top), Read(dtype, saturates=True))
     return emit(aten.mul.Tensor, query, keeps_scores), raised
+
+
+def attention_with_levelled_mask(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attn_mask: Any = None, *rest: Any, **options: Any
+) -> torch.Tensor:
+    """Runs low attention now. Its additive mask is not cast yet, because levelling needs the digits."""
+    is_causal_bias = type(attn_mask).__name__ == "CausalBias"  # It is a float tensor that holds no numbers.
+    if attn_mask is not None and not is_causal_bias and attn_mask.dtype not in (torch.bool, query.dtype):
+        query, attn_mask = levelled(run_now, query, attn_mask, str(query.dtype).removeprefix("torch."))
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, attn_mask, *rest, **options)
 
 
 def scaled_back(emit: Emit, result: Any, scales: tuple[float, float]) -> Any:

@@ -9,11 +9,8 @@ from torch import nn
 from castplan.eager._compat import is_in_selective_checkpoint
 from castplan.eager.training.treatments import call_with, is_mask
 from castplan.eager.training.underflow import History, watch_low, watch_norm, watch_this_graph, watch_wide
-from castplan.planning.edits import Read
 from castplan.torchlib._compat import version_of
-from castplan.torchlib.casting import read_as, run_now
-
-_ATTENTION = "aten::scaled_dot_product_attention"
+from castplan.torchlib.casting import ATTENTION, attention_with_levelled_mask
 
 
 class Narrowing:
@@ -27,13 +24,11 @@ class Narrowing:
 
     def run(self, name: str, dtype: torch.dtype, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         def read(tensor: torch.Tensor, key: str | int) -> torch.Tensor:
-            if tensor.dtype == dtype:
+            if tensor.dtype == dtype or (name == ATTENTION and is_mask(name, key)):
                 return tensor
-            if name == _ATTENTION and is_mask(name, key):
-                return read_as(run_now, tensor, Read(str(dtype).removeprefix("torch."), saturates=True))
             return self.cast(tensor, dtype)
 
-        result = call_with(function, read, args, kwargs)
+        result = call_with(attention_with_levelled_mask if name == ATTENTION else function, read, args, kwargs)
         if dtype == torch.float16 and torch.compiler.is_dynamo_compiling():
             watch_this_graph()
         elif dtype == torch.float16:
