@@ -1,8 +1,8 @@
 """`apply`: a plan on the original Python class, with low weights."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -33,7 +33,7 @@ from castplan.torchlib.devices import refuse_casts
 from castplan.torchlib.overrides import Override
 from castplan.torchlib.python_model import copy_of, parameters_digest
 from castplan.torchlib.tf32 import fp32_while_serving
-from castplan.torchlib.tracing import keep_this_graph_in_fp32
+from castplan.torchlib.tracing import keep_this_graph_in_fp32, traceable_autocast_off
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -204,7 +204,7 @@ class _Served(Override):
         try:
             with (
                 TracedMode() if has_steps else nullcontext(),
-                _autocast_off() if outer is None and autocast_is_on() else nullcontext(),
+                traceable_autocast_off() if outer is None and autocast_is_on() else nullcontext(),
             ):
                 return self.__wrapped__(*args, **kwargs)
         finally:
@@ -251,13 +251,6 @@ class _ServedLinear(_Served):
             if result is not None:
                 return result
         return super().__call__(*args, **kwargs)
-
-
-@contextmanager
-def _autocast_off() -> Iterator[None]:
-    """In a form that torch.compile can trace."""
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        yield
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

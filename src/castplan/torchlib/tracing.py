@@ -1,6 +1,7 @@
 """Reaches the graph that `torch.compile` is tracing, through its private classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -112,6 +113,13 @@ def _without_tf32(graph: Callable[..., Any]) -> Callable[..., Any]:
             return graph(*args)
 
     return run
+
+
+@contextmanager
+def traceable_autocast_off() -> Iterator[None]:
+    """Turns autocast off in a form that torch.compile can trace."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
 
 
 def only_inlined(function: Function) -> Function:

@@ -15,6 +15,7 @@ from castplan.frontends import entries, huggingface
 from castplan.frontends.eager_runs import call_model, run_eagerly
 from castplan.frontends.exported.lowering import Lowered, Lowering, named, unique_bytes
 from castplan.frontends.exported.value_reads import Site
+from castplan.frontends.unchanged import held_in_fp32
 from castplan.fx import nodes
 from castplan.fx._compat import unlifted
 from castplan.fx.clean import clean
@@ -201,7 +202,7 @@ class CapturedProgram:
             return None
         try:
             with huggingface.cache_off(self._model):
-                return copy_of(self._model).requires_grad_(False)
+                return held_in_fp32(copy_of(self._model).requires_grad_(False))
         except (RuntimeError, TypeError):
             caught("The model cannot be copied. It may hold a lock or a handle.")
             return None
