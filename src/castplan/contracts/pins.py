@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from castplan.base.errors import CastplanError, did_you_mean
 from castplan.contracts import regions
+from castplan.contracts.bypasses import FirstCallWatch
 from castplan.contracts.terms import LOW, Casts, floats_in, map_floats
 from castplan.contracts.widening import weights_in, with_cast_weights
 from castplan.planning.graph import Graph
@@ -67,6 +68,7 @@ def keep_fp32(model: nn.Module, *selectors: Selectors) -> Pins:
                 f"keep_fp32: {path or 'the model'} is TorchScript, which cannot be changed. Pin the Python module "
                 "before you trace it, or pass keep_fp32= to castplan.convert."
             )
+    _refuse_bare_weights(model, paths)
 
     parts: list[Any] = [_PinnedOps(model, ops), _NoScripting(model, ""), _NoReplicas(model)] if ops else []
     fused = {inner for layer in model.modules() if isinstance(layer, _FUSED) for inner in layer.modules()}
@@ -77,6 +79,9 @@ def keep_fp32(model: nn.Module, *selectors: Selectors) -> Pins:
             parts.append(module.register_forward_pre_hook(_stay_unfused))
     for module, path in _sharers(model, modules):
         parts += [_Sharing(module, path, keeper := _KeptWeights(module)), keeper]
+    weighted = {module: path for module, path in modules.items() if weights_in(module)}
+    if weighted and model not in modules and _has_forward(model):
+        parts += [FirstCallWatch(model, weighted), _NoScripting(model, min(weighted.values()))]
     return Pins([*paths, *sorted(set(ops.values()))], parts)
 
 
@@ -115,11 +120,26 @@ def _runners(model: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     module, parent = model.get_submodule(path), path.rpartition(".")[0]
     if isinstance(model.get_submodule(parent), nn.MultiheadAttention):  # It never calls its projection.
         yield parent, model.get_submodule(parent)
-    elif type(module).forward is nn.Module.forward and "forward" not in vars(module):
+    elif not _has_forward(module):
         for name, _ in module.named_children():
             yield from _runners(model, f"{path}.{name}".lstrip("."))
     else:
         yield path, module
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def _refuse_bare_weights(model: nn.Module, paths: Sequence[str]) -> None:
+    """A module with no forward, such as an `nn.ParameterList`, is held only by a pin on a module around it."""
+    called = tuple(f"{path}.".lstrip(".") for path in paths if _has_forward(model.get_submodule(path)))
+    for path in paths:
+        module = model.get_submodule(path)
+        if not f"{path}.".startswith(called) and next(module.parameters(recurse=False), None) is not None:
+            raise CastplanError(
+                f'keep_fp32 cannot hold "{path}", which has weights but no forward. Pin the module that reads them.'
+            )
 
 
 def _sharers(model: nn.Module, pinned: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str]]:

@@ -13,6 +13,7 @@ from castplan.base.errors import CastplanError, figure, summary
 from castplan.base.log import caught
 from castplan.contracts.terms import floats_in, map_floats
 from castplan.torchlib._compat import pytree
+from castplan.torchlib.readable import has_readable_values
 from castplan.torchlib.state import SAME
 
 _ROUNDINGS = 8  # In a low dtype, a kernel and its reference may differ by this many steps.
@@ -55,11 +56,17 @@ class Reference:
         """Run the kernel, or the reference on a kind of device where the kernel has never worked."""
         device = next((tensor.device.type for tensor in floats_in((args, kwargs))), "cpu")
         untouched = None if _thread.checked is None else map_floats(torch.clone, (args, kwargs))
+        copies = [] if self._runs_on.get(device) else _with_copies((args, kwargs))
         try:
             result = kernel(*args, **kwargs)
         except Exception as failure:  # The kernel is the user's code.
             if self._runs_on.get(device) or isinstance(failure, torch.OutOfMemoryError | CastplanError):
                 raise
+            if not all(torch.allclose(*pair, rtol=0, atol=0, equal_nan=True) for pair in copies):
+                raise CastplanError(
+                    f"{self._name} failed on {device} ({summary(failure)}) after it had written to its arguments, so "
+                    "its reference cannot take over. Make the kernel check what it needs before it writes."
+                ) from failure
             caught("%s does not run on %s, so its reference runs instead.", self._name, device)
             result = self.function(*args, **kwargs)
             if device not in self._runs_on:
@@ -87,6 +94,12 @@ class Reference:
         problems = map(_difference, wanted, got) if len(wanted) == len(got) else ["the number of results differs"]
         if problem := next(filter(None, problems), None):
             raise WrongReferenceError(f"The reference of {self._name} disagrees with the kernel: {problem}. {remedy}")
+
+
+def _with_copies(arguments: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """A kernel may write through a pointer, which only the values show."""
+    tensors = [leaf.detach() for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    return [(tensor, tensor.clone()) for tensor in tensors if has_readable_values(tensor)]
 
 
 def _difference(wanted: Any, got: Any) -> str | None:

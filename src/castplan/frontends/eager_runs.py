@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from castplan.base.errors import CastplanError, summary
-from castplan.contracts import references, regions
+from castplan.contracts import bypasses, references, regions
 from castplan.torchlib._compat import pytree
 from castplan.torchlib.containers import boxed, unboxed
 from castplan.torchlib.python_model import preserved, user_line
@@ -43,7 +43,7 @@ def call_model(
         # The graph holds a function's reference, so only the model itself can show that its kernel agrees.
         with seeded(device), references.checking_references(), regions.plans_suspended(), watcher or nullcontext():
             outputs = model(*args, **kwargs)
-    except references.WrongReferenceError:
+    except (references.WrongReferenceError, bypasses.BypassedPinError):
         raise
     except Exception as error:  # The model is the user's code.
         raise ModelFailure(
