@@ -63,7 +63,7 @@ cpp-tools:
 arm-tools: $(VENV)/.dev
 	command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ && command -v g++ || \
 		{ $(APT) update && $(APT) install --yes --no-install-recommends qemu-user g++-aarch64-linux-gnu g++; }
-	$(BIN)/python -m castplan.formats.tvm.fetch_runtime
+	$(BIN)/castplan fetch-tvm-runtime
 
 # For the tests of the HTML report. For Debian; elsewhere put Chromium or Chrome on the PATH, or set CHROMIUM.
 browser:

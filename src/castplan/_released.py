@@ -1,46 +1,33 @@
-"""Keeps the module paths of the first release alive, because pickles and `python -m` commands name them.
+"""Keeps the module paths that pickles of the first release name.
 
 Each old module is an empty stand-in that looks its names up where they are now.
 """
 
 import sys
 from importlib import import_module
-from importlib.abc import InspectLoader, MetaPathFinder
+from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 _MOVED = {
-    "conversion": "api.conversion",
-    "eager.pins": "contracts.pins",
-    "errors": "base.errors",
-    "exporters": "formats",
-    "exporters.tvm": "formats.tvm",
-    "exporters.tvm.fetch_runtime": "formats.tvm.fetch_runtime",
-    "frontends.exported.module": "fx.module",
-    "frontends.exported.packed": "_released",
-    "frontends.exported.prepacked": "_released",
-    "frontends.exported.weights": "torchlib.weights",
-    "frontends.interface": "torchlib.interface",
-    "frontends.sizes": "torchlib.sizes",
+    "castplan.eager.pins": "castplan.contracts.pins",
+    "castplan.frontends.exported.module": "castplan.fx.module",
+    "castplan.frontends.exported.packed": __name__,
+    "castplan.frontends.exported.prepacked": __name__,
+    "castplan.frontends.exported.weights": "castplan.torchlib.weights",
+    "castplan.frontends.interface": "castplan.torchlib.interface",
+    "castplan.frontends.sizes": "castplan.torchlib.sizes",
 }
-_STAND_IN = """
-import importlib, runpy
-if __name__ == "__main__":
-    runpy.run_module("{0}", run_name="__main__")
-def __getattr__(name):
-    return getattr(importlib.import_module("{0}"), name)
-"""
 
 
-class _OldPaths(MetaPathFinder, InspectLoader):
+class _OldPaths(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        old = name.removeprefix("castplan.")
-        if old == name or old not in _MOVED:
-            return None
-        return ModuleSpec(name, self, is_package=any(other.startswith(f"{old}.") for other in _MOVED))
+        return ModuleSpec(name, self) if name in _MOVED else None
 
-    def get_source(self, name: str) -> str:
-        return _STAND_IN.format(f"castplan.{_MOVED[name.removeprefix('castplan.')]}")
+    def exec_module(self, module: ModuleType) -> None:
+        home = import_module(_MOVED[module.__name__])
+        vars(module)["__getattr__"] = lambda name: getattr(home, name)
 
 
 def PackedWeight(matrix: Any, bias: Any = None) -> Any:

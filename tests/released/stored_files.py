@@ -42,7 +42,18 @@ def native_plan(model, sample):
     return dataclasses.replace(plan, ops=tuple(ops), policy=dataclasses.replace(plan.policy, target="native"))
 
 
+def write_later_plans(folder, sample):
+    """The first release knew neither of these targets. The second wrote them in versions 2 and 3 of the format."""
+    options = {
+        "onnxruntime": {"target": "onnxruntime"},
+        "tvm": {"target": "tvm", "cpu": "graviton3"},
+    }
+    for name, chosen in options.items():
+        castplan.convert(mlp(), sample, **chosen).plan.save(folder / f"mlp-for-{name}.json")
+
+
 def main(folder):
+    folder.mkdir(exist_ok=True)
     samples = {mlp: torch.randn(3, 32), convnet: torch.randn(2, 3, 6, 6), attention: torch.randn(2, 5, 8)}
     calls = {}
     for build, sample in samples.items():
@@ -59,6 +70,7 @@ def main(folder):
                 calls[f"{name}-{kind}"] = module(sample)
         calls[name] = sample
     safetensors.torch.save_file(calls, folder / "calls.safetensors")
+    write_later_plans(folder, samples[mlp])
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
 """What users stored with a released castplan opens whole, and gives what it gave then."""
 
 import copy
-import importlib
-import subprocess
-import sys
+import json
 from pathlib import Path
 
 import pytest
@@ -15,6 +13,7 @@ from released.stored_files import attention, convnet, mlp
 import castplan
 
 RELEASES = sorted(Path(__file__).parent.glob("version-*"))
+PLANS_FOR_RUNTIMES = sorted(Path(__file__).parent.glob("version-*/mlp-for-*.json"))
 SAME = 2e-3  # low kernels round differently on other CPUs
 
 on_each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
@@ -34,6 +33,12 @@ def call_of(folder, build, kind):
 
 def unpickled(folder, build, kind):
     return torch.load(folder / f"{build.__name__}-{kind}.pickle", weights_only=False)
+
+
+def assert_says_the_same(plan):
+    """A plan may be written again in a newer version of the format."""
+    stored, rewritten = json.loads(plan.read_text()), json.loads(castplan.Plan.load(plan).to_json())
+    assert rewritten == {**stored, "version": rewritten["version"]}
 
 
 def heavy_kernels(module, sample):
@@ -56,7 +61,7 @@ def test_pickles_open_and_can_be_stored_again(folder, build, kind):
 @on_each_model
 def test_plans_give_the_kernels_and_weights_of_the_pickles(folder, build):
     plan, (sample, expected) = folder / f"{build.__name__}.json", call_of(folder, build, "converted")
-    assert castplan.Plan.load(plan).to_json() == plan.read_text()
+    assert_says_the_same(plan)
     fresh = {"converted": castplan.convert(build(), sample, plan=plan).module, "served": castplan.apply(build(), plan)}
     assert relative_error(expected, fresh["converted"](sample)) <= SAME
     for kind, module in fresh.items():
@@ -92,10 +97,8 @@ def test_a_pickled_model_keeps_its_pins(folder):
         assert watch(model, torch.randn(3, 16)).dtypes("addmm") == {torch.float32}
 
 
-def test_old_module_paths_and_commands():
-    assert importlib.import_module("castplan.errors").ToleranceError is castplan.ToleranceError
-    assert importlib.import_module("castplan.conversion").convert is castplan.convert
-    # Without TVM the command stops before it downloads anything.
-    code = "import runpy, sys; sys.modules['tvm'] = None; runpy.run_module(sys.argv[1], run_name='__main__')"
-    command = [sys.executable, "-c", code, "castplan.exporters.tvm.fetch_runtime"]
-    assert 'pip install ".[tvm]"' in subprocess.run(command, capture_output=True, text=True).stderr
+@pytest.mark.parametrize("plan", PLANS_FOR_RUNTIMES, ids=lambda plan: f"{plan.parent.name}-{plan.stem}")
+def test_plans_for_runtimes_convert(plan):
+    sample, expected = call_of(plan.parent, mlp, "converted")
+    assert_says_the_same(plan)
+    assert relative_error(expected, castplan.convert(mlp(), sample, plan=plan).module(sample)) <= 1e-2

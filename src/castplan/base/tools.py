@@ -5,7 +5,6 @@ The worker reads this file too, where only relative imports work.
 
 import os
 import shutil
-import sys
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -52,8 +51,7 @@ def emulator() -> Tool:
 def arm_runtime() -> Tool:
     folder = runtime_folder()
     is_whole = all((folder / Path(file).name).exists() for files in RUNTIME_FILES.values() for file in files)
-    command = f"{sys.executable} -m castplan.exporters.tvm.fetch_runtime"
-    return Tool("TVM's runtime for AArch64", folder if is_whole else None, command)
+    return Tool("TVM's runtime for AArch64", folder if is_whole else None, "castplan fetch-tvm-runtime")
 
 
 def runtime_folder() -> Path:

@@ -254,6 +254,14 @@ def demo(verbose: Verbose = False) -> None:
     command.run()
 
 
+@app.command()
+def fetch_tvm_runtime(verbose: Verbose = False) -> None:
+    """Download TVM's runtime for AArch64 with pip, unless it is there already, and print its folder."""
+    from castplan.formats.tvm.fetch_runtime import fetch_runtime
+
+    show(str(fetch_runtime()))
+
+
 def _options(
     dtype: str,
     tolerance: str | None,

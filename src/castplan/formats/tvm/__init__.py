@@ -6,7 +6,7 @@ so they are imported late: `arm_tools` has to work without it.
 
 from typing import TYPE_CHECKING
 
-from castplan.base.tools import Tool, arm_tools
+from castplan.base.tools import arm_tools
 from castplan.formats.formats import FORMATS
 from castplan.formats.job import Job, Written
 from castplan.fx.portable import Exportable
@@ -15,7 +15,7 @@ from castplan.torchlib.samples import Batch
 if TYPE_CHECKING:
     import tvm
 
-__all__ = ["Tool", "arm_tools", "relax_module", "write"]
+__all__ = ["arm_tools", "relax_module", "write"]
 
 
 def write(job: Job[Exportable], cpu: str | None = None, fixed_sizes: bool = False) -> Written:

@@ -1,7 +1,4 @@
-"""Downloads TVM's runtime for AArch64, from the wheels of the versions that are installed here.
-
-python -m castplan.exporters.tvm.fetch_runtime
-"""
+"""Downloads TVM's runtime for AArch64, from the wheels of the versions that are installed here."""
 
 import subprocess
 import sys
@@ -15,7 +12,7 @@ from castplan.base.tools import RUNTIME_FILES, arm_runtime, installed_version, r
 from castplan.formats.formats import FORMATS
 
 
-def fetch(package: str, folder: Path) -> None:
+def _fetch(package: str, folder: Path) -> None:
     requirement = f"{package}=={installed_version(package)}"
     with tempfile.TemporaryDirectory() as downloads:
         options = ["--quiet", "--no-deps", "--only-binary=:all:", "--platform=manylinux_2_28_aarch64"]
@@ -28,18 +25,12 @@ def fetch(package: str, folder: Path) -> None:
                     draft.write_bytes(wheel.read(file))
 
 
-def main() -> None:
+def fetch_runtime() -> Path:
+    """Gives the runtime's folder. It downloads nothing if the runtime is already there."""
     FORMATS["tvm"].require()
     folder = runtime_folder()
     if arm_runtime().path is None:
         folder.mkdir(parents=True, exist_ok=True)
         for package in RUNTIME_FILES:
-            fetch(package, folder)
-    print(folder)
-
-
-if __name__ == "__main__":
-    try:
-        main()
-    except CastplanError as error:
-        sys.exit(str(error))
+            _fetch(package, folder)
+    return folder
