@@ -187,7 +187,8 @@ class Exportable:
         """What a program for this device must check besides sizes. Its inputs tell if it has been moved since."""
         code, slots = self._inputs_in_guards(), self.interface.slots
         kinds = (f"{name}.device.type" for name, slot in zip(code, slots, strict=True) if slot.dtype)
-        guards = [(f"not torch.is_autocast_enabled({next(kinds, repr(device.type))})", AUTOCAST_REFUSAL)]
+        kind = next(kinds, repr(device.type))  # The meta device has no autocast, and torch raises if it is asked.
+        guards = [(f"{kind} == 'meta' or not torch.is_autocast_enabled({kind})", AUTOCAST_REFUSAL)]
         guards += [(f"{code[one]} is not {code[other]}", why) for one, other, why in self.separate_inputs()]
         return [with_message(*guard) for guard in guards]
 
