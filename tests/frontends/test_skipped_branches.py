@@ -45,6 +45,7 @@ HARMFUL = {
     "far longer": doubled_if(lambda x: eager() and x.shape[1] > 50_000_000),
     "one length": doubled_if(lambda x: eager() and x.shape[1] == 77),
     "a multiple": doubled_if(lambda x: eager() and x.shape[1] % 25 == 0),
+    "a far remainder": doubled_if(lambda x: eager() and x.shape[1] % 50_000_000 == 9_000_000),
     "the size first": lambda x: -x if x.shape[1] > 40 and eager() else x,
     "two sizes": doubled_if(lambda x: eager() and x.shape[0] > 20 and x.shape[1] > 40),
     "elements": doubled_if(lambda x: not torch.compiler.is_exporting() and x.numel() > 1e9),

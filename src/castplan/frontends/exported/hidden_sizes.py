@@ -143,9 +143,10 @@ class _Search:
         is_skipped = any(site[:2] == (filename, line) for site in self.skipped)
         if use is Use.REMAINDER or (use is Use.LIMIT and not is_skipped):
             return False
-        if use is Use.EQUALITY:
-            return self._accepted(start, axes, round(turn)) == round(turn)
         usual = start.inputs[axes[0][0]].shape[axes[0][1]]
+        if use is Use.EQUALITY:
+            size = _size_with_the_remainder(start, visit, usual) or round(turn)
+            return self._accepted(start, axes, size) == size
         return turn >= usual and self._accepted(start, axes, int(2 * turn)) is not None
 
     def _accepted(self, start: _Run, axes: Group, least: int) -> int | None:
@@ -176,6 +177,16 @@ def _turning_points(first_size: int, first: _Run, second_size: int, second: _Run
                 yield visit, first_size - before * (second_size - first_size) / (after - before)
 
     return {visit: turn for visit, turn in points() if turn > 1}
+
+
+def _size_with_the_remainder(start: _Run, visit: Visit, usual: int) -> int | None:
+    """Where `size % period == wanted` holds. A remainder wraps around, so a line through two runs misses that size."""
+    comparisons = start.reads.comparisons
+    for (site, _), compared in comparisons.items():
+        if compared.use is Use.REMAINDER and site[:2] == visit[0][:2]:
+            period, size = usual - compared.margin, usual - comparisons[visit].margin
+            return round(size if size > 1 else size + period)
+    return None
 
 
 def _refusal(site: Site, problem: str) -> CaptureError:
