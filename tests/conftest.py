@@ -1,10 +1,58 @@
 import functools
+import gc
 import os
 
 import pytest
 import torch
+from workers import share_workers, start_new_workers, stop_idle_workers
 
 from castplan.runtimes.worker import Worker
+from castplan.torchlib import timing
+
+
+def pytest_configure():
+    # Otherwise each process tries out the compiler's vector instructions, in several more that import torch.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    os.environ.setdefault("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")
+    # Imports and tracing make millions of objects, and the collector would walk them over and over.
+    gc.set_threshold(50_000, 20, 100)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_workers():
+    with pytest.MonkeyPatch.context() as patch:
+        share_workers(patch)
+        yield
+    stop_idle_workers()
+
+
+@pytest.fixture
+def new_workers(monkeypatch):
+    """For a test of the worker's process itself."""
+    start_new_workers(monkeypatch)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fewest_timing_rounds():
+    """No test asserts a time, so none needs the rounds that only make a time steadier."""
+    in_rounds = timing.in_rounds
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing, "in_rounds", lambda timers, seconds, fewest_rounds: in_rounds(timers, 0, fewest_rounds))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _onnx_translations_listed_once():
+    """Each export to ONNX would parse the source of some 500 translations again, which is half of a small one."""
+    from torch.onnx._internal._lazy_import import onnxscript_apis
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnxscript_apis, "get_torchlib_ops", functools.cache(onnxscript_apis.get_torchlib_ops))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -49,7 +49,7 @@ class Noisy(torch.nn.Module):
 
 
 @pytest.fixture
-def worker(caplog):
+def worker(caplog, new_workers):
     caplog.set_level(logging.DEBUG, "castplan")
     with Worker() as worker:
         yield worker
