@@ -3,6 +3,7 @@
 import gc
 import os
 import stat
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import castplan
 from castplan import CastplanError
-from castplan.base import files
+from castplan.base.files import drafting
 from castplan.formats.formats import FORMATS
 from castplan.fx.module import parts_of
 from castplan.fx.recurrent import recurrent_layers
@@ -186,35 +187,39 @@ def test_mps_gives_its_float64_work_to_the_cpu_and_its_autocast_is_turned_off():
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it reads Linux's list of mapped files")
-def test_no_process_holds_a_draft_when_it_is_renamed(tmp_path, monkeypatch):
+def test_no_process_holds_a_draft_when_it_is_renamed(tmp_path, monkeypatch, new_workers):
     """Windows cannot rename a file that is open or mapped."""
-    held, move = [], files.shutil.move
+    held, named = [], []
 
-    def checked(draft, target):
+    def checked(rename, draft, target):
         children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
         for process in (Path("/proc", each) for each in ("self", *children)):
             held.extend(line for line in (process / "maps").read_text().splitlines() if str(tmp_path) in line)
-            held.extend(each for each in (process / "fd").iterdir() if str(tmp_path) in os.path.realpath(each))
-        held.append("moved")
-        return move(draft, target)
+            files = (Path(os.path.realpath(each)) for each in (process / "fd").iterdir())
+            # A scratch folder's lock is open on purpose, and is never renamed.
+            held.extend(file for file in files if file.is_relative_to(tmp_path) and file.name != ".castplan-lock")
+        named.append(Path(target))
+        return rename(draft, target)
 
     monkeypatch.setattr("castplan.onnxlib.files._LARGEST_SINGLE_FILE", 1000)
-    monkeypatch.setattr(files.shutil, "move", checked)
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(os, name, partial(checked, getattr(os, name)))
     gc.disable()
     try:
         castplan.convert(Mlp(256), noise(4, 256)).save(tmp_path / "m.onnx")
     finally:
         gc.enable()
-    assert held == ["moved"]
+    assert {tmp_path / "m.onnx", tmp_path / "m.onnx.data"} <= set(named)
+    assert held == []
 
 
 @pytest.mark.parametrize(("platform", "is_private"), [("linux", True), ("win32", False)])
 def test_a_draft_inherits_its_folders_access_list_on_windows(platform, is_private, tmp_path, monkeypatch):
     """Python gives a folder of mode 700 a list of its own there."""
     with monkeypatch.context() as patch:
-        patch.setattr(files.sys, "platform", platform)
-        with files.scratch_beside(tmp_path / "m.onnx") as folder:
-            assert (stat.S_IMODE(folder.stat().st_mode) == 0o700) == is_private
+        patch.setattr("sys.platform", platform)
+        with drafting(tmp_path / "m.onnx") as draft:
+            assert (stat.S_IMODE(draft.parent.stat().st_mode) == 0o700) == is_private
     assert not any(tmp_path.iterdir())
 
 

@@ -190,7 +190,7 @@ def test_without_an_emulator_the_file_is_written_and_said_not_to_have_run(tmp_pa
 def test_a_missing_runtime_names_the_command_that_fetches_it(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     saved = build(Mlp(), torch.randn(4, 16), tmp_path / "m.so")
-    assert any("NOT RUN" in note and "-m castplan.exporters.tvm.fetch_runtime" in note for note in saved.notes)
+    assert any("NOT RUN" in note and "castplan fetch-tvm-runtime" in note for note in saved.notes)
 
 
 def test_a_missing_cross_compiler_names_the_install_command(tmp_path, monkeypatch):
