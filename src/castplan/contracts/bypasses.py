@@ -48,7 +48,9 @@ class _WeightReads(TorchDispatchMode):
     def __init__(self, model: nn.Module, pinned: Mapping[nn.Module, str]) -> None:
         super().__init__()
         self._pinned, self._paths = pinned, {module: path for path, module in model.named_modules()}
-        self._layers = {weight: module for module in pinned for weight in module.parameters()}
+        self._layers: dict[torch.Tensor, nn.Module] = {
+            weight: module for module in pinned for weight in module.parameters()
+        }
         prefixes = tuple(f"{path}." for path in pinned.values())
         named = model.named_modules(remove_duplicate=False)
         self._unpinned = {module for path, module in named if not f"{path}.".startswith(prefixes)}

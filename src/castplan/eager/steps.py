@@ -145,7 +145,8 @@ def _run_low(step: Step, name: str, function: Callable[..., Any], args: Any, kwa
     is_rescaled = step.scales != (1, 1)
     if is_rescaled and floats_in({key: value for key, value in kwargs.items() if key != "bias"}):
         return function(*args, **kwargs)  # Factors that are given by keyword may come in any order.
-    keys = [key for key, value in (*enumerate(args), *kwargs.items()) for _ in floats_in(value)]
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    keys = [key for key, value in given.items() for _ in floats_in(value)]
     reads = iter(reads_of(name, keys, step))
     args, kwargs = map_floats(lambda tensor: read_operand(tensor, next(reads)), (args, kwargs))
     result = (attention_with_levelled_mask if name == ATTENTION else function)(*args, **kwargs)
