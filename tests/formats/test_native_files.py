@@ -19,10 +19,12 @@ from torch import nn
 import castplan
 
 pytestmark = [
+    pytest.mark.lengthy,
     pytest.mark.skipif(platform.machine() != "x86_64", reason="packed weights need an x86 CPU"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
 ]
 VIEWS = ("t", "view", "_unsafe_view", "reshape", "_reshape_alias", "transpose")
+AUTOCAST_PROBE = Counter(["ones", "_prelu_kernel"])  # A file finds out on one number whether autocast is on.
 
 
 def work(module, *inputs):
@@ -47,7 +49,7 @@ def test_the_file_runs_the_kernels_of_the_module_and_no_others(build, kernel, dt
     model, x = build().eval(), torch.randn(unseen)
     result = with_kernel(model, noise(*sample), kernel, dtype)
     loaded = load(result.save(tmp_path / "m.pt").path)
-    assert work(loaded, x) == work(result.module, x)
+    assert work(loaded, x) == work(result.module, x) + AUTOCAST_PROBE
     assert {"linear_dynamic_fp16", "_linear_pointwise"} & set(work(loaded, x))
     assert error_of(loaded, model, x) < (2e-2 if dtype == "bfloat16" else 1e-3)
     assert error_of(loaded, result.module, x) == 0
