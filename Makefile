@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 APT := $(if $(filter 0,$(shell id -u)),,sudo )env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
 CONSTRAINTS ?= --constraint constraints.txt
@@ -8,13 +9,19 @@ OLDEST_TORCH := 2.11.0
 NEWEST_TORCH := 2.14.1
 TORCH ?= $(NEWEST_TORCH)
 
-.PHONY: demo test test-torch test-torch-range test-lowest gpu lint wheel benchmark cpp-tools arm-tools browser optimum
+.PHONY: demo test test-quick test-slow test-torch test-torch-range test-lowest gpu lint wheel benchmark cpp-tools arm-tools browser optimum
 
 demo: $(VENV)/.core
 	$(BIN)/castplan demo
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-quick: $(VENV)/.dev
+	$(PYTEST) -m "not slow and not lengthy and not hub" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
 
 # The same tests on another torch, in an environment of its own: make test-torch TORCH=2.12.0
 # It adds timm, whose torchvision needs PyPI's build of torch.
@@ -26,8 +33,9 @@ test-torch-range:
 	$(MAKE) test-torch TORCH=$(NEWEST_TORCH)
 
 # The same tests on Python 3.10, with the lowest version that pyproject.toml allows of each dependency.
+test-lowest: BIN = .venv-lowest/bin
 test-lowest: .venv-lowest/.installed
-	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 .venv-lowest/.installed: pyproject.toml
 	python3.10 -m venv .venv-lowest

@@ -1,16 +1,18 @@
 """A small detector in torchvision's style, with an NMS operator of its own."""
 
+import numpy
 import torch
 from torch import nn
 
 
 @torch.library.custom_op("detector::nms", mutates_args=())
 def nms(boxes: torch.Tensor, scores: torch.Tensor, threshold: float) -> torch.Tensor:
-    overlap = overlaps(boxes, boxes)
-    kept = []
+    too_close = (overlaps(boxes, boxes) > threshold).numpy()  # Capture tries large images, where torch's rows are slow.
+    kept, is_dropped = [], numpy.zeros(len(boxes), bool)
     for row in scores.argsort(descending=True, stable=True).tolist():
-        if not (overlap[row, kept] > threshold).any():
+        if not is_dropped[row]:
             kept.append(row)
+            is_dropped |= too_close[row]
     return torch.tensor(kept, dtype=torch.long)
 
 

@@ -15,7 +15,8 @@ import castplan
 from castplan.torchlib.tf32 import true_fp32
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-pytestmark = [pytest.mark.device, pytest.mark.filterwarnings("error:RNN module weights are not part")]
+# On a CPU they repeat the tests of each format and target.
+pytestmark = [pytest.mark.device, pytest.mark.slow, pytest.mark.filterwarnings("error:RNN module weights are not part")]
 
 
 @pytest.fixture(autouse=True)

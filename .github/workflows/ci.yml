@@ -22,6 +22,7 @@ jobs:
       - run: make lint
       - run: make cpp-tools arm-tools browser optimum
       - run: make test
+      - run: make test-slow
 
   other-torch:
     runs-on: ubuntu-latest

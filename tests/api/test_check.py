@@ -15,6 +15,8 @@ from torch import nn
 
 import castplan
 
+pytestmark = pytest.mark.lengthy
+
 
 class Overflowing(nn.Module):
     """The hidden values pass 65504, and the output is small again."""

@@ -221,6 +221,7 @@ def test_progress_goes_to_standard_error_only_when_asked(capsys):
     assert all(stage in err for stage in ("Capturing", "Observing", "Searching", "Verifying"))
 
 
+@pytest.mark.lengthy
 def test_importing_castplan_imports_no_extra():
     code = "import sys, castplan; castplan.convert; sys.exit('transformers' in sys.modules or 'PIL' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

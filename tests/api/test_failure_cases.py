@@ -23,6 +23,7 @@ def test_within_tolerance_with_the_safe_layer_in_float16(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+@pytest.mark.lengthy
 def test_within_tolerance_in_bfloat16(case):
     model, batches = case()
     result = castplan.convert(model, batches, dtype=torch.bfloat16)
@@ -31,6 +32,7 @@ def test_within_tolerance_in_bfloat16(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+@pytest.mark.lengthy
 def test_from_a_decomposed_program(case):
     model, batches = case()
     with torch.no_grad():

@@ -17,6 +17,8 @@ import castplan
 from castplan import CastplanError, Plan, ToleranceError
 from castplan.base.openvino_import import import_openvino
 
+pytestmark = pytest.mark.lengthy
+
 
 @functools.cache
 def converted(kind):
@@ -44,7 +46,7 @@ def optimum():
         ("llama", "openvino"),
         ("mistral", "onnx"),
         ("t5", "onnx"),
-        ("t5", "openvino"),
+        pytest.param("t5", "openvino", marks=pytest.mark.slow),
         ("whisper", "openvino"),
     ],
 )
@@ -58,7 +60,7 @@ def test_optimum_generates_from_the_folder(optimum, folder_for, kind, format):
     assert sum(each.lstat().st_size for each in weights) < 0.55 * sum(each.nbytes for each in model.parameters())
 
 
-@pytest.mark.parametrize("kind", ["llama", "t5"])
+@pytest.mark.parametrize("kind", ["llama", "whisper", pytest.param("t5", marks=pytest.mark.slow)])
 def test_a_beam_search_reorders_the_state(optimum, folder_for, kind):
     model, options = converted(kind)[0], {"num_beams": 3, **greedily(6)}
     prompt = prompts_for(model, 9, 5)

@@ -14,6 +14,8 @@ from torch import nn
 import castplan
 from castplan import CastplanError
 
+pytestmark = pytest.mark.lengthy
+
 
 class Autoencoder(nn.Module):
     def __init__(self):
@@ -164,6 +166,7 @@ def test_unknown_names_get_the_choices(converted, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_diffusers_vae_saves_decode_alone(tmp_path):
     from diffusers import AutoencoderKL
 

@@ -29,6 +29,8 @@ from castplan.torchlib.devices import with_float64
 from castplan.torchlib.probing import CheckedFirst
 from castplan.torchlib.tf32 import true_fp32
 
+pytestmark = pytest.mark.lengthy
+
 BACKENDS = torch.backends
 NEWER = BACKENDS.cuda.matmul, BACKENDS.cudnn.conv, BACKENDS.cudnn.rnn, BACKENDS.mkldnn.matmul, BACKENDS.mkldnn.conv
 

@@ -8,7 +8,7 @@ from real_inputs import MODELS
 
 import castplan
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 # One format each keeps the suite short. benchmarks/files.py tries every model in every format.
 FILES = {"distilgpt2": [".pt"], "flan-t5-small": [".pt2"], "distilbert-sst2": [".onnx"], "resnet-50": []}

@@ -12,7 +12,10 @@ from torch import nn
 
 import castplan
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+pytestmark = [
+    pytest.mark.lengthy,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"),
+]
 
 WIDTH = 8
 
@@ -72,7 +75,7 @@ def edited(plan, low):
     return replace(plan, ops=tuple(ops))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 8))])
 @torch.no_grad()
 def test_every_frontend_follows_a_plan_as_the_oracle_does(seed):
     chance = random.Random(seed)

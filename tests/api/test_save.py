@@ -24,6 +24,7 @@ def reloaded(result, tmp_path):
     return torch.export.load(result.save(tmp_path / "m.pt2").path).module()
 
 
+@pytest.mark.lengthy
 def test_the_file_runs_without_castplan_at_half_the_size(tmp_path):
     model = Mlp(512)
     result = castplan.convert(model, noise(4, 512))
@@ -48,6 +49,7 @@ def test_the_file_runs_without_castplan_at_half_the_size(tmp_path):
         failure_cases.custom_op_takes_fp32_only,
     ],
 )
+@pytest.mark.lengthy
 def test_structures_survive(case, tmp_path):
     model, batches = case()
     module = reloaded(castplan.convert(model, batches), tmp_path)
@@ -55,6 +57,7 @@ def test_structures_survive(case, tmp_path):
     assert watch(module, *batches[0]).dtypes_with(model.safe.weight) == {torch.float16}
 
 
+@pytest.mark.lengthy
 def test_operators_that_a_fresh_process_cannot_import_are_named(tmp_path, capsys):
     @torch.library.custom_op("saving::triple", mutates_args=())
     def triple(x: torch.Tensor) -> torch.Tensor:
@@ -68,6 +71,7 @@ def test_operators_that_a_fresh_process_cannot_import_are_named(tmp_path, capsys
     assert "verified in this process" in printed
 
 
+@pytest.mark.lengthy
 def test_a_data_dependent_size_that_the_model_asserts(tmp_path):
     def forward(m, x):
         torch._check(torch.unique_consecutive((x > 0).sum(1)).shape[0] == 1)
@@ -118,6 +122,7 @@ def test_classes_become_dicts_and_low_io_stays_low(tmp_path):
     assert torch.equal(outputs["logits"], result.module(Scores(x)).logits)
 
 
+@pytest.mark.lengthy
 def test_the_file_enforces_the_same_sizes(tmp_path):
     def forward(m, x):
         return m.block(x) * (2 if x.shape[1] > 10 else 1)
@@ -155,6 +160,7 @@ def test_bad_destinations(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.lengthy
 def test_a_generic_result_that_misses_in_the_runtime_is_searched_again(tmp_path, capsys):
     model, x = RoundedTwice(), torch.randn(4, 16)
     tolerance = 2 * castplan.convert(model, x).report.error

@@ -24,7 +24,7 @@ from castplan.base.folders import replacing_folder
 from castplan.base.openvino_import import import_openvino
 from castplan.base.scratch import Scratch
 
-pytestmark = pytest.mark.usefixtures("reload_here")
+pytestmark = [pytest.mark.lengthy, pytest.mark.usefixtures("reload_here")]
 
 
 @pytest.fixture(autouse=True)

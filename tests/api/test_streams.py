@@ -17,6 +17,8 @@ import castplan
 from castplan import CastplanError, Stream
 from castplan.base.openvino_import import import_openvino
 
+pytestmark = pytest.mark.lengthy
+
 
 class Integrator(nn.Module):
     """Each step adds little to the state, so rounding the state shows only after many."""

@@ -126,6 +126,7 @@ def test_bad_input_exits_with_2_and_writes_nothing(run, arguments, message):
     assert sorted(Path().iterdir()) == before
 
 
+@pytest.mark.lengthy
 def test_the_demo_shows_half_breaking_and_ends_with_a_file_that_holds(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     out = subprocess.run([sys.executable, "-m", "castplan", "demo"], capture_output=True, text=True, check=True).stdout
@@ -201,8 +202,8 @@ def test_a_language_model_from_text_to_a_file(run):
     ("name", "files"),
     [
         ("sentence-transformers/all-MiniLM-L6-v2", "prompts.txt"),
-        ("facebook/dinov2-small", "cat.JPG grey.png"),
-        ("openai/whisper-tiny", "sweep.wav"),
+        pytest.param("facebook/dinov2-small", "cat.JPG grey.png", marks=pytest.mark.slow),
+        pytest.param("openai/whisper-tiny", "sweep.wav", marks=pytest.mark.slow),
     ],
 )
 def test_encoders_image_and_speech_models(run, name, files):
@@ -219,6 +220,7 @@ def test_encoders_image_and_speech_models(run, name, files):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_samples_of_the_wrong_kind_for_the_model(run):
     Path("prompts.txt").write_text("hello")
     status, _, err = run("convert hf:facebook/dinov2-small --samples prompts.txt")
@@ -226,6 +228,7 @@ def test_samples_of_the_wrong_kind_for_the_model(run):
     assert "takes images, not text" in err
 
 
+@pytest.mark.lengthy
 def test_several_formats_in_one_run_with_weights_from_a_checkpoint(run):
     trained = torch.nn.Sequential(Mlp())
     torch.save({"epoch": 3, "state_dict": trained.state_dict()}, "checkpoint.pt")
@@ -260,6 +263,7 @@ def test_weights_formats_and_devices_that_do_not_fit(run):
         assert (status, message in err) == (2, True), err
 
 
+@pytest.mark.lengthy
 def test_a_file_that_misses_in_its_runtime_gets_a_tighter_search(run):
     x = torch.from_numpy(numpy.load("a.npz")["x"])
     result = castplan.convert(RoundedTwice(), x)

@@ -23,6 +23,8 @@ from castplan.cli.loading import loaded
 from castplan.cli.preprocessors import MOST_TOKENS
 from castplan.cli.subject import Subject
 
+pytestmark = pytest.mark.lengthy
+
 SIZES = {"vocab_size": 8, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
 
 

@@ -15,6 +15,8 @@ from castplan.api.checking.gate import check
 from castplan.cli.sample_files import read_samples
 from castplan.cli.text_files import LARGEST_TEXT, read_lines
 
+pytestmark = pytest.mark.lengthy
+
 PLAN = (Path(__file__).parents[1] / "released/version-1/mlp.json").read_text()
 LOAD_PLAN = """
 import castplan

@@ -19,6 +19,8 @@ from castplan.formats.folders.preprocessing import write_preprocessing
 from castplan.frontends.generation.prompts import prompt_in, read_prompts
 from castplan.torchlib.checkpoints import Checkpoint, checkpoint_of, tokenizer_in
 
+pytestmark = pytest.mark.lengthy
+
 FORWARDS, BACKWARDS = ["one", "two", "three"], ["three", "two", "one"]
 TOKENS = torch.tensor([[1, 2, 3, 2]])
 

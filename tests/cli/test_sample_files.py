@@ -218,6 +218,7 @@ def test_fuzzed_text(encoding, changes):
 
 
 @pytest.mark.parametrize("command", ["convert models:Mlp", "convert m.pt2", "check m.pt2 --against models:Mlp"])
+@pytest.mark.lengthy
 def test_an_error_about_a_sample_names_its_file(capfd, command):
     torch.export.save(torch.export.export(Mlp().eval(), (torch.randn(4, 16),)), "m.pt2")
     numpy.savez("good.npz", x=torch.randn(4, 16))

@@ -118,6 +118,7 @@ def test_a_program_that_is_stopped_while_it_writes_leaves_the_older_file(number)
     assert (sorted(Path().iterdir()), contents()) == before
 
 
+@pytest.mark.lengthy
 def test_a_command_that_is_stopped_cleans_up():
     Path("own.py").write_text(
         "import signal, torch\n"

@@ -220,6 +220,7 @@ def test_bad_declarations():
         ({"x": HALF, "state": torch.float64}, [HALF, torch.float64]),
     ],
 )
+@pytest.mark.lengthy
 def test_convert_obeys_a_contract(on, terms, expected):
     operator, name = new_operator(lambda x, state: x * state, "(Tensor x, Tensor state) -> Tensor")
     kernel = contract(**terms)(lambda x, state: operator(x, state)) if on == "function" else operator
@@ -245,6 +246,7 @@ def through_numpy(x):
 
 
 @pytest.mark.parametrize("on", ["operator", "function"])
+@pytest.mark.lengthy
 def test_a_reference_stands_in_and_is_checked(on, tmp_path):
     def model_with(reference):
         if on == "function":

@@ -16,6 +16,8 @@ from torch.utils import cpp_extension
 
 import castplan
 
+pytestmark = pytest.mark.lengthy
+
 FP32, HALF = torch.float32, torch.float16
 
 
@@ -93,6 +95,7 @@ def sru_recurrence(u, x, weight, bias, state, mask, length, batch, width, k, act
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_sru():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it looks for CUDA

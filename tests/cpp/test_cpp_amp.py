@@ -20,6 +20,8 @@ from plans import PACKED, PREPACKED, with_kernel
 
 import castplan
 
+pytestmark = pytest.mark.lengthy
+
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "tests" / "cpp"
 CASES = [name for file in sorted(SOURCES.glob("*.h")) for name in re.findall(r"^CASE\((\w+)\)", file.read_text(), re.M)]
@@ -148,7 +150,10 @@ def test_the_training_example_learns_and_resumes_exactly(built, tmp_path):
     assert "skipped" in whole
 
 
-@pytest.mark.parametrize(("name", "expected_audit"), [("model.pt", ["aten::addmm  Half  x2"]), ("model.pt2", [])])
+@pytest.mark.parametrize(
+    ("name", "expected_audit"),
+    [("model.pt", ["aten::addmm  Half  x2"]), pytest.param("model.pt2", [], marks=pytest.mark.slow)],
+)
 def test_the_inference_example_runs_a_converted_model(built, tmp_path, name, expected_audit):
     reference = run(sys.executable, ROOT / "examples" / "convert_model.py", tmp_path / name)
     *audit, output = run(built / "examples" / "infer", tmp_path / name).splitlines()

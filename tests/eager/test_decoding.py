@@ -16,7 +16,10 @@ from plans import PACKED
 
 import castplan
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="packed weights need an x86 CPU")
+pytestmark = [
+    pytest.mark.lengthy,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="packed weights need an x86 CPU"),
+]
 
 
 @functools.cache
@@ -75,7 +78,10 @@ def test_a_packed_weight_is_held_once_and_still_acts_as_a_weight(kind):
     assert plain_bytes(served) < before / 10
 
 
-@pytest.mark.parametrize(("kind", "target"), [("llama", "native"), ("gpt2", "native"), ("llama", "generic")])
+@pytest.mark.parametrize(
+    ("kind", "target"),
+    [("llama", "native"), pytest.param("gpt2", "native", marks=pytest.mark.slow), ("llama", "generic")],
+)
 @torch.no_grad()
 def test_a_served_model_compiles_as_one_graph(kind, target):
     model, plans = planned(kind)

@@ -10,7 +10,7 @@ from safetensors.torch import save_model
 
 import castplan
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 
 def generate(model, batch):

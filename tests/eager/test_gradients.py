@@ -88,6 +88,7 @@ def noisy():
 
 
 @pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.lengthy
 def test_dropout_and_zero_gradients_need_no_pins_and_nothing_changes(is_training, tmp_path):
     model, samples = noisy().train(is_training), noise(6, 5, 8)
     model.last.weight.grad = marker = torch.ones(8, 8)

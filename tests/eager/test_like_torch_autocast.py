@@ -67,6 +67,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("case", [*CODE, *LAYERS])
+@pytest.mark.lengthy
 def test_gradients_are_those_of_fp32(case):
     code, x = CODE.get(case, lambda m, low, gate: low * gate), torch.randn(8, 8)
 
@@ -92,6 +93,7 @@ def test_gradients_are_those_of_fp32(case):
 
 @pytest.mark.parametrize("breaks", [False, True])
 @pytest.mark.parametrize("way", ["plan", "rules"])
+@pytest.mark.lengthy
 def test_torchs_attention_layer_trains_when_it_is_compiled(way, breaks):
     def forward(m, x):
         for _ in range(2):  # A break in a loop makes the compiler leave this whole function to Python.

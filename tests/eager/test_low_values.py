@@ -18,6 +18,8 @@ from training import saved_bytes
 import castplan
 from castplan import CastplanError
 
+pytestmark = pytest.mark.lengthy
+
 FP32, HALF, BRAIN = torch.float32, torch.float16, torch.bfloat16
 
 
@@ -224,7 +226,7 @@ def small_model(name):
     return model, {"input_ids": tokens, "labels": tokens.clone()}
 
 
-@pytest.mark.parametrize("name", ["bert", "gpt", "resnet"])
+@pytest.mark.parametrize("name", ["bert", "gpt", pytest.param("resnet", marks=pytest.mark.slow)])
 def test_it_saves_no_more_than_torchs_autocast_and_compiles_as_one_graph(name):
     model, batch = small_model(name)
     plan = castplan.convert(model.eval(), batch, dtype=BRAIN, tolerance=None).plan

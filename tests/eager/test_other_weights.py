@@ -155,6 +155,7 @@ def test_a_compiled_first_call_is_checked_in_one_graph(measured):
         torch.export.export(castplan.apply(good, plan), (x,))
 
 
+@pytest.mark.lengthy
 def test_the_check_leaves_a_cache_as_one_call_does():
     model = language_model("llama")
     prompt = prompts_for(model, 5)

@@ -68,6 +68,7 @@ def test_a_write_to_a_served_weight_is_seen(kind):
         served[0].weight.data = torch.full((8, 8), 1e12)
 
 
+@pytest.mark.lengthy
 def test_save_pretrained_gives_a_folder_that_loads_right(tmp_path):
     config = transformers.GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(20, (2, 6))

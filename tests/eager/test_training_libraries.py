@@ -15,6 +15,8 @@ from oracle import Kernels, relative_error
 
 import castplan
 
+pytestmark = pytest.mark.lengthy
+
 FP32, BRAIN = torch.float32, torch.bfloat16
 ROWS, STEPS, RATE = 8, 3, 0.05
 
@@ -122,6 +124,7 @@ def test_in_one_process(library, shared, tmp_path, monkeypatch):
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
+@pytest.mark.slow
 def test_in_two_processes(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", __file__, tmp_path]

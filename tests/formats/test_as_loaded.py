@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves
 import castplan
 
 pytestmark = [
+    pytest.mark.lengthy,
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
     pytest.mark.usefixtures("reload_here"),
 ]

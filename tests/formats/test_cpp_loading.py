@@ -13,6 +13,8 @@ from torch.utils import cpp_extension
 
 import castplan
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

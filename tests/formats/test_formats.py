@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 import castplan
 from castplan.runtimes.table import Session
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [pytest.mark.lengthy, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")]
 
 SUFFIXES = [".pt2", ".pt", ".onnx"]
 

@@ -11,6 +11,8 @@ from torch import nn
 
 import castplan
 
+pytestmark = pytest.mark.lengthy
+
 
 class Model(nn.Module):
     def __init__(self, step):
@@ -92,7 +94,7 @@ class Tagger(nn.Module):
         return nn.utils.rnn.pad_packed_sequence(packed, batch_first=True, padding_value=-1.0)[0], state
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("kind", [nn.LSTM, pytest.param(nn.GRU, marks=pytest.mark.slow)])
 def test_packed_sequences_with_their_last_states(tmp_path, kind):
     model, unseen = Tagger(kind), (torch.randn(4, 13, 8), torch.tensor([2, 11, 1, 6]))
     file = shipped(model, (torch.randn(3, 7, 8), torch.tensor([5, 7, 3])), tmp_path / "m.onnx")

@@ -17,6 +17,8 @@ from torch import nn
 import castplan
 from castplan.torchlib.half_sums import HalfSums
 
+pytestmark = pytest.mark.lengthy
+
 RUN = """
 import numpy, onnxruntime
 session = onnxruntime.InferenceSession("m.onnx")

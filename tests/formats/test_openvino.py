@@ -18,7 +18,7 @@ from castplan.formats.formats import format_of
 from castplan.runtimes.table import runtimes_for
 from castplan.runtimes.worker import Worker
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [pytest.mark.lengthy, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")]
 
 openvino = import_openvino()
 

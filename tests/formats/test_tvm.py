@@ -23,6 +23,8 @@ import castplan
 from castplan.formats.tvm import cpus
 from castplan.runtimes.worker import RunError
 
+pytestmark = pytest.mark.lengthy
+
 LOAD_WITH_STOCK_TVM = """
 import sys
 sys.modules["castplan"] = sys.modules["torch"] = None
@@ -251,6 +253,7 @@ def test_a_torchscript_file_reaches_tvm(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet-18", "distilbert-sst2"])
 def test_pretrained_models(name, tmp_path):
     model, samples, _ = tvm_models.MODELS[name]()

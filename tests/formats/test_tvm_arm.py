@@ -20,6 +20,7 @@ from castplan.runtimes.worker import RunError
 
 MISSING = [tool.name for tool in arm_tools() if tool.path is None]
 pytestmark = [
+    pytest.mark.lengthy,
     pytest.mark.skipif(platform.machine() != "x86_64", reason="these test cross-compiling"),
     # In CI a missing tool is a failure, so that ARM cannot drop out unnoticed.
     pytest.mark.skipif(bool(MISSING) and not os.environ.get("CI"), reason=f"run `make arm-tools` for {MISSING}"),
@@ -44,7 +45,10 @@ def keep_only(monkeypatch, folder, *programs):
     monkeypatch.setenv("PATH", str(folder))
 
 
-@pytest.mark.parametrize(("cpu", "dtype", "error"), [("graviton2", "float16", 3e-3), ("axion", "bfloat16", 1e-2)])
+@pytest.mark.parametrize(
+    ("cpu", "dtype", "error"),
+    [("graviton2", "float16", 3e-3), pytest.param("axion", "bfloat16", 1e-2, marks=pytest.mark.slow)],
+)
 def test_products_of_awkward_sizes(cpu, dtype, error, tmp_path):
     model, inputs = awkward_products()
     saved = build(model, inputs, tmp_path / "m.so", cpu, dtype=dtype)
@@ -131,13 +135,14 @@ def test_bad_choices_of_cpu():
 
 
 @pytest.mark.parametrize("cpu", ["neoverse-n1", "neoverse-v1"])
-def test_a_long_dot_product_and_a_large_pool_hold_the_tolerance(cpu, tmp_path):
+@pytest.mark.parametrize("side", [64, pytest.param(224, marks=pytest.mark.slow)])
+def test_a_long_dot_product_and_a_large_pool_hold_the_tolerance(cpu, side, tmp_path):
     def forward(m, x, image):
         return m.dot(x), nn.functional.adaptive_avg_pool2d(m.conv(image).abs(), 1)
 
     # Positive terms: a float16 sum would stop growing long before the end.
     model = Wrapped(forward, dot=linear(torch.rand(16, 4096)), conv=nn.Conv2d(3, 8, 1))
-    inputs = torch.rand(2, 4096), torch.rand(1, 3, 224, 224)
+    inputs = torch.rand(2, 4096), torch.rand(1, 3, side, side)
     outputs, blocks = profile(build(model, inputs, tmp_path / "m.so", cpu).path, inputs, "max")
     assert relative_error(model(*inputs), outputs) < 1e-3
     assert executed(blocks, f"{FMLA_HALF}|{FMLAL}") >= 2 * 16 * 4096 / 8

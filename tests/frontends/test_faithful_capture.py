@@ -18,6 +18,8 @@ from torch.export import Dim
 
 import castplan
 
+pytestmark = pytest.mark.lengthy
+
 
 def layered(forward, **attributes):
     model = Wrapped(forward, first=nn.Linear(8, 8), second=nn.Linear(8, 8))

@@ -12,6 +12,8 @@ from oracle import error_of, relative_error, watch
 
 import castplan
 
+pytestmark = pytest.mark.lengthy
+
 
 def test_a_sentence_transformer(tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]

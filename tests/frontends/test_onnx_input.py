@@ -351,6 +351,7 @@ def test_the_command_line_converts_and_checks(tmp_path, capfd):
     assert json.loads(output)["first_overflow"].startswith("first (MatMul)")
 
 
+@pytest.mark.lengthy
 def test_a_seeded_part_of_onnxs_own_node_cases(tmp_path):
     chosen = random.Random(0).sample(sorted(node_cases()), 200)
     with patch("castplan.api.saving.Worker", lambda: Worker(in_process=True)):

@@ -15,6 +15,8 @@ from torch import nn
 
 import castplan
 
+pytestmark = pytest.mark.lengthy
+
 
 @dataclass(frozen=True)
 class Query:

@@ -11,6 +11,8 @@ from torch import nn
 
 import castplan
 
+pytestmark = pytest.mark.lengthy
+
 WIDTH = 6
 
 

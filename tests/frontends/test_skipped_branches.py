@@ -13,6 +13,8 @@ from torch.compiler import is_compiling
 
 import castplan
 
+pytestmark = pytest.mark.lengthy
+
 
 def eager():
     return not is_compiling()

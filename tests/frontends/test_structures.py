@@ -144,6 +144,7 @@ def with_einsum_and_sorting(m, x):
         with_einsum_and_sorting,
     ],
 )
+@pytest.mark.lengthy
 def test_right_with_both_layers_low_and_no_help_from_the_search(forward):
     model = Wrapped(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8))
     module = castplan.convert(model, noise(6, 8), tolerance=None).module
@@ -289,6 +290,7 @@ def test_rnns_are_low_at_any_length(build):
         assert 0 < error_of(module, model, torch.randn(shape)) < 1e-2
 
 
+@pytest.mark.lengthy
 def test_transformer_with_masks():
     model = nn.Transformer(16, 2, 1, 1, 32, batch_first=True).eval()
 

@@ -32,6 +32,7 @@ UNTRACEABLE = ("bitcast_depends_on_element_width", "overflow_in_rarely_taken_bra
 @pytest.mark.parametrize(
     "case", [case for case in CASES if case.__name__ not in UNTRACEABLE], ids=lambda case: case.__name__
 )
+@pytest.mark.lengthy
 def test_failure_cases_as_traced_input(case):
     model, batches = case()
     with torch.no_grad():
@@ -261,6 +262,7 @@ class Network(nn.Module):
 
 @pytest.mark.parametrize("how", ["scripted", "traced"])
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+@pytest.mark.lengthy
 def test_without_control_flow_it_reaches_other_formats_with_free_sizes(how, suffix, tmp_path):
     model, x = Network().eval(), torch.randn(2, 3, 6, 6)
     result = castplan.convert(scripted(model) if how == "scripted" else without_source(torch.jit.trace(model, x)), x)

@@ -7,6 +7,8 @@ from oracle import relative_error
 
 import castplan
 
+pytestmark = pytest.mark.lengthy
+
 torchvision = pytest.importorskip("torchvision")
 
 

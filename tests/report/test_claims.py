@@ -1,5 +1,6 @@
 """A report claims only what is so."""
 
+import pytest
 import torch
 import transformers
 from language_models import language_model
@@ -33,6 +34,7 @@ def test_a_cpu_with_no_bfloat16_arithmetic_is_not_said_to_have_its_kernels(monke
     assert "kernels" not in str(report)
 
 
+@pytest.mark.lengthy
 def test_only_a_model_that_generates_gets_advice_about_its_cache():
     sizes = {"vocab_size": 16, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     encoder = transformers.BertModel(transformers.BertConfig(intermediate_size=8, **sizes)).eval()

@@ -22,6 +22,8 @@ import castplan
 from castplan.planning.graph import OpKey
 from castplan.report.details import Details, Prevented
 
+pytestmark = pytest.mark.lengthy
+
 MARKUP = "</script><img src=x onerror=document['title']='run'>[bold]\x1b[31m"
 
 

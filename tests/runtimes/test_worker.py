@@ -21,7 +21,7 @@ from castplan.runtimes.worker import RunError, Worker
 from castplan.torchlib.samples import Batch
 from castplan.torchlib.timing import in_rounds
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [pytest.mark.lengthy, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")]
 
 OPERATORS = '''
 import os, signal, time, torch

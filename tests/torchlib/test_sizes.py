@@ -10,6 +10,8 @@ from torch.export import Dim
 
 import castplan
 
+pytestmark = pytest.mark.lengthy
+
 
 def test_a_size_of_one_in_the_samples_stays_free():
     model = Mlp()
@@ -54,7 +56,7 @@ def test_a_branch_on_a_size_is_refused_outside_what_was_captured(doubles, sample
     assert any("dimension 0" in limit or "dimension 1" in limit for limit in result.report.size_limits)
 
 
-@pytest.mark.parametrize("sample_sizes", [(1, 6, 1), (4, 4, 4)])
+@pytest.mark.parametrize("sample_sizes", [(1, 6, 1), pytest.param((4, 4, 4), marks=pytest.mark.slow)])
 def test_an_encoder_decoder_takes_every_mix_of_ones(sample_sizes):
     from transformers import T5Config, T5ForConditionalGeneration
 
