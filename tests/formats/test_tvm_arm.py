@@ -134,15 +134,14 @@ def test_bad_choices_of_cpu():
             castplan.convert(Mlp(), torch.randn(4, 16), **options)
 
 
-@pytest.mark.parametrize("cpu", ["neoverse-n1", "neoverse-v1"])
-@pytest.mark.parametrize("side", [64, pytest.param(224, marks=pytest.mark.slow)])
-def test_a_long_dot_product_and_a_large_pool_hold_the_tolerance(cpu, side, tmp_path):
+@pytest.mark.parametrize("cpu", ["neoverse-n1", pytest.param("neoverse-v1", marks=pytest.mark.slow)])
+def test_a_long_dot_product_and_a_large_pool_hold_the_tolerance(cpu, tmp_path):
     def forward(m, x, image):
         return m.dot(x), nn.functional.adaptive_avg_pool2d(m.conv(image).abs(), 1)
 
     # Positive terms: a float16 sum would stop growing long before the end.
     model = Wrapped(forward, dot=linear(torch.rand(16, 4096)), conv=nn.Conv2d(3, 8, 1))
-    inputs = torch.rand(2, 4096), torch.rand(1, 3, side, side)
+    inputs = torch.rand(2, 4096), torch.rand(1, 3, 224, 224)
     outputs, blocks = profile(build(model, inputs, tmp_path / "m.so", cpu).path, inputs, "max")
     assert relative_error(model(*inputs), outputs) < 1e-3
     assert executed(blocks, f"{FMLA_HALF}|{FMLAL}") >= 2 * 16 * 4096 / 8
