@@ -12,7 +12,7 @@ class Machine:
 
     def __init__(self, monkeypatch, cast_seconds=1e-12, **speeds):
         self.device, self.speeds, self.cast_seconds = torch.device("cpu"), {"float32": 1} | speeds, cast_seconds
-        monkeypatch.setattr("castplan.api.conversion.Clock", lambda device: self)
+        monkeypatch.setattr("castplan.api.measured.Clock", lambda device: self)
 
     def once(self, function):
         return 1e-6 + sum(self._seconds(*call) for call in watch(function).calls)

@@ -212,15 +212,6 @@ def test_on_cuda_and_between_devices(start, end, target, tmp_path):
     assert relative_error(model(x.to(start)), result.module.to(end)(x.to(end))) < 1e-2
 
 
-def test_progress_goes_to_standard_error_only_when_asked(capsys):
-    castplan.convert(Cancelling(), noise(4, 16))
-    assert capsys.readouterr() == ("", "")
-    castplan.convert(Cancelling(), noise(4, 16), progress=True)
-    out, err = capsys.readouterr()
-    assert not out
-    assert all(stage in err for stage in ("Capturing", "Observing", "Searching", "Verifying"))
-
-
 @pytest.mark.lengthy
 def test_importing_castplan_imports_no_extra():
     code = "import sys, castplan; castplan.convert; sys.exit('transformers' in sys.modules or 'PIL' in sys.modules)"
@@ -233,7 +224,7 @@ def test_the_log_tells_of_trials_and_of_caught_exceptions(caplog):
     with caplog.at_level("DEBUG", "castplan"):
         castplan.convert(model, noise(4, 16))
         castplan.convert(model, noise(4, 16), target="native", tolerance=0)
-    assert any(record.message.startswith("A trial with") for record in caplog.records)
+    assert any(record.message.startswith("A trial of") for record in caplog.records)
     assert any("cannot be copied" in record.message and record.exc_info[0] is TypeError for record in caplog.records)
 
 

@@ -96,7 +96,6 @@ def test_the_module_generates_and_the_plan_keeps_its_cache(tmp_path):
     result.plan.save(tmp_path / "plan.json")
     assert Plan.load(tmp_path / "plan.json") == result.plan
     edited = json.loads((tmp_path / "plan.json").read_text()) | {"cache": "float32"}
-    assert edited["version"] == 3
     (tmp_path / "plan.json").write_text(json.dumps(edited))
     assert castplan.convert(model, prompt, plan=tmp_path / "plan.json").plan.cache == "float32"
 

@@ -163,7 +163,7 @@ def test_bad_destinations(tmp_path):
 @pytest.mark.lengthy
 def test_a_generic_result_that_misses_in_the_runtime_is_searched_again(tmp_path, capsys):
     model, x = RoundedTwice(), torch.randn(4, 16)
-    tolerance = 2 * castplan.convert(model, x).report.error
+    tolerance = 4 * castplan.convert(model, x).report.error
     result = castplan.convert(model, iter([x]), tolerance=tolerance)
     with pytest.raises(castplan.ToleranceError):
         result.save_as_planned(tmp_path / "m.onnx")

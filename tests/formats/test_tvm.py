@@ -315,7 +315,7 @@ def test_a_missing_extra_names_the_install_command(small, tmp_path, monkeypatch)
 
 
 def test_the_tools_are_listed_without_importing_tvm():
-    script = "import sys; sys.modules['tvm'] = None; from castplan.formats.tvm import arm_tools; print(arm_tools())"
+    script = "import sys; sys.modules['tvm'] = None; from castplan.base.tools import arm_tools; print(arm_tools())"
     listed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "apt-get install qemu-user" in listed
 

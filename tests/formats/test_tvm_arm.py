@@ -15,7 +15,7 @@ from tvm import relax
 from tvm_profile import MULTIPLY_ADD, executed, profile, run_library
 
 import castplan
-from castplan.formats.tvm import arm_tools
+from castplan.base.tools import arm_tools
 from castplan.runtimes.worker import RunError
 
 MISSING = [tool.name for tool in arm_tools() if tool.path is None]

@@ -60,6 +60,7 @@ def images(*sizes):
 
 
 @pytest.mark.parametrize("lengths", ["equal", "different"])
+@pytest.mark.lengthy
 def test_a_detector_keeps_its_work_low_and_runs_from_its_file(lengths, tmp_path):
     model = Detector()
     samples = [(images((48, 64), (56, 40)),), (images((64, 64), (32, 48)),), ([torch.zeros(3, 40, 40)] * 2,)]

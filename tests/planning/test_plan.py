@@ -58,6 +58,7 @@ def test_a_plan_does_not_depend_on_the_reshapes_that_sizes_bring():
     assert castplan.convert(torch.export.export(model, (x,)), x, plan=plan).plan.ops == plan.ops
 
 
+@pytest.mark.lengthy
 def test_the_same_inputs_give_the_same_bytes_in_any_process():
     code = (
         "import castplan, failure_cases as cases\n"
@@ -109,7 +110,7 @@ def test_a_plan_is_verified_and_never_searched(saved):
 
 def test_a_plan_brings_its_own_tolerance():
     model, samples = Cancelling(), noise(4, 16)
-    plan = castplan.convert(model, samples, tolerance=0.9).plan
+    plan = castplan.convert(model, samples, tolerance=9).plan
     assert castplan.convert(model, samples, plan=plan).report.error > 1e-2
     with pytest.raises(castplan.ToleranceError):
         castplan.convert(model, samples, plan=plan, tolerance=1e-2)
@@ -148,7 +149,7 @@ def test_options_that_conflict_with_the_plan(saved):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data.update(version=4, extra=1), "newer castplan.*Upgrade"),
+        (lambda data: data.update(version=5, extra=1), "newer castplan.*Upgrade"),
         (lambda data: data.update(version=0), '"version" is 0'),
         (lambda data: data.pop("format"), "not a castplan plan"),
         (lambda data: data.pop("ops"), 'needs a field "ops"'),

@@ -30,7 +30,8 @@ def kernels_of(model, rows=128, width=64, **options):
         ({"float16": 3}, "float16"),
         ({"bfloat16": 3}, "bfloat16"),
         ({"float16": 3, "bfloat16": 3}, "float16"),  # It has more digits, so it wins a tie.
-        ({"float16": 1.02}, "float32"),  # So small a gain is noise.
+        ({"float16": 0.99}, "float16"),  # So small a loss is noise, and the weights are half the size.
+        ({"float16": 0.9}, "float32"),
         pytest.param({"packed": 2}, "packed float32", marks=on_x86),
         pytest.param({"prepacked_float32": 2}, "prepacked float32", marks=on_x86),
         pytest.param({"packed": 2, "bfloat16": 4}, "bfloat16", marks=on_x86),
@@ -64,7 +65,7 @@ def test_speed_is_never_bought_with_the_tolerance(monkeypatch):
 
 @on_x86
 def test_a_pinned_op_falls_back_to_low_weights_and_not_to_fp32(monkeypatch):
-    Machine(monkeypatch, float16=4, packed=2)
+    Machine(monkeypatch, float16=6, packed=2)
     assert kernels_of(Cancelling(), width=16)[0] == ["float16", "packed float32", "float16"]
 
 

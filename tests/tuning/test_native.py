@@ -49,7 +49,7 @@ def test_a_tolerance_that_no_low_kernel_holds(monkeypatch):
     result = castplan.convert(model, noise(8, 768), target="native", tolerance=1e-7)
     assert error_of(result.module, model, torch.randn(8, 768)) == 0
     assert str(result.report).startswith("Nothing could be lowered")
-    assert "none of them holds the tolerance" in str(result.report)
+    assert "No op holds the tolerance with float16 kernels" in str(result.report)
 
 
 def test_force_low_holds_even_where_it_is_slower():

@@ -65,14 +65,14 @@ def test_a_dtype_that_the_runtime_cannot_load_is_left_out_with_a_note(monkeypatc
     Machine(monkeypatch, bfloat16=3)
     report = castplan.convert(Mlp(64), noise(4, 64), target="onnxruntime", tolerance=5e-2).report
     assert report.chosen == "float16 weights"
-    assert "The file with bfloat16 kernels is not used" in str(report)
+    assert "The candidate with bfloat16 kernels is not used" in str(report)
 
 
 def test_a_tolerance_that_not_even_the_fp32_file_holds():
     def strict(expected, outputs):
         return 1.0
 
-    with pytest.raises(castplan.ToleranceError, match=r"the onnx file's error is 1\.0e0"):
+    with pytest.raises(castplan.ToleranceError, match=r"the onnx file's error is still 1\.0e0"):
         castplan.convert(Mlp(), noise(4, 16), target="onnxruntime", metric=strict)
 
 
@@ -104,7 +104,7 @@ def test_openvinos_own_default_wins_only_within_the_tolerance(tolerance, tmp_pat
     result = castplan.convert(model, noise(4, 16), target="openvino", **options)
     softmaxes = [floats[0].dtype for name, floats, _ in watch(result.module, torch.rand(2, 16)).calls if "soft" in name]
     assert softmaxes == [torch.bfloat16 if tolerance == 5e-2 else torch.float32, torch.float32]
-    assert ("The file with bfloat16 throughout is not used" in str(result.report)) == (tolerance == 1e-3)
+    assert ("The candidate with bfloat16 throughout is not used" in str(result.report)) == (tolerance == 1e-3)
     saved = result.save(tmp_path / "m.xml")
     marks = [
         each.find("rt_info") is not None for each in ElementTree.parse(saved.path).iterfind(".//*[@type='SoftMax']")

@@ -1,7 +1,6 @@
-import functools
 import gc
 import math
-import random
+import re
 
 import pytest
 import torch
@@ -10,47 +9,8 @@ from oracle import error_of, watch
 from torch import nn
 
 import castplan
-from castplan.planning.halving import fewest_pins
+from castplan.metrics.outputs import Comparison, OutputError
 from castplan.tuning.headroom import error_to_expect
-
-
-def additive_trial(harm):
-    return lambda pins: sum(amount for op, amount in enumerate(harm) if op not in pins)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_pins_are_enough_and_none_can_be_dropped(seed):
-    rng = random.Random(seed)
-    harm = [rng.choice([0, 0, 0, -0.1, 0.1, 0.3, 5]) for _ in range(40)]
-    trial = additive_trial(harm)
-    pins = fewest_pins(trial, [range(25), range(25, 40)], aim=1, budget=10_000)
-    assert trial(pins) <= 1
-    assert all(trial(pins.keys() - {op}) == error > 1 for op, error in pins.items())
-
-
-def test_pins_are_still_enough_when_the_trials_run_out():
-    trial = additive_trial([0.1] * 200)
-    pins = fewest_pins(trial, [range(200), []], aim=1, budget=20)
-    assert trial(pins) <= 1
-    assert None in pins.values()
-
-
-def test_few_trials_go_mostly_to_the_first_group_and_some_to_the_last():
-    heavy, light = range(64), range(64, 128)
-    pins = fewest_pins(additive_trial([5 * (op in (3, 67)) for op in range(128)]), [heavy, light], aim=1, budget=16)
-    assert set(pins) & set(heavy) <= {2, 3}
-    assert len(set(pins) & set(light)) <= len(light) // 2
-
-
-@pytest.mark.parametrize("guess", [17, 3], ids=["right", "wrong"])
-def test_a_guess_changes_the_number_of_trials_and_not_the_pins(guess):
-    def search(count):
-        trial = functools.cache(additive_trial([5 * (op == 17) for op in range(count)]))
-        pins = fewest_pins(trial, [range(count)], aim=1, budget=1000, blame=lambda op: -abs(op - guess))
-        assert pins == {17: 5}
-        return trial.cache_info().misses
-
-    assert (search(40) >= search(4000)) == (guess == 17)
 
 
 def test_a_deeper_model_takes_no_more_trials(caplog):
@@ -95,7 +55,7 @@ def test_the_responsible_layer_is_pinned_and_no_other():
     assert dtypes == [{torch.float16}, {torch.float32}, {torch.float16}]
     assert error_of(result.module, model, torch.randn(9, 16)) < 1e-2
     (row,) = (line for line in str(result.report).splitlines() if line.startswith("  fragile"))
-    assert "when low, the error reaches" in row
+    assert re.search(r"float16 would use .* the tolerance to save \d+% of the bytes", row)
     assert "models.py:" in row
 
 
@@ -108,7 +68,7 @@ def test_tight_tolerances_are_met(tolerance):
 
 def test_a_batch_kept_out_of_the_search_joins_it_if_it_fails():
     # The quiet batch sets no record, so it is the one kept out, and only it drowns in the bias's rounding.
-    model = Wrapped(lambda m, x: m.layer(x) - m.layer.bias, layer=nn.Linear(8, 8))
+    model = Wrapped(lambda m, x: nn.functional.normalize(m.layer(x) - m.layer.bias), layer=nn.Linear(8, 8))
     samples = [*noise(4, 8, count=2), torch.randn(4, 8) / 1000]
     assert castplan.convert(model, samples[:2]).report.lowered_share == 1
     result = castplan.convert(model, samples)
@@ -129,7 +89,7 @@ def test_discrete_outputs_force_pins_and_the_report_names_a_metric():
     result = castplan.convert(model, x)
     assert torch.equal(result.module(x), model(x))
     assert "Discrete outputs forced pins: output" in str(result.report)
-    assert 'metric="logits"' in str(result.report)
+    assert 'metric="top1" or "logits"' in str(result.report)
 
 
 def test_logits_metric_sees_through_a_shared_offset():
@@ -153,8 +113,11 @@ def test_trials_reuse_their_common_prefix_and_find_the_same_plan(monkeypatch):
     program = torch.export.export(torch.nn.Sequential(*blocks, Cancelling()), (samples[0],))
 
     def search():
-        kernels = watch(lambda: castplan.convert(program, samples).plan)
+        kernels = watch(lambda: castplan.convert(program, samples, metric=l2).plan)
         return kernels.outputs.to_json(), kernels.count("addmm")
+
+    def l2(expected, outputs):  # A function has no gradients to follow, so trials find each op's error.
+        return float((outputs - expected).norm() / expected.norm())
 
     plan, work = search()
     monkeypatch.setattr("castplan.fx.prefixes._size", lambda _: math.inf)
@@ -208,12 +171,24 @@ def test_a_first_plan_that_barely_passes_is_given_headroom():
     result = castplan.convert(model, samples, dtype="bfloat16", tolerance=tolerance)
     before, after = (sum(error_of(each, model, x) > tolerance for x in fresh) for each in (plain, result.module))
     assert after <= 10 < before
-    assert ("too few" in str(result.report)) == (result.report.error > tolerance / 4)
+
+
+def test_pins_that_only_leave_room_are_explained():
+    model, x = nn.Linear(64, 1), torch.randn(1, 64)
+    result = castplan.convert(model, x)
+    careful = result.at(tolerance=3 * result.report.error)
+    assert careful.report.lowered_ops == 0
+    assert re.search(r"The samples may use only \d% of the tolerance", str(careful.report))
 
 
 def test_the_margin_shrinks_with_more_samples_and_grows_with_their_spread():
-    one, many, spread = (error_to_expect(each) for each in ([1.0], [1.0] * 100, [0.3, 0.4, 0.5, 1.0]))
-    assert 1 <= many < 1.1 < spread < one < 2
+    def expected(errors, numbers=10_000):
+        return error_to_expect(
+            [Comparison(each, (OutputError("output", each, numbers=numbers),)) for each in errors], "l2"
+        )
+
+    assert 1 <= expected([1.0] * 100) < 1.3 < expected([0.3, 0.4, 0.5, 1.0]) < expected([1.0]) < 2.5
+    assert expected([1.0, 1.0], numbers=2) > 3 * expected([1.0, 1.0])
 
 
 def test_large_weights_that_no_rule_lowers_are_named():

@@ -43,7 +43,7 @@ def policy_from(
         raise CastplanError(f"metric must be one of {', '.join(map(repr, METRICS))} or a function, not {metric!r}.")
     return Policy(
         dtype=str(dtype).removeprefix("torch."),
-        tolerance=float(tolerance) if isinstance(tolerance, Real) and not isinstance(tolerance, bool) else tolerance,
+        tolerance=tolerance_in(tolerance),
         metric=metric if isinstance(metric, str) else CUSTOM_METRIC,
         keep_fp32=as_text("keep_fp32", keep_fp32, model),
         force_low=as_text("force_low", force_low, model),
@@ -51,6 +51,11 @@ def policy_from(
         io=io,
         cpu=None if cpu == HOST else cpu,
     )
+
+
+def tolerance_in(given: float | None) -> float | None:
+    """Any kind of number as a plain one. `Policy` refuses what is left."""
+    return float(given) if isinstance(given, Real) and not isinstance(given, bool) else given
 
 
 def saved_plan(plan: Plan | PathLike, asked: Policy, tolerance: float | None) -> Plan:

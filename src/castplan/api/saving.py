@@ -14,8 +14,8 @@ from castplan.base.folders import replacing_folder
 from castplan.base.log import caught, log
 from castplan.formats.destinations import add_receipt, check_output, put_in_place_with_side_files
 from castplan.formats.formats import folder_format_for, format_for
-from castplan.formats.job import Case, Job, Written, case_for
-from castplan.metrics.outputs import Metric
+from castplan.formats.job import Case, Job, Written, case_for, resized_case
+from castplan.metrics.outputs import Metric, overall
 from castplan.planning.plan import Plan
 from castplan.planning.targets import check_target
 from castplan.runtimes.session import UnsupportedFileError
@@ -57,6 +57,7 @@ class Expected:
     cases: Sequence[tuple[Inputs, Any]]
     firsts: Sequence[tuple[Inputs, Any]]  # The first sample of each entry.
     metric: Metric
+    scales: Mapping[str, float] | None = None  # An output that is smaller than its scale is judged against that.
 
 
 def save(
@@ -89,12 +90,12 @@ def save(
             )
 
     def cases(pairs: Sequence[tuple[Inputs, Any]]) -> list[Case]:
-        return list(filter(None, (case_for(source, *pair, expected.metric) for pair in pairs)))
+        return list(filter(None, (case_for(source, *pair, expected.metric, scales=expected.scales) for pair in pairs)))
 
     check_output(format, path, generates)
     with replacing_folder(path) if generates else drafting(path) as draft:
         first = cases([*expected.firsts, *expected.cases])[0]
-        resized = [Case(*pair, expected.metric, is_sample=False) for pair in source.other_sizes()]
+        resized = [resized_case(*pair, expected.metric, expected.scales) for pair in source.other_sizes()]
         log.info("Writing %s as %s", path, format.name)
         job = Job(source, draft, device, cases(expected.cases) + resized, first, plan)
         written = write(job, **options)
@@ -124,7 +125,9 @@ def _verify(
     for runtime in runtimes_for(format, draft, options):
         try:
             session = runtime.open(draft, options, worker)
-            error = max(case.error(written.outputs(case, case.reference, session.run)) for case in written.cases)
+            error = overall(
+                [case.compare(written.outputs(case, case.reference, session.run)) for case in written.cases]
+            )
         except UnsupportedFileError as unsupported:
             caught("The file is not verified %s", runtime.how)
             notes.append(str(unsupported))

@@ -41,7 +41,13 @@ Dtype = Annotated[str, typer.Option(help="auto, float16 or bfloat16.")]
 Tolerance = Annotated[
     str | None, typer.Option(help="The largest error allowed, or none for no search.  [default: 1e-2]")
 ]
-Metric = Annotated[str, typer.Option(help="auto, l2, logits, detections or spectral.")]
+Metric = Annotated[str, typer.Option(help="auto, l2, logits, kl, top1, cosine, absolute, detections or spectral.")]
+MaxSize = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE", help="The most that the weights may take, such as 90MB. With --tolerance none, the least error."
+    ),
+]
 KeepFp32 = Annotated[list[str] | None, typer.Option(metavar="SELECTOR", help=f"Keep FP32. {_SELECTOR}")]
 ForceLow = Annotated[list[str] | None, typer.Option(metavar="SELECTOR", help=f"Force low. {_SELECTOR}")]
 Target = Annotated[
@@ -57,7 +63,7 @@ PlanFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Apply and v
 Imports = Annotated[
     list[str] | None, typer.Option("--import", metavar="MODULE", help="Import this first, for custom operators.")
 ]
-Progress = Annotated[bool | None, typer.Option(help="Show progress bars.  [default: on a terminal]")]
+Progress = Annotated[bool | None, typer.Option(help="Show the steps.  [default: on a terminal, or if it takes long]")]
 Task = Annotated[
     str | None, typer.Option(help="generate, for a transformers model that is to generate with a key-value cache.")
 ]
@@ -116,6 +122,7 @@ def convert(
     ] = None,
     dtype: Dtype = "auto",
     tolerance: Tolerance = None,
+    max_size: MaxSize = None,
     metric: Metric = "auto",
     keep_fp32: KeepFp32 = None,
     force_low: ForceLow = None,
@@ -154,6 +161,7 @@ def convert(
     Exit status: 0 done, 1 tolerance not met, 2 bad usage or input.
     """
     options = _options(dtype, tolerance, metric, keep_fp32, force_low, target, io, plan, progress, task, outputs)
+    options["max_size"] = max_size
     subject = Subject(model, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry))
     job = job_for(subject, options, output or (), formats or (), cpu, save_plan, report)
 
@@ -206,6 +214,7 @@ def explain(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The page.")] = Path("report.html"),
     dtype: Dtype = "auto",
     tolerance: Tolerance = None,
+    max_size: MaxSize = None,
     metric: Metric = "auto",
     keep_fp32: KeepFp32 = None,
     force_low: ForceLow = None,
@@ -230,6 +239,7 @@ def explain(
     Exit status: 0 done, 1 tolerance not met, 2 bad usage or input.
     """
     options = _options(dtype, tolerance, metric, keep_fp32, force_low, target, io, plan, progress, task, outputs)
+    options["max_size"] = max_size
     subject = Subject(model, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry))
     job = job_for(subject, options, page_output=output)
 

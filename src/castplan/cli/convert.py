@@ -9,10 +9,10 @@ from castplan.api.conversion import Conversion, convert, with_room_to_save
 from castplan.api.saving import Saved
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError, figure
+from castplan.base.sizes import size
 from castplan.cli.job import Job
 from castplan.cli.loading import loaded
 from castplan.report.data import as_json_data
-from castplan.report.text import size
 
 
 def run(job: Job, as_json: bool) -> str:

@@ -13,13 +13,14 @@ import torch
 from torch.nn import functional
 
 from castplan.base.log import caught
+from castplan.base.sizes import size
 from castplan.base.tools import Tool, arm_tools, host_compiler
 from castplan.cli.terminal import stdout_reserved
 from castplan.formats.formats import FORMATS
 from castplan.kernels.registry import KERNELS
 from castplan.planning.precisions import FLOAT16_WEIGHTS
 from castplan.planning.targets import TARGETS
-from castplan.report.text import size, table
+from castplan.report.text import table
 from castplan.torchlib.layers import Layer
 from castplan.torchlib.timing import interleaved, medians
 from castplan.tuning.op_timing import kernel_call

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from castplan.base.errors import CastplanError
 from castplan.base.files import check_destination, identity_of
+from castplan.base.sizes import bytes_in
 from castplan.cli.subject import Subject
 from castplan.formats.destinations import check_output
 from castplan.formats.formats import FORMATS, Format, folder_format_for, format_for, format_of
@@ -61,6 +62,7 @@ def job_for(
     options = options | {"target": options["target"] or _default_target(outputs, plan_path)}
     options |= {"cpu": cpu} if cpu not in (None, HOST) and _takes_cpu(options["target"]) else {}
     _check_metric(options["metric"])
+    bytes_in(options["max_size"])
     policy = Policy(
         **{name: options[name] for name in ("dtype", "tolerance", "target", "io", "cpu") if name in options}
     )

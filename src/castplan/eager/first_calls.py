@@ -12,6 +12,7 @@ from torch import nn
 from castplan.base.errors import CastplanError, figure, summary
 from castplan.base.log import caught
 from castplan.eager._compat import drop_users_hooks, never_compiled, with_subclasses, without_dispatch_modes
+from castplan.metrics.distances import DISTANCES
 from castplan.metrics.outputs import compare
 from castplan.planning.policy import CUSTOM_METRIC, Policy
 from castplan.torchlib._compat import constant_while_tracing, pytree
@@ -33,13 +34,15 @@ class Standard(NamedTuple):
 
     @staticmethod
     def of(policy: Policy) -> "Standard":
-        if policy.metric == CUSTOM_METRIC:  # A plan cannot hold the function, so its tolerance has no known unit.
+        # A plan cannot hold a function, and one call has too few rows to show a share of them.
+        if policy.metric in (CUSTOM_METRIC, "top1"):
             policy = Policy(tolerance=policy.tolerance and Policy().tolerance)
         return Standard(policy.metric, _ROOM_FOR_ONE_BATCH * policy.limit)
 
     def for_a_part(self) -> "Standard":
         """The plan's metric is for the whole model's outputs."""
-        return self._replace(metric="auto")
+        is_relative = self.metric not in DISTANCES or self.limit == math.inf
+        return Standard("auto", self.limit if is_relative else _ROOM_FOR_ONE_BATCH * Policy().limit)
 
     def failure(self, reference: Any, outputs: Any) -> str | None:
         """The message for outputs that are too far from the reference."""

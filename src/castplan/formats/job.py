@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from castplan.metrics.outputs import Metric, compare
+from castplan.metrics.outputs import Comparison, Metric, compare
 from castplan.planning.plan import Plan
 from castplan.torchlib._compat import pytree
 from castplan.torchlib.episodes import Episode, Steps
@@ -32,12 +32,27 @@ class Case:
     is_sample: bool = True  # If not, it is a sample at other sizes, and its reference is the converted module's.
     scales: Mapping[str, float] | None = None  # An output that is smaller than its scale is judged against that.
 
-    def error(self, outputs: Any) -> float:
+    def compare(self, outputs: Any) -> Comparison:
         """`outputs` may be in any containers, or a flat list, if its leaves are in the reference's order."""
-        return compare(self.reference, outputs, self.metric, self.scales).error
+        return compare(self.reference, outputs, self.metric, self.scales)
+
+    def error(self, outputs: Any) -> float:
+        return self.compare(outputs).error
 
 
-def case_for(source: FileSource, inputs: Any, reference: Any, metric: Metric, number: int | None = None) -> Case | None:
+def resized_case(batch: Batch, reference: Any, metric: Metric, scales: Mapping[str, float] | None) -> Case:
+    """A made-up input has too few rows to count those whose top class moves, so their divergence is judged."""
+    return Case(batch, reference, "kl" if metric == "top1" else metric, is_sample=False, scales=scales)
+
+
+def case_for(
+    source: FileSource,
+    inputs: Any,
+    reference: Any,
+    metric: Metric,
+    number: int | None = None,
+    scales: Mapping[str, float] | None = None,
+) -> Case | None:
     """None if the file does not hold the method that these inputs are for."""
     is_stream = isinstance(inputs, Episode) and not source.plays_episodes
     if (call := source.call(inputs.first if is_stream else inputs)) is None:
@@ -46,7 +61,7 @@ def case_for(source: FileSource, inputs: Any, reference: Any, metric: Metric, nu
     def play(run: Callable[[Batch], Any]) -> Steps:
         return inputs.play(lambda step: run((source.call(step) or call)[1]))
 
-    return Case(call[1], reference, metric, call[0], number, play if is_stream else None)
+    return Case(call[1], reference, metric, call[0], number, play if is_stream else None, scales=scales)
 
 
 @dataclass(frozen=True)

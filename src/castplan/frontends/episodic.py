@@ -57,8 +57,11 @@ class EpisodicProgram:
     def size_limits(self) -> list[str]:
         return self._calls.size_limits()
 
-    def original(self) -> nn.Module | None:
-        return self._calls.original()
+    def original(self, borrows_weights: bool = False) -> nn.Module | None:
+        return self._calls.original(borrows_weights)
+
+    def forget_trials(self) -> None:
+        self._calls.forget_trials()
 
     def weight_bytes(self, edits: Edits | None) -> int:
         return self._calls.weight_bytes(edits)

@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from dataclasses import dataclass, replace
+from statistics import fmean, median_low
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from castplan.base.errors import CastplanError, summary
 from castplan.metrics.columns import small_columns
 from castplan.metrics.detections import aligned
+from castplan.metrics.distances import DISTANCES, check_metric_fits, has_rows
 from castplan.metrics.spectral import is_waveform, magnitudes
 from castplan.torchlib._compat import leaves_with_paths, pytree
 from castplan.torchlib.containers import boxed, unboxed
@@ -19,6 +20,9 @@ from castplan.torchlib.devices import with_float64
 from castplan.torchlib.episodes import Steps
 
 Metric = str | Callable[[Any, Any], float]
+
+_RIVALS, _MOVED_AMONG_RIVALS = 10, 0.7  # So many top classes, if level, move this share of their errors' spread.
+_NEAR_ZERO = 0.5  # As a share of the output's usual size. Above it, the error is the plain relative one.
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class OutputError:
     discrete: bool = False  # Whether it holds integers or booleans, which must be equal.
     same_top: int = 0  # How many of the `rows` rows of logits keep FP32's top class.
     rows: int = 0
+    numbers: int = 0  # How many the error was taken over.
+    if_undecided: float = 0.0  # For logits: about the error that they would have if several classes were level.
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,22 @@ class Comparison:
     error: float
     outputs: tuple[OutputError, ...]
     steps: tuple[float, ...] = ()  # For an episode, the error at each step.
+    rows: int = 0  # If the error is a share of rows, how many there are. Such errors are pooled over the batches.
+    if_undecided: float = 0.0  # It is given if the error depends on how sure the model is, and this does not.
+
+
+def overall(comparisons: Sequence[Comparison]) -> float:
+    """The worst error, or the share of all the rows."""
+    worst = max((comparison.error for comparison in comparisons), default=0.0)
+    if not (rows := sum(comparison.rows for comparison in comparisons)) or worst == math.inf:
+        return worst
+    pooled = sum(comparison.error * comparison.rows for comparison in comparisons) / rows
+    return max(pooled, *(comparison.error * (not comparison.rows) for comparison in comparisons))
+
+
+def power_of(metric: str) -> int:
+    """Independent roundings add up in this power of the error. A divergence and a cosine are squares already."""
+    return 1 if metric in ("kl", "cosine") else 2
 
 
 def named_outputs(outputs: Any) -> list[tuple[str, Any]]:
@@ -50,9 +72,20 @@ def named_outputs(outputs: Any) -> list[tuple[str, Any]]:
 def logits_among(names: Sequence[str], metric: Metric) -> list[str]:
     """The outputs that `metric` reads as logits."""
     named = [name for name in names if name.rstrip("']").endswith("logits")]
-    if metric == "logits":
+    if metric in ("logits", "kl", "top1"):
         return named or list(names)
     return named if metric == "auto" else []
+
+
+def check_fits(metric: Metric, reference: Any) -> None:
+    named = named_outputs(reference[0] if isinstance(reference, Steps) else reference)
+    read = logits_among([name for name, _ in named], metric) if metric in ("kl", "top1") else dict(named)
+    check_metric_fits(metric, [(name, leaf) for name, leaf in named if name in read])
+
+
+def rows_in(reference: Any) -> int:
+    """How many rows `top1` counts in these outputs."""
+    return compare(reference, reference, "top1").rows
 
 
 def compare(reference: Any, outputs: Any, metric: Metric, scales: Mapping[str, float] | None = None) -> Comparison:
@@ -69,12 +102,29 @@ def compare(reference: Any, outputs: Any, metric: Metric, scales: Mapping[str, f
     each = tuple(
         OutputError(name, _relative_l2(magnitudes(want), magnitudes(got.to(want.device))))
         if metric == "spectral" and _are_sounds(want, got)
-        else _compare_output(name, want, got, name in logits, (scales or {}).get(name, 0.0))
+        else _by_metric(metric, name in logits, want, got, (scales or {}).get(name, 0.0), name)
         for (name, want), got in zip(expected, actual, strict=True)
     )
     if isinstance(metric, str):
-        return Comparison(max((output.error for output in each), default=0.0), each)
+        rows = max((output.rows for output in each), default=0) if metric == "top1" else 0
+        error = max((output.error for output in each), default=0.0)
+        undecided = (output.if_undecided or output.error for output in each)
+        return Comparison(error, each, (), rows, max(undecided, default=0.0) if metric in ("auto", "logits") else 0.0)
     return Comparison(_call_metric(metric, reference, actual), each)
+
+
+def _by_metric(metric: Metric, are_logits: bool, want: Any, got: Any, scale: float, name: str) -> OutputError:
+    """Whatever the metric, shapes, infinities and discrete outputs must agree."""
+    found = _compare_output(name, want, got, are_logits, scale)
+    if found.discrete or not isinstance(metric, str) or metric not in DISTANCES or not isinstance(want, torch.Tensor):
+        return found
+    got = got.to(want.device)
+    if want.is_complex() or not want.numel() or (metric != "absolute" and not has_rows(want)):
+        return found
+    if found.error == math.inf and (want.any() or not got.isfinite().all()):  # No error is small beside zeros.
+        return found
+    is_judged = are_logits or metric not in ("kl", "top1")
+    return replace(found, error=DISTANCES[metric](with_float64(want), with_float64(got)) if is_judged else 0.0)
 
 
 def _are_sounds(want: Any, got: Any) -> bool:
@@ -85,21 +135,23 @@ def _compare_steps(reference: Steps, outputs: Steps, metric: Metric) -> Comparis
     """The worst step counts, so that an error which builds up is not averaged away."""
     scales = scales_of(reference)
     steps = [compare(*pair, metric, scales) for pair in zip(reference, outputs, strict=True)]
+    together: Any = fmean if metric in ("kl", "top1") else max  # These are defined over all the rows.
     by_name = defaultdict(list)
     for output in (output for step in steps for output in step.outputs):
         by_name[output.name].append(output)
     merged = (
         OutputError(
             name,
-            max(output.error for output in each),
+            together(output.error for output in each),
             any(output.discrete for output in each),
             sum(output.same_top for output in each),
             sum(output.rows for output in each),
+            sum(output.numbers for output in each),
         )
         for name, each in by_name.items()
     )
     errors = tuple(step.error for step in steps)
-    return Comparison(max(errors), tuple(merged), errors)
+    return Comparison(together(errors), tuple(merged), errors, sum(step.rows for step in steps))
 
 
 def scales_of(steps: Sequence[Any]) -> dict[str, float]:
@@ -109,6 +161,12 @@ def scales_of(steps: Sequence[Any]) -> dict[str, float]:
         if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel():
             squares[name].append(_norm(leaf.nan_to_num(0.0, 0.0, 0.0)) ** 2 / leaf.numel())
     return {name: math.sqrt(fmean(each)) for name, each in squares.items()}
+
+
+def floors_of(sizes: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """From the `scales_of` each batch: the size that an output is judged against, if it is smaller itself."""
+    names = dict.fromkeys(name for batch in sizes for name in batch)
+    return {name: _NEAR_ZERO * median_low(batch[name] for batch in sizes if name in batch) for name in names}
 
 
 def _compare_detections(reference: Any, outputs: Any) -> Comparison:
@@ -163,11 +221,14 @@ def _compare_output(name: str, want: Any, got: Any, as_logits: bool, scale: floa
     for axis, group in small_columns(want) if 0 < error < math.inf and not as_logits else ():
         error = max(error, _relative_l2(want.index_select(axis, group), got.index_select(axis, group)))
     if not as_logits or want.dim() == 0 or want.numel() == 0 or want.shape[-1] == 1:  # A lone score has no rivals.
-        return OutputError(name, error)
+        return OutputError(name, error, numbers=want.numel())
     # A row that is all -inf has no softmax. The L2 check has already required the same of `got`.
     moved = (want.softmax(-1) - got.softmax(-1)).abs().sum(-1).nan_to_num(0.0).mean().item() / 2
     same_top = want.argmax(-1) == got.argmax(-1)
-    return OutputError(name, max(error, moved), same_top=int(same_top.sum()), rows=same_top.numel())
+    rivals = want.topk(min(_RIVALS, want.shape[-1])).indices
+    spread = (got.gather(-1, rivals) - want.gather(-1, rivals)).nan_to_num(0, 0, 0).std(-1).mean().item()
+    counts = int(same_top.sum()), same_top.numel(), want.numel()
+    return OutputError(name, max(error, moved), False, *counts, if_undecided=max(error, _MOVED_AMONG_RIVALS * spread))
 
 
 def _relative_l2(want: torch.Tensor, got: torch.Tensor, scale: float = 0.0) -> float:

@@ -38,7 +38,7 @@ def byte_costs(graph: Graph, profile: Profile) -> Costs:
 
 def costs_of_no_gain(graph: Graph) -> Costs:
     """With these, nothing is low unless it is forced to be."""
-    verdicts = dict.fromkeys(range(len(graph.ops)), "lowering it does not make the model faster on this device")
+    verdicts = dict.fromkeys(range(len(graph.ops)), "low arithmetic would not make it faster on this device")
     casts = dict.fromkeys(range(len(graph.values)), 1)
     return Costs(casts, {}, dict.fromkeys(graph.aliases, 0), verdicts=verdicts)
 

@@ -7,7 +7,7 @@ plan independent of the reshapes and no-op slices that come and go with the size
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, Flag, auto
 from functools import cached_property
 from typing import NamedTuple
@@ -210,3 +210,4 @@ class Profile:
     elements: Mapping[int, int]  # Each value's elements, summed over the runs.
     flops: Mapping[int, int]  # Each op's FLOPs, summed over the runs. A light op has 0.
     runs: int = 1  # How many calls there were.
+    weights: Mapping[int, int] = field(default_factory=dict)  # The elements of each root that is a weight.

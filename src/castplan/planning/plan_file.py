@@ -15,7 +15,7 @@ from castplan.planning.policy import Policy
 from castplan.planning.precisions import DEFAULT, FP32, LOW_FORMATS, SPELLINGS, WIDENED
 
 FORMAT = "castplan-plan"
-VERSION = 3  # The newest. A plan is written in the oldest version that can say what it means.
+VERSION = 4  # What is written. Every earlier one is read too.
 LARGEST_FILE = 64 << 20  # In bytes. 10,000 ops take about 2 MB.
 MOST_VALUES = 2_000_000  # Each becomes an object in memory, however short its text is. An op has up to ten.
 _LONGEST_QUOTE = 200  # The most characters of the file that an error repeats.
@@ -85,14 +85,11 @@ def encode(
 
     stored = [f"{json.dumps(name)}: {json.dumps(dtype)}" for name, dtype in weights.items()]
     options = {name: value for name, value in asdict(policy).items() if name != "cpu" or value}
-    needs_third = (
-        cache or policy.cpu or policy.metric == "spectral" or any(op.kernel not in policy.goal.kernels for op in ops)
-    )
     cache_line = f'  "cache": "{cache}",\n' if cache else ""
     return (
         "{\n"
         f'  "format": "{FORMAT}",\n'
-        f'  "version": {3 if needs_third else policy.goal.plan_version},\n'
+        f'  "version": {VERSION},\n'
         f'  "policy": {json.dumps(options)},\n'
         f'  "fingerprints": {json.dumps(fingerprints)},\n'
         f"{cache_line}"

@@ -17,14 +17,13 @@ from castplan.planning.plan import Decision, Fingerprints, Plan
 from castplan.planning.policy import Policy
 from castplan.planning.precisions import (
     DEFAULT,
-    FLOAT16,
-    FLOAT16_WEIGHTS,
+    EXACT,
     FP32,
     FULL,
     LOW_FORMATS,
     UNIFORM,
     LowFormat,
-    Precision,
+    Scheme,
 )
 from castplan.planning.ranges import Reason, misfit
 from castplan.planning.rules import Kind
@@ -34,9 +33,6 @@ from castplan.planning.selectors import Selection, contradiction, select
 _CHEAPER = "running it low would cost more in casts than it saves"
 # The rules under which the user or the model's author asked for FP32. Such an op keeps the very kernel that it had.
 _ASKED_FOR = ("keep_fp32", "author")
-
-# For each op, the precisions at which a kernel other than the default one is best, with that kernel's name.
-Offers = Mapping[int, Mapping[Precision, str]]
 
 
 @dataclass(frozen=True)
@@ -48,30 +44,31 @@ class Planner:
     policy: Policy
     fingerprints: Fingerprints
     costs: Costs
-    offers: Offers = field(default_factory=dict)
-    # If this is given, it is the precision that a pin takes from an op. Otherwise that is the policy's dtype.
-    searched: Precision | None = None
+    low_kernels: Mapping[int, str] = field(default_factory=dict)  # The kernel of each op if it is low.
     waived: frozenset[Kind] = frozenset()  # The kinds of op that may be low although their rule is FP32.
 
-    def plan(self, pins: Mapping[int, Reason]) -> Plan:
-        """An op that is pinned, held or not worth lowering takes the first fallback that it is offered."""
-        held = self._tied({**pins, **self._holds})
-        variables = self._variables(held)
-        fallbacks = {op: self._fallback(op, op in pins) for op in self.offers}
+    def plan(
+        self,
+        pins: Mapping[int, Reason] | None = None,
+        fallbacks: Mapping[int, Scheme] | None = None,
+        required: frozenset[int] = frozenset(),
+    ) -> Plan:
+        """An op that is pinned, held or not worth lowering takes its fallback. `required` ops are worth it anyway."""
+        held, fallbacks = self._tied({**(pins or {}), **self._holds}), fallbacks or {}
+        variables = self._variables(held, required)
         low = {LOW, *place(self._problem(variables, fallbacks))}
 
         decisions = []
         for index, op in enumerate(self.graph.ops):
-            precision = UNIFORM[self.policy.dtype] if variables[index] in low else fallbacks.get(index, FULL)
-            kernel = self.offers.get(index, {}).get(precision, DEFAULT)
             if variables[index] not in low:
-                reason = held.get(index) or self._why_not_low(index)
+                reason, (precision, kernel) = held.get(index) or self._why_not_low(index), fallbacks.get(index, EXACT)
                 kernel = DEFAULT if reason.rule in _ASKED_FOR else kernel
-                decisions.append(Decision(op.key, FP32, kernel, reason.rule, reason.text, op.source))
+                decisions.append(Decision(op.key, precision.arithmetic, kernel, reason.rule, reason.text, op.source))
             elif index in self._scalings:
                 scales, why = self._scalings[index]
                 decisions.append(Decision(op.key, self.policy.dtype, DEFAULT, RESCALED, why, op.source, scales))
             else:
+                kernel = self.low_kernels.get(index, DEFAULT)
                 decisions.append(Decision(op.key, self.policy.dtype, kernel, source=op.source))
         return assemble(self.graph, self.policy, self.fingerprints, decisions)
 
@@ -79,16 +76,8 @@ class Planner:
         """Whether the op's weights alone may be low. The ranges of its activations do not matter then."""
         hold, weights = self._holds.get(op), self.graph.weights_of(self.graph.ops[op])
         fits = not any(misfit(self.profile.peaks.get(each.value, 0), low, each.role, headroom=1) for each in weights)
-        return fits and op not in self._exact and not (hold and hold.rule in _ASKED_FOR)
-
-    def widening(self, kernel: str) -> Offers:
-        """Float16 weights for each heavy op that has weights and may round them."""
-        return {
-            number: {FLOAT16_WEIGHTS: kernel}
-            for number, op in enumerate(self.graph.ops)
-            if op.rule.is_heavy and number in self.profile.flops and self.may_round_weights(number, FLOAT16)
-            if any(operand.role.is_data for operand in self.graph.weights_of(op))
-        }
+        has_weights = any(weight.role.is_data for weight in weights)
+        return has_weights and fits and op not in self._exact and not (hold and hold.rule in _ASKED_FOR)
 
     def may_switch_to(self, op: int) -> bool:
         """True if this op alone can take the policy's dtype, whatever the ops around it have."""
@@ -124,7 +113,7 @@ class Planner:
         return found
 
     @cached_property
-    def _ties(self) -> list[list[int]]:
+    def ties(self) -> list[list[int]]:
         """Ops that write to the same memory. A cast between them would make a copy and lose the write.
 
         The ops of the cache are tied too, since it has one dtype.
@@ -138,15 +127,10 @@ class Planner:
     def forced(self) -> frozenset[int]:
         """The ops that `force_low` keeps low, with those that are tied to them."""
         named = self.selection.forced.keys()
-        return frozenset(named).union(*(group for group in self._ties if named & set(group)))
-
-    def _fallback(self, op: int, is_pinned: bool) -> Precision:
-        start = self.searched or UNIFORM[self.policy.dtype]
-        choices = start.with_fallbacks[1:] if is_pinned else start.with_fallbacks
-        return next((each for each in choices if each.arithmetic == FP32 and each in self.offers[op]), FULL)
+        return frozenset(named).union(*(group for group in self.ties if named & set(group)))
 
     def _tied(self, held: dict[int, Reason]) -> dict[int, Reason]:
-        for group in self._ties:
+        for group in self.ties:
             cause = next((op for op in group if op in held), None)
             if cause is None:
                 continue
@@ -161,13 +145,13 @@ class Planner:
                 held.setdefault(op, Reason("shared", f"writes to the same {shared} as {name}, which is FP32"))
         return held
 
-    def _variables(self, held: Mapping[int, Reason]) -> list[Variable]:
-        leader = {op: group[0] for group in self._ties for op in group}
-        required = {leader.get(op, op) for op in self.forced | self.costs.required}
+    def _variables(self, held: Mapping[int, Reason], asked: frozenset[int]) -> list[Variable]:
+        leader = {op: group[0] for group in self.ties for op in group}
+        required = {leader.get(op, op) for op in self.forced | self.costs.required | asked}
         leaders = (leader.get(op, op) for op in range(len(self.graph.ops)))
         return [HIGH if op in held else LOW if op in required else op for op in leaders]
 
-    def _problem(self, variables: list[Variable], fallbacks: Mapping[int, Precision]) -> Problem:
+    def _problem(self, variables: list[Variable], fallbacks: Mapping[int, Scheme]) -> Problem:
         graph, keeps_io = self.graph, self.policy.io == "keep"
         savings: dict[Variable, int] = {}
         for op, variable in enumerate(variables):
@@ -180,7 +164,7 @@ class Planner:
             readers: dict[int, set[Variable]] = {alias: set() for alias in aliases}
             for op, operand in graph.reads_of(root):
                 # Where an op falls back to low weights, they need no cast whether it is low or not.
-                if graph.origin(root) is not Origin.WEIGHT or fallbacks.get(op, FULL) is FULL:
+                if graph.origin(root) is not Origin.WEIGHT or fallbacks.get(op, EXACT).precision is FULL:
                     readers[operand.value].add(HIGH if (op, operand) in self._read_in_fp32 else variables[op])
 
             makers = [HIGH if op in self._scalings else variables[op] for op in graph.makers(root)]

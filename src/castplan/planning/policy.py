@@ -8,7 +8,7 @@ from castplan.planning.arm_cpus import BY_NAME, KNOWN
 from castplan.planning.precisions import LOW_FORMATS
 from castplan.planning.targets import TARGETS, Target
 
-METRICS = ("auto", "l2", "logits", "detections", "spectral")
+METRICS = ("auto", "l2", "logits", "kl", "cosine", "top1", "absolute", "detections", "spectral")
 CUSTOM_METRIC = "custom"  # It stands for a function, which a plan file cannot hold.
 
 

@@ -1,6 +1,7 @@
 """The number formats, the precisions that are made of them, and the kernels that a plan may name."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 FP32 = "float32"
 
@@ -51,5 +52,16 @@ KERNEL_PRECISIONS = {
     "prepacked": [*UNIFORM.values()],
     "packed-float16": [FLOAT16_WEIGHTS],
 }
+
+
+class Scheme(NamedTuple):
+    """One way to run an op."""
+
+    precision: Precision
+    kernel: str = DEFAULT
+
+
+EXACT = Scheme(FULL)
+
 # A plan file spells a precision as the op's kernel and the format of its arithmetic.
 SPELLINGS = {(kernel, each.arithmetic): each for kernel, row in KERNEL_PRECISIONS.items() for each in row}

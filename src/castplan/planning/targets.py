@@ -22,7 +22,6 @@ class Target:
     takes_cpu: bool = False  # Whether it can plan for a named ARM CPU.
     # A runtime that widens the weights as it loads them runs the very same code, so a smaller loss than this is noise.
     smaller_may_lose: float = 0.93
-    plan_version: int = 1  # The oldest version of the plan format that knows it.
 
     @property
     def has_kernels(self) -> bool:
@@ -36,9 +35,9 @@ TARGETS = {
     target.name: target
     for target in (
         Target("generic", is_timed=False, kernels=(DEFAULT,)),
-        Target("native", is_timed=True, kernels=_IN_TORCH, folding_growth=0.1),
+        Target("native", is_timed=True, kernels=_IN_TORCH, folding_growth=0.1, smaller_may_lose=0.97),
         # Freezing folds a cast into its weight, so a package gains nothing from widened ones.
-        Target("aoti", True, (DEFAULT,), format="aoti", runtime="AOTInductor", plan_version=2),
+        Target("aoti", True, (DEFAULT,), format="aoti", runtime="AOTInductor"),
         Target(
             "onnxruntime",
             True,
@@ -46,7 +45,6 @@ TARGETS = {
             format="onnx",
             runtime="ONNX Runtime",
             takes_cpu=True,
-            plan_version=2,
         ),
         Target(
             "openvino",
@@ -56,7 +54,6 @@ TARGETS = {
             runtime="OpenVINO",
             lowers_by_itself=True,
             reads_low_cache=True,
-            plan_version=2,
         ),
         # It widens low weights in the inner loop, so a loss there is no noise.
         Target(
@@ -66,8 +63,7 @@ TARGETS = {
             format="tvm",
             runtime="TVM",
             takes_cpu=True,
-            smaller_may_lose=1,
-            plan_version=3,
+            smaller_may_lose=0.97,
         ),
     )
 }

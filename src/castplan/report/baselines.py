@@ -13,7 +13,7 @@ from castplan.base.errors import summary
 from castplan.base.log import caught
 from castplan.base.progress import Progress
 from castplan.frontends.huggingface import cache_off
-from castplan.metrics.outputs import Metric, compare
+from castplan.metrics.outputs import Comparison, Metric, compare, overall
 from castplan.report.comparison import Option, low_copy, lowered_share_of, weight_bytes_of
 from castplan.report.details import Baseline, NotMeasured
 from castplan.torchlib._compat import TorchDispatchMode, operator_name
@@ -32,7 +32,7 @@ def measure_baselines(
 ) -> dict[str, Baseline | NotMeasured]:
     module = model.module() if isinstance(model, ExportedProgram) else model
     low, device = getattr(torch, dtype), observed.program.device
-    kernels = _WideKernels if device.type == "cpu" else nullcontext
+    kernels = WideKernels if device.type == "cpu" else nullcontext
 
     def run(option: Option, batch: Batch) -> Any:
         # A TorchScript module's state is out of `preserved`'s reach.
@@ -41,15 +41,15 @@ def measure_baselines(
         with nullcontext() if is_script else preserved(option.module), cache_off(option.module), seeded(device):
             return option(batch.map(torch.clone))
 
-    def error_on(option: Option, number: int) -> float:
+    def compared(option: Option, number: int) -> Comparison:
         with kernels():
             outputs = run(option, batches[number])
-        return compare(observed.reference(number), outputs, metric).error
+        return compare(observed.reference(number), outputs, metric, observed.scales)
 
     def measured(option: Option) -> Baseline:
         with kernels():
             share = lowered_share_of(partial(run, option, batches[0]))
-        error = max(error_on(option, number) for number in range(len(batches)))
+        error = overall([compared(option, number) for number in range(len(batches))])
         return Baseline(error, weight_bytes_of(option.module), share)
 
     options = {
@@ -68,7 +68,7 @@ def measure_baselines(
     return found
 
 
-class _WideKernels(TorchDispatchMode):
+class WideKernels(TorchDispatchMode):
     """Runs low matmuls and convolutions in FP32 and rounds the result, which is up to 60 times faster on a CPU."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -13,9 +13,10 @@ import torch
 from torch import nn
 
 from castplan.base.errors import figure
+from castplan.base.sizes import size
 from castplan.kernels.registry import work_of
 from castplan.metrics.outputs import Metric, compare
-from castplan.report.text import size, table
+from castplan.report.text import table
 from castplan.torchlib._compat import TorchDispatchMode, operator_name
 from castplan.torchlib.program import Call
 from castplan.torchlib.samples import Batch

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from castplan.metrics.gradients import GradientReport
+from castplan.planning.frontier import Point
 from castplan.planning.plan import Decision
 from castplan.report.details import Details
 
@@ -19,7 +20,7 @@ class OutputReport:
 
 @dataclass(frozen=True, repr=False)
 class ReportData:
-    error: float  # The worst on any batch.
+    error: float  # The worst on any batch, or for `top1` the share of all the rows.
     tolerance: float | None
     metric: str
     dtype: str
@@ -51,6 +52,9 @@ class ReportData:
     speedup_over_torch: float | None = None
     cache: str | None = None  # The dtype of the key-value cache, for a model that generates.
     gradients: GradientReport | None = None  # It is given if the model was converted with a loss.
+    frontier: tuple[Point, ...] = ()  # What other tolerances would give, from the least error to the most.
+    predicted_error: float | None = None  # What the ops' own measurements gave, before the whole was run.
+    rows: int | None = None  # For `top1`, how many rows the error is a share of.
 
     @property
     def lowered_share(self) -> float:

@@ -22,9 +22,9 @@ from castplan.report.baselines import measure_baselines
 from castplan.report.details import Measured, NotMeasured
 from castplan.torchlib.samples import Batch
 from castplan.torchlib.state import isolated
+from castplan.tuning.backend import Tuned
 from castplan.tuning.judge import Judge
 from castplan.tuning.observe import Observed
-from castplan.tuning.search import Tuned
 
 _EXTREME_BATCHES = 4  # A search uses as many, so a pin's figure can be compared with its reason.
 
@@ -41,7 +41,7 @@ def title_of(model: object) -> str:
 
 
 def measure_later(
-    model: Any, dynamic_shapes: Any, judge: Judge, tuned: Tuned, metric: Metric, progress: bool | None
+    model: Any, dynamic_shapes: Any, metric: Metric, progress: bool | None, judge: Judge, tuned: Tuned
 ) -> Callable[[], Measured | NotMeasured]:
     """Keeps the worst batch and those with the most extreme values, but does not keep the model alive."""
     observed, numbers = judge.observed, range(len(judge.observed.batches))
@@ -49,7 +49,7 @@ def measure_later(
     extreme = sorted(numbers, key=lambda number: -observed.facts[number].records)[:_EXTREME_BATCHES]
     batches = [observed.program.call(_Arguments(), observed.batches[n])() for n in dict.fromkeys((worst, *extreme))]
     find_model = finder_of(model)
-    measure = partial(_measure, find_model, batches, dynamic_shapes, tuned.plan, metric, progress)
+    measure = partial(_measure, find_model, batches, dynamic_shapes, tuned.plan, metric, observed.scales, progress)
     return partial(_in_eval_mode, find_model, measure) if tuned.gradients else measure
 
 
@@ -67,6 +67,7 @@ def _measure(
     dynamic_shapes: Any,
     plan: Plan,
     metric: Metric,
+    scales: dict[str, float],
     progress: bool | None,
 ) -> Measured | NotMeasured:
     bars = Progress(progress)
@@ -83,6 +84,7 @@ def _measure(
         if captured.program.fingerprints != plan.fingerprints:
             return NotMeasured("The FP32 model has changed since it was converted.")
         observed = Observed(captured.program, captured.batches, bars)
+        observed.scales = scales  # Those of all the samples, as in the report's own error.
         # These come first, so that their low weights are gone before the plan's are made.
         is_torch = captured.program.is_torch
         baselines = measure_baselines(model, batches, observed, plan.policy.dtype, metric, bars) if is_torch else {}

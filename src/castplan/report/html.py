@@ -11,12 +11,13 @@ import jinja2
 
 from castplan.base.characters import printable
 from castplan.base.errors import figure
+from castplan.base.sizes import size
 from castplan.planning.graph import plain_name
 from castplan.planning.plan import Decision
 from castplan.planning.precisions import FLOAT16
 from castplan.report import plots, text
 from castplan.report.data import ReportData
-from castplan.report.details import Measured, NotMeasured, Prevented
+from castplan.report.details import Baseline, Measured, NotMeasured, Prevented
 
 KINDS = ("low", "rescaled", "fp32")
 _LARGEST_EXPONENT = 9  # Larger values are mask constants, which would flatten the rest of the plot.
@@ -70,8 +71,31 @@ def render(report: ReportData, title: str, outcome: Measured | NotMeasured) -> s
         peaks=peaks,
         ranges=plots.Plot(len(rows), -6, min(max(math.ceil(math.log10(largest)), 6), _LARGEST_EXPONENT)),
         errors=plots.Plot(len(rows), -6, 1),
+        tradeoffs=_tradeoffs(report, measured),
     )
     return printable(page)
+
+
+def _tradeoffs(report: ReportData, measured: Measured | None) -> dict[str, plots.Scatter]:
+    """Error against size, and against speed if the target is timed. The stock options are not timed."""
+    if not report.frontier:
+        return {}
+    kinds = {True: "verified", False: "predicted"}
+    points = [(point, "castplan" if point.is_verified else "") for point in report.frontier]
+    sizes = [plots.Mark(point.error, point.weight_bytes, kinds[point.is_verified], name) for point, name in points]
+    sizes += [plots.Mark(0, report.fp32_weight_bytes, "stock", "FP32")]
+    for name, each in measured.baselines.items() if measured else ():
+        sizes += [plots.Mark(each.error, each.weight_bytes, "stock", name)] if isinstance(each, Baseline) else []
+    speeds = [
+        plots.Mark(point.error, point.speedup, kinds[point.is_verified], name)
+        for point, name in points
+        if point.speedup
+    ]
+    found = {"Weights": plots.Scatter(sizes, report.tolerance, size)}
+    if speeds:
+        speeds += [plots.Mark(0, 1, "stock", "FP32")]
+        found["Speed over FP32"] = plots.Scatter(speeds, report.tolerance, "{:.2f}x".format)
+    return found
 
 
 def _tree(rows: Sequence[Row]) -> Branch:
@@ -99,7 +123,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters: dict[str, Any] = {"error": _error, "figure": figure, "size": text.size, "precision": text.precision}
+    filters: dict[str, Any] = {"error": _error, "figure": figure, "size": size, "precision": text.precision}
     environment.filters |= filters | {"op_name": plain_name, "percent": "{:.1%}".format}
     environment.globals |= {"KINDS": KINDS, "FLOAT16": FLOAT16, "plots": plots}
     return environment.get_template("page.html")

@@ -1,8 +1,9 @@
 """Lays out the page's plots. A series is one SVG path, however many ops it has."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 WIDTH, HEIGHT = 1000, 230
 LEFT, RIGHT, TOP, BOTTOM = 52, 990, 24, 222
@@ -40,3 +41,48 @@ class Plot:
         exponents = (exponent for exponent in range(self.least, self.most + 1) if exponent % step == 0)
         labelled = [(f"1e{exponent}" if exponent else "1", self.y(10.0**exponent)) for exponent in exponents]
         return [*labelled, ("more", _OFF_SCALE)]
+
+
+class Mark(NamedTuple):
+    error: float
+    value: float
+    kind: str
+    label: str
+
+
+class Scatter:
+    """A value, from zero up, against a logarithmic error. An error of 0 is at the left, and a failure at the right."""
+
+    WIDTH, LEFT, RIGHT, BOTTOM = 490, 96, 440, 206
+    _MARGIN = 22  # Between the ends of the error's axis and the columns for none and for a failure.
+    _DECADES = 6
+
+    def __init__(self, marks: Sequence[Mark], tolerance: float | None, written: Callable[[float], str]) -> None:
+        self.marks, self.written = marks, written
+        errors = [error for error in (*(mark.error for mark in marks), tolerance or 0) if 0 < error < math.inf] or [
+            1e-3
+        ]
+        self._most = math.floor(math.log10(max(errors))) + 1
+        self._least = max(math.floor(math.log10(min(errors))), self._most - self._DECADES)
+        self._top = max(mark.value for mark in marks) or 1
+
+    def x(self, error: float) -> float:
+        if not 0 < error < math.inf:
+            return self.RIGHT + self._MARGIN if error else self.LEFT - self._MARGIN
+        share = max(math.log10(error) - self._least, 0) / (self._most - self._least)
+        return round(self.LEFT + (self.RIGHT - self.LEFT) * share, 1)
+
+    def y(self, value: float) -> float:
+        return round(self.BOTTOM - (self.BOTTOM - TOP) * value / self._top, 1)
+
+    @property
+    def error_ticks(self) -> list[tuple[str, float]]:
+        decades = (
+            (f"1e{exponent}" if exponent else "1", self.x(10.0**exponent))
+            for exponent in range(self._least, self._most + 1)
+        )
+        return [("0", self.x(0)), *decades]
+
+    @property
+    def value_ticks(self) -> list[tuple[str, float]]:
+        return [(self.written(self._top * share), self.y(self._top * share)) for share in (0, 0.5, 1)]

@@ -1,9 +1,10 @@
 """Gathers the measurements into a report."""
 
+import math
 from collections.abc import Sequence
 
 from castplan.base.errors import first_few
-from castplan.metrics.outputs import Comparison, OutputError
+from castplan.metrics.outputs import Comparison, OutputError, overall
 from castplan.planning.edits import Edits
 from castplan.planning.graph import Graph, Origin, Profile
 from castplan.planning.plan import Plan
@@ -15,7 +16,7 @@ from castplan.report.details import Details, OpRange
 from castplan.report.report import Report
 from castplan.torchlib.program import Program
 from castplan.torchlib.tf32 import GPU_NOTE
-from castplan.tuning.search import Tuned
+from castplan.tuning.backend import Tuned
 
 # These are shares of all the weights: for one weight, and for such weights together.
 _LARGE, _WORTH_A_NOTE = 0.001, 0.2
@@ -47,7 +48,7 @@ def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, de
         verified_on=where if verdict.real else "emulated",
         emulated_batches=len(verdict.comparisons) - len(verdict.real),
         held_out_batches=len(tuned.held_out),
-        held_out_error=max((verdict.comparisons[number].error for number in tuned.held_out), default=None),
+        held_out_error=overall([verdict.comparisons[number] for number in tuned.held_out]) if tuned.held_out else None,
         weight_bytes=program.weight_bytes(edits),
         fp32_weight_bytes=program.weight_bytes(None),
         heavy_flops=sum(profile.flops.values()),
@@ -65,6 +66,9 @@ def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, de
         details=details,
         cache=plan.cache,
         gradients=tuned.gradients,
+        frontier=tuned.frontier,
+        predicted_error=tuned.predicted_error,
+        rows=sum(comparison.rows for comparison in verdict.comparisons) or None,
     )
 
 
@@ -108,5 +112,8 @@ def output_reports(comparisons: Sequence[Comparison]) -> tuple[OutputReport, ...
     for name, each in by_name.items():
         rows = sum(output.rows for output in each)
         agreement = sum(output.same_top for output in each) / rows if rows else None
-        reports.append(OutputReport(name, max(output.error for output in each), agreement))
+        is_pooled = agreement is not None and any(comparison.rows for comparison in comparisons)
+        errors = [output.error for output in each]
+        error = 1 - (agreement or 0) if is_pooled and max(errors) < math.inf else max(errors)
+        reports.append(OutputReport(name, error, agreement))
     return tuple(reports)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from castplan.base.characters import one_line
 from castplan.base.errors import figure
+from castplan.base.sizes import size
 from castplan.metrics.gradients import GradientReport
+from castplan.planning.frontier import Point
 from castplan.planning.graph import plain_name
 from castplan.planning.plan import Decision
 from castplan.report.data import OutputReport, ReportData
@@ -13,6 +15,7 @@ from castplan.torchlib.aten import kind_of
 
 _MOST_ROWS = 24
 _MOST_LINES = 6
+_POINTS_EACH_SIDE = 2
 _NOT_TIMED = (
     "not measured. This result is for size: on most CPUs torch runs it more slowly than FP32",
     'for speed, name the runtime: target="native", "onnxruntime" or "openvino"',
@@ -21,7 +24,8 @@ _ALWAYS_LISTED = ("keep_fp32", "measured", "gradient", "non-finite")
 
 
 def render(report: ReportData) -> str:
-    sections = [[_headline(report)], table(facts(report)), _listing("Rescaled to stay low", report.rescaled_ops)]
+    sections = [[_headline(report)], table(facts(report)), _frontier_section(report)]
+    sections += [_listing("Rescaled to stay low", report.rescaled_ops)]
     sections += [_gradient_section(report.gradients)] if report.gradients else []
     sections += _fp32_sections(report.fp32_ops)
     notes = [f"Note: {note}" for note in report.notes]
@@ -39,14 +43,6 @@ def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
     return [indent + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if count < 1000:
-            return f"{count:.4g} {unit}" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.2f} GB"
-
-
 def _headline(report: ReportData) -> str:
     if not report.lowered_ops:
         return "Nothing could be lowered: the result computes in FP32 throughout."
@@ -58,7 +54,8 @@ def facts(report: ReportData) -> list[tuple[str, str]]:
     share = f"{report.lowered_share:.1%} lowered" if report.heavy_flops else "none"
     if report.packed_flops:
         share += f" ({report.packed_flops / report.heavy_flops:.1%} as float16 weights with FP32 arithmetic)"
-    checked = f"{_count(report.batches, 'batch')}, metric {report.metric}, {_where(report)}"
+    rows = f" over {report.rows} rows" if report.rows else ""
+    checked = f"{_count(report.batches, 'batch')}, metric {report.metric}{rows}, {_where(report)}"
     if report.held_out_error is not None:
         checked += f"; {figure(report.held_out_error)} on the {report.held_out_batches} kept out of the search"
     weights = f"{size(report.weight_bytes)}, {report.weight_ratio:.2f} of FP32's {size(report.fp32_weight_bytes)}"
@@ -72,6 +69,30 @@ def facts(report: ReportData) -> list[tuple[str, str]]:
         *(_gradient_facts(report.gradients) if report.gradients else []),
         *labelled("Sizes", report.size_limits or ["all free"]),
     ]
+
+
+def _frontier_section(report: ReportData) -> list[str]:
+    points = [point for point in report.frontier if point.error or point.is_verified]  # FP32 needs no row.
+    own = next((number for number, point in enumerate(points) if point.is_verified), None)
+    if own is None or len(points) == 1:
+        return []
+
+    def some(side: Sequence[Point]) -> list[Point]:
+        """The farthest, and others evenly on the way to it."""
+        steps = {math.ceil(len(side) * step / _POINTS_EACH_SIDE) for step in range(1, _POINTS_EACH_SIDE + 1)}
+        return [side[step - 1] for step in sorted(steps) if step]
+
+    shown = [*reversed(some(points[:own][::-1])), points[own], *some(points[own + 1 :])]
+    rows = [
+        (
+            f"error {figure(point.error)}",
+            *([] if point.speedup is None else [f"{point.speedup:.2f}x FP32"]),
+            size(point.weight_bytes),
+            "this result" if point.is_verified else "predicted",
+        )
+        for point in shown
+    ]
+    return ["What another tolerance would give", *table(rows)]
 
 
 def _gradient_facts(gradients: GradientReport) -> list[tuple[str, str]]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import torch
 
@@ -152,11 +152,23 @@ class Program(Protocol):
 
     def size_limits(self) -> list[str]: ...
 
-    def original(self) -> torch.nn.Module | None:
-        """A copy of the Python model that was captured, if there is one and it can be copied."""
+    def original(self, borrows_weights: bool = False) -> torch.nn.Module | None:
+        """A copy of the Python model that was captured, if there is one and it can be copied.
+
+        One that is only to be timed may borrow the weights that no call writes to.
+        """
 
     def weight_bytes(self, edits: Edits | None) -> int:
         """The size of the weights that the graph reads, with these edits or in FP32."""
+
+    def forget_trials(self) -> None:
+        """Drops the low weights and the values that were kept for later trials. A module may hold those weights."""
+
+
+@runtime_checkable
+class Differentiable(Protocol):
+    def with_gradients(self, inputs: Inputs, probe: Probe) -> Any:
+        """Like `observe`, but every float value needs a gradient. It raises RuntimeError if the graph has none."""
 
 
 class CallProgram(Program, Protocol):

@@ -1,102 +1,88 @@
 """Plans for a named ARM CPU, which is not here to be timed: its rounding is emulated, and its cycles are estimated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 from castplan.base.errors import CastplanError
 from castplan.metrics.outputs import Comparison, compare
-from castplan.planning.arm_cpus import BY_NAME, Core
-from castplan.planning.costs import byte_costs, costs_of_no_gain
-from castplan.planning.edits import edits
-from castplan.planning.graph import Graph, Origin, Profile
-from castplan.planning.halving import fewest_pins
-from castplan.planning.plan import Decision, Plan
-from castplan.planning.planner import Planner, assemble
+from castplan.planning.arm_cpus import BY_NAME
+from castplan.planning.costs import byte_costs
+from castplan.planning.edits import edits, is_own_weight
+from castplan.planning.graph import Origin
+from castplan.planning.plan import Plan
 from castplan.planning.policy import Policy
-from castplan.planning.precisions import BFLOAT16, FLOAT16, FP32, WIDENED
+from castplan.planning.precisions import BFLOAT16, FLOAT16, FP32, UNIFORM, WIDENED, Scheme
 from castplan.torchlib.half_sums import HalfSums
 from castplan.torchlib.samples import Batch
+from castplan.tuning.backend import Backend, Bench, Tuned
 from castplan.tuning.judge import Judge, Verdict
 from castplan.tuning.objectives import Case
-from castplan.tuning.search import AIM, Bench, Tuned, tune, verify
+from castplan.tuning.sites import Family
 
 _LIBRARY_BATCHES = 4
-_BFLOAT16_AIM, _BFLOAT16_TRIALS = 0.5, 32
 _SLOW_EMULATION_EFFORT = 1 / 30
 # The products that one pipe completes in a cycle, less what each loop spends on moving its sums and operands.
 _PRODUCTS = {FP32: 4.0, FLOAT16.name: 7.0, BFLOAT16.name: 12.0}
 _CYCLES_FOR_AN_ELEMENT = 0.5  # For each number that an op makes, whatever its precision.
 
 
-def judge_for(policy: Policy, bench: Bench) -> Judge:
-    return _AsLibrary(bench) if policy.target == "tvm" else _AsOnnxRuntime(bench)
+class ForArm(Backend):
+    checks = 5
 
+    def __init__(self, policy: Policy, bench: Bench) -> None:
+        super().__init__(policy, bench)
+        self._core, self._is_tvm = BY_NAME[str(policy.cpu)], policy.target == "tvm"
+        self.judge = _AsLibrary(bench) if self._is_tvm else _AsOnnxRuntime(bench)
+        self.effort = 1 if self._is_tvm else _SLOW_EMULATION_EFFORT
+        self.runtime = f"{policy.goal.runtime} on {policy.cpu}, by estimate and not measured"
+        self.notes.append(
+            f"Nothing ran on {policy.cpu}: its rounding was emulated, and its speed is an estimate from its pipes."
+        )
 
-def tune_for_arm(policy: Policy, bench: Bench) -> Tuned:
-    bench, core = replace(bench, judge=judge_for(policy, bench)), BY_NAME[str(policy.cpu)]
-    program, profile, is_tvm = bench.judge.observed.program, bench.judge.observed.profile, policy.target == "tvm"
-    if policy.dtype == BFLOAT16.name and not (is_tvm and core.has_bfmmla):
-        raise CastplanError(f"{policy.goal.runtime} has no bfloat16 arithmetic on {policy.cpu}. Leave dtype out.")
-    settled = replace(policy, dtype=FLOAT16.name) if policy.dtype == "auto" else policy
-    planner = Planner(program.graph, profile, settled, program.fingerprints, byte_costs(program.graph, profile))
-    planner = replace(planner, offers=planner.widening(WIDENED) if settled.dtype == FLOAT16.name else {})
-    found = {f"{settled.dtype} kernels": tune(planner, bench, effort=1 if is_tvm else _SLOW_EMULATION_EFFORT)}
-    if is_tvm and core.has_bfmmla and policy.dtype == "auto":
-        found |= _with_bfloat16(next(iter(found.values())), bench)
+    def families(self) -> Sequence[Family]:
+        """bfloat16 is the faster and the coarser, so it gets the ops that the tolerance has room for."""
+        graph, dtype, has_bfloat16 = self.program.graph, self.dtypes[0], self._is_tvm and self._core.has_bfmmla
+        if dtype == BFLOAT16.name and not has_bfloat16:
+            raise CastplanError(
+                f"{self.policy.goal.runtime} has no bfloat16 arithmetic on {self.policy.cpu}. Leave dtype out."
+            )
+        planner = self.planner(dtype, byte_costs(graph, self.profile))
+        offered = self.schemes(planner, is_low=True, widening=WIDENED)
+        if has_bfloat16 and self.policy.dtype == "auto":
+            bfloat16 = self.planner(BFLOAT16.name, planner.costs)
+            for op, schemes in offered.items():
+                # A weight that is read in both low formats would be stored in FP32.
+                has_own_weights = all(is_own_weight(graph, weight) for weight in graph.weights_of(graph.ops[op]))
+                schemes += [Scheme(UNIFORM[BFLOAT16.name])] if has_own_weights and bfloat16.may_switch_to(op) else []
+        costs = {
+            op: {scheme: self._cycles(op, scheme.precision.arithmetic) for scheme in schemes}
+            for op, schemes in offered.items()
+        }
+        return [Family(f"{dtype} kernels", planner, costs, _CYCLES_FOR_AN_ELEMENT / 4)]
 
-    cycles = partial(_cycles, core, program.graph, profile)
-    chosen = min(found, key=lambda name: cycles(found[name].plan))
-    fp32 = cycles(replace(planner, costs=costs_of_no_gain(program.graph), offers={}).plan({}))
-    note = f"Nothing ran on {policy.cpu}: its rounding was emulated, and its speed is an estimate from its pipes."
-    return replace(
-        found[chosen],
-        verdict=Verdict(found[chosen].verdict.comparisons, frozenset()),
-        notes=(*found[chosen].notes, note),
-        speedups={name: fp32 / cycles(each.plan) for name, each in found.items()},
-        chosen=chosen,
-        runtime=f"{policy.goal.runtime} on {policy.cpu}, by estimate and not measured",
-    )
+    def entrants(self, family: Family, plan: Plan) -> Mapping[str, Plan]:
+        dtypes = {plan.ops[op].dtype for op in family.costs} - {FP32}
+        if BFLOAT16.name not in dtypes:
+            return {family.name: plan}
+        return {"bfloat16 kernels" + (", and float16 where those miss" if len(dtypes) > 1 else ""): plan}
 
+    def seconds(self, plans: Mapping[str, Plan], is_second_look: bool) -> Mapping[str, float]:
+        """Only their ratios mean anything."""
+        graph, profile = self.program.graph, self.profile
+        made = sum(profile.elements.get(root, 0) for root in graph.aliases if graph.origin(root) is Origin.COMPUTED)
+        light = 1 + _CYCLES_FOR_AN_ELEMENT * made / profile.runs
+        return {
+            name: light + sum(self._cycles(op, plan.ops[op].dtype) for op in profile.flops)
+            for name, plan in plans.items()
+        }
 
-def _with_bfloat16(tuned: Tuned, bench: Bench) -> dict[str, Tuned]:
-    """bfloat16 is the faster and the coarser, so it gets the heaviest ops that the tolerance has room for."""
-    judge, plan, limit = bench.judge, tuned.plan, tuned.plan.policy.limit
-    graph, flops = judge.observed.program.graph, judge.observed.profile.flops
-    low = (op for op, each in enumerate(plan.ops) if each.dtype == FLOAT16.name and not each.rescaled)
-    ops = sorted(
-        (op for op in low if graph.ops[op].rule.is_heavy and _has_own_weights(graph, op)), key=lambda op: -flops[op]
-    )
-    batches = sorted(range(len(tuned.verdict.comparisons)), key=lambda n: -tuned.verdict.comparisons[n].error)
-    batches = [number for number in batches if number not in tuned.held_out][:_LIBRARY_BATCHES]
+    def as_reported(self, tuned: Tuned) -> Tuned:
+        return replace(tuned, verdict=Verdict(tuned.verdict.comparisons, frozenset()))
 
-    def leaving(kept: frozenset[int]) -> Plan:
-        changed = {op: Decision(plan.ops[op].key, BFLOAT16.name, source=plan.ops[op].source) for op in {*ops} - kept}
-        return assemble(graph, plan.policy, plan.fingerprints, [changed.get(*each) for each in enumerate(plan.ops)])
-
-    def trial(kept: frozenset[int]) -> float:
-        advance()
-        return judge.worst(leaving(kept), batches, True, _BFLOAT16_AIM * limit).error
-
-    with bench.progress.stage("Trying bfloat16") as advance:
-        kept = frozenset(fewest_pins(trial, [ops], _BFLOAT16_AIM * limit, _BFLOAT16_TRIALS))
-    if len(kept) == len(ops) or (verdict := verify(leaving(kept), judge, bench.progress)).error > AIM * limit:
-        return {}
-    name = "bfloat16 kernels" + (", and float16 where those miss" if kept else "")
-    return {name: replace(tuned, plan=leaving(kept), verdict=verdict)}
-
-
-def _has_own_weights(graph: Graph, op: int) -> bool:
-    """A weight that is read in both low formats would be stored in FP32."""
-    roots = (graph.values[each.value].root for each in graph.weights_of(graph.ops[op]))
-    return all(len(graph.reads_of(root)) == 1 for root in roots)
-
-
-def _cycles(core: Core, graph: Graph, profile: Profile, plan: Plan) -> float:
-    products = sum(flops / 2 / _PRODUCTS[plan.ops[op].dtype] for op, flops in profile.flops.items())
-    made = sum(profile.elements.get(root, 0) for root in graph.aliases if graph.origin(root) is Origin.COMPUTED)
-    return (products + _CYCLES_FOR_AN_ELEMENT * made) / core.pipes or 1.0
+    def _cycles(self, op: int, dtype: str) -> float:
+        return self.profile.flops[op] / self.profile.runs / 2 / _PRODUCTS[dtype]
 
 
 class _AsOnnxRuntime(Judge):
@@ -120,7 +106,7 @@ class _AsLibrary(Judge):
     """A real run is one of the very ops that the library is compiled from."""
 
     can_search_on_real_kernels = False
-    may_give_up = True
+    has_dear_runs = True
 
     def __init__(self, bench: Bench) -> None:
         super().__init__(bench.judge.observed, self._measurer, slow_kernels=True)
@@ -148,6 +134,8 @@ class _AsLibrary(Judge):
             if case.is_emulated or case.batch not in self.affordable():
                 return in_torch()(case._replace(is_emulated=True))
             source, run = library()
-            return compare(observed.reference(case.batch), run(source.batch(observed.batches[case.batch])), metric)
+            return compare(
+                observed.reference(case.batch), run(source.batch(observed.batches[case.batch])), metric, observed.scales
+            )
 
         return measure

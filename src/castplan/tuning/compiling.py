@@ -13,9 +13,10 @@ from castplan.planning.planner import assemble
 from castplan.planning.precisions import DEFAULT
 from castplan.torchlib._compat import frozen_weights
 from castplan.torchlib.state import seeded
+from castplan.tuning.backend import Bench, Tuned
 from castplan.tuning.judge import Verdict
-from castplan.tuning.native import GAIN, TIMING_SECONDS, typical_batches
-from castplan.tuning.search import Bench, Tuned
+from castplan.tuning.native import TIMING_SECONDS, typical_batches
+from castplan.tuning.tuner import GAIN
 
 COMPILED = "compiled"
 
@@ -44,7 +45,7 @@ def try_compiling(tuned: Tuned, bench: Bench) -> Tuned:
     if tuple(program.entries) != ("forward",):
         raise CastplanError("compile=True is for forward alone. Leave it out, and call torch.compile on the result.")
     compiled, comparisons = Compiled(module), []
-    with progress.stage("Compiling", len(observed.batches)) as advance:
+    with progress.stage("checking", len(observed.batches)) as advance:
         for number, inputs in enumerate(observed.batches):
             try:
                 with seeded(program.device):
@@ -54,7 +55,7 @@ def try_compiling(tuned: Tuned, bench: Bench) -> Tuned:
                     f"torch.compile fails on this model ({summary(error)}). Install a C++ compiler, "
                     "or leave compile out."
                 ) from error
-            comparisons.append(compare(observed.reference(number), outputs, bench.metric))
+            comparisons.append(compare(observed.reference(number), outputs, bench.metric, observed.scales))
             advance()
 
     verdict = Verdict(comparisons, frozenset(range(len(comparisons))))

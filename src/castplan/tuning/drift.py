@@ -1,20 +1,16 @@
-"""How far each op's result is from FP32's under a plan, and which ops that points to."""
+"""How far each op's result is from FP32's under a plan."""
 
-import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import torch
 
 from castplan.base.log import tolerating
 from castplan.metrics.outputs import compare
 from castplan.planning.edits import edits
-from castplan.planning.graph import Graph
 from castplan.planning.plan import Plan
 from castplan.torchlib.program import Inputs, OpFailure, Probe, Program
 
 _KEPT_ELEMENTS = 2048  # This many of each value are compared.
-_OVERFLOW = 1e3  # What an infinite error counts as, so that its blame can still fade with distance.
-_PASSED_BACK = 0.5  # The share of an op's blame that falls on the ops that feed it.
 
 
 class Drift:
@@ -34,22 +30,6 @@ class Drift:
             graph.producers[value]: compare(self._reference.values[value], excerpt, "l2").error
             for value, excerpt in probe.values.items()
         }
-
-
-def blame(graph: Graph, errors: Mapping[int, float]) -> list[float]:
-    """For each op, how likely it is to be the cause: the error that it adds, or part of what a reader adds.
-
-    Digits that one op loses often show only in a later one, which subtracts or magnifies what is left.
-    """
-    shares = [0.0] * len(graph.ops)
-    for op in reversed(range(len(graph.ops))):
-        feeders = [maker for operand in graph.ops[op].operands for maker in graph.makers(operand.value) if maker < op]
-        inherited = max((errors.get(feeder, 0.0) for feeder in feeders), default=0.0)
-        if inherited < math.inf:
-            shares[op] = max(shares[op], min(errors.get(op, 0.0), _OVERFLOW) - inherited)
-        for feeder in feeders:
-            shares[feeder] = max(shares[feeder], _PASSED_BACK * shares[op])
-    return shares
 
 
 class _Excerpts(Probe):

@@ -1,35 +1,49 @@
-"""How much room a plan needs for inputs that it has not seen, from the number and the spread of the samples."""
+"""How much room a plan needs for inputs that it has not seen. It grows as the samples and their outputs get fewer."""
 
 import math
 import statistics
 from collections.abc import Sequence
 
-from castplan.base.errors import figure
+from castplan.metrics.outputs import Comparison, OutputError, overall, power_of
 
-# The logarithm of a batch's error usually has about this standard deviation. A few batches cannot show their own, so
-# this counts as much as that many more.
-_USUAL_SPREAD, _WEIGHT_OF_USUAL = 0.2, 4
-_DEVIATIONS = 2  # About one new batch in forty lies beyond.
-_FEWEST_TO_TRUST = 4
-_FAR_BELOW = 0.25
+# The standard deviation of the logarithm of a batch's error. It is near the first where an output has thousands of
+# numbers, whose errors average out, and near the second for one row of a classifier's logits.
+_LEAST_SPREAD, _MOST_SPREAD = 0.2, 1.0
+_SPREAD_OF_ONE_NUMBER = 1.5
+# A few batches cannot show their own spread, so the usual one counts as so many more. Where it is wide, the worst
+# inputs are rare, and it takes many more batches to prove a narrower one.
+_WEIGHT_OF_USUAL, _WEIGHT_OF_WIDEST = 2, 24
+_DEVIATIONS = 2.2  # One new batch in seventy lies beyond, so that three in forty seldom do.
 
 
-def error_to_expect(errors: Sequence[float]) -> float:
-    """An error that few new batches will exceed. It is never below the worst of those given."""
+def error_to_expect(comparisons: Sequence[Comparison], metric: str) -> float:
+    """An error that few new batches will exceed. It is never below that of those given."""
+    error = overall(comparisons)
+    if rows := sum(comparison.rows for comparison in comparisons):  # The error is a count of rare events.
+        return error + _DEVIATIONS * math.sqrt(error * rows + 1) / rows
+    worst = [max(each.outputs, key=lambda output: output.error, default=OutputError("", 0)) for each in comparisons]
+    # A row of logits counts as one number, since few of its classes matter. A squared metric has twice the spread.
+    usual = _usual_spread([output.rows or output.numbers for output in worst]) * 2 / power_of(metric)
+    expected = _seldom_exceeded([comparison.error for comparison in comparisons], usual)
+    # Most of that spread is in how sure the model is. The error of a model that is unsure is far steadier.
+    if all(undecided := [comparison.if_undecided for comparison in comparisons]):
+        expected = min(expected, _seldom_exceeded(undecided, _usual_spread([output.numbers for output in worst])))
+    return max(error, expected)
+
+
+def _seldom_exceeded(errors: Sequence[float], usual_spread: float) -> float:
     logs = [math.log(error) for error in errors if 0 < error < math.inf]
-    if len(logs) < len(errors):  # A count of flipped results has no such spread.
-        return max(errors)
+    if len(logs) <= len(errors) / 2:  # Flipped results have no such spread.
+        return max(errors, default=0.0)
     # Only the errors above the middle matter, and one batch that is nearly exact must not widen the margin.
     middle = statistics.median(logs)
-    squares = 2 * sum((each - middle) ** 2 for each in logs if each > middle)
-    variance = (_WEIGHT_OF_USUAL * _USUAL_SPREAD**2 + squares) / (_WEIGHT_OF_USUAL + len(logs) - 1)
-    return max(*errors, math.exp(middle + _DEVIATIONS * math.sqrt(variance * (1 + 1 / len(logs)))))
+    squares = 2 * sum((log - middle) ** 2 for log in logs if log > middle)
+    weights = _WEIGHT_OF_USUAL, max(_WEIGHT_OF_USUAL, _WEIGHT_OF_WIDEST * usual_spread**2)
+    variance = max((weight * usual_spread**2 + squares) / (weight + len(logs) - 1) for weight in weights)
+    return math.exp(middle + _DEVIATIONS * math.sqrt(variance * (1 + 1 / len(logs))))
 
 
-def too_few_note(errors: Sequence[float], limit: float) -> list[str]:
-    if len(errors) >= _FEWEST_TO_TRUST or max(errors) <= _FAR_BELOW * limit:
-        return []
-    return [
-        f"The samples are too few to show how the error varies, and {figure(max(errors))} is not far below the "
-        f"tolerance. Give at least {_FEWEST_TO_TRUST} batches."
-    ]
+def _usual_spread(counts: Sequence[int]) -> float:
+    """A count of 0 is unknown, as under a metric function."""
+    numbers = statistics.median([count or math.inf for count in counts] or [1])
+    return min(_LEAST_SPREAD + _SPREAD_OF_ONE_NUMBER / numbers, _MOST_SPREAD)

@@ -1,11 +1,10 @@
 """Measures a plan's error against FP32."""
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-from castplan.metrics.outputs import Comparison
+from castplan.metrics.outputs import Comparison, overall
 from castplan.planning.plan import Plan
 from castplan.tuning.objectives import Case, Objective
 from castplan.tuning.observe import Observed
@@ -27,12 +26,11 @@ class Verdict:
 
     @property
     def error(self) -> float:
-        return max(comparison.error for comparison in self.comparisons)
+        return overall(self.comparisons)
 
 
 class Judge:
-    # Whether a plan whose real runs keep failing is given up, because a search on real runs would take too long.
-    may_give_up = False
+    has_dear_runs = False  # Whether a plan must be exported or compiled before it can run for real.
 
     def __init__(self, observed: Observed, objective: Objective, slow_kernels: bool) -> None:
         """`slow_kernels` means that the plan's kernels were not chosen for this device."""
@@ -42,13 +40,8 @@ class Judge:
         self._work = [facts.convolution_flops + _MATMUL_SHARE * facts.flops for facts in observed.facts]
         self._known: dict[bytes, dict[tuple[int, bool], Comparison]] = {}
 
-    def worst(self, plan: Plan, batches: Iterable[int], emulate: bool, stop_above: float = math.inf) -> Comparison:
-        seen = []
-        for comparison in self._compare(plan, (Case(number, emulate, stop_above < math.inf) for number in batches)):
-            seen.append(comparison)
-            if comparison.error > stop_above:
-                break
-        return max(seen, key=lambda comparison: comparison.error)
+    def trial(self, plan: Plan, batches: Iterable[int], emulate: bool) -> list[Comparison]:
+        return list(self._compare(plan, (Case(number, emulate, is_trial=True) for number in batches)))
 
     def verdict(self, plan: Plan, advance: Callable[[], None], real: Collection[int]) -> Verdict:
         comparisons = []

@@ -25,6 +25,6 @@ def output_error(observed: Observed, metric: Metric, plan: Plan) -> Callable[[Ca
 
     def measure(case: Case) -> Comparison:
         outputs = runner(case.is_emulated)(observed.batches[case.batch], case.batch if case.is_trial else None)
-        return compare(observed.reference(case.batch), outputs, metric)
+        return compare(observed.reference(case.batch), outputs, metric, observed.scales)
 
     return measure

@@ -12,7 +12,7 @@ import torch
 
 from castplan.base.errors import CastplanError
 from castplan.base.progress import Progress
-from castplan.metrics.outputs import difference, named_outputs
+from castplan.metrics.outputs import difference, floors_of, named_outputs, scales_of
 from castplan.planning.graph import Graph, Origin, Profile
 from castplan.planning.rules import Kind
 from castplan.torchlib.episodes import Episode, calls_in
@@ -30,6 +30,7 @@ class BatchFacts:
     convolution_flops: int
     records: int  # How many values reach their peak in this batch.
     entry: str
+    elements: int  # Those of all its activations.
     calls: int  # It is more than 1 for an episode.
 
 
@@ -42,7 +43,7 @@ class Observed:
         self._recomputed = lru_cache(_RECENT_OUTPUTS)(lambda number: program.reference(batches[number]))
         probe = RangeProbe(program.graph)
         convolutions = [i for i, op in enumerate(program.graph.ops) if op.rule is Kind.CONVOLUTION]
-        totals, kept_bytes, kinds = [(0, 0)], 0, []
+        totals, kept_bytes, kinds, sizes = [(0, 0, 0)], 0, [], []
         with progress.stage("Observing FP32", len(batches)) as advance:
             for number in range(len(batches)):
                 probe.batch = number
@@ -50,14 +51,16 @@ class Observed:
                 kept_bytes += sum(getattr(leaf, "nbytes", 0) for _, leaf in named_outputs(outputs))
                 if kept_bytes <= _KEPT_OUTPUT_BYTES or number == 0:
                     self._references[number] = outputs
-                totals.append((probe.flops.total(), sum(probe.flops[op] for op in convolutions)))
+                totals.append((probe.flops.total(), sum(probe.flops[op] for op in convolutions), probe.activations))
+                sizes.append({} if self.has_episodes else scales_of([outputs]))
                 kinds.append((program.entry_of(inputs := batches[number]), calls_in(inputs)))
                 advance()
         self.profile = replace(probe.profile(), runs=sum(calls for _, calls in kinds))
+        self.scales = floors_of(sizes)  # An output that is smaller is judged against this.
         records = probe.records()
         self.facts = [
-            BatchFacts(after[0] - before[0], after[1] - before[1], records[number], *kinds[number])
-            for number, (before, after) in enumerate(pairwise(totals))
+            BatchFacts(after[0] - before[0], after[1] - before[1], records[number], entry, after[2] - before[2], calls)
+            for number, ((before, after), (entry, calls)) in enumerate(zip(pairwise(totals), kinds, strict=True))
         ]
         # The numbers of each entry's batches.
         self.by_entry = {
@@ -110,6 +113,8 @@ class RangeProbe(Probe):
     def __init__(self, graph: Graph) -> None:
         self.batch = 0
         self.flops: Counter[int] = Counter()
+        self.activations = 0  # The elements of all that was computed.
+        self._weights: dict[int, int] = {}
         self._graph = graph
         self._peaks: dict[int, tuple[float, int]] = {}  # Each peak, with the batch that set it.
         self._fractional: set[int] = set()
@@ -119,6 +124,10 @@ class RangeProbe(Probe):
         self._elements[value] += tensor.numel()
         root = self._graph.values[value].root
         is_constant = value == root and self._graph.origin(value) is Origin.WEIGHT
+        if is_constant:
+            self._weights[value] = tensor.numel()
+        elif value == root:
+            self.activations += tensor.numel()
         if is_constant and value in self._peaks:
             return
         tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
@@ -133,7 +142,8 @@ class RangeProbe(Probe):
 
     def profile(self) -> Profile:
         peaks = {value: peak for value, (peak, _) in sorted(self._peaks.items())}
-        return Profile(peaks, frozenset(peaks.keys() - self._fractional), dict(self._elements), dict(self.flops))
+        whole = frozenset(peaks.keys() - self._fractional)
+        return Profile(peaks, whole, dict(self._elements), dict(self.flops), weights=dict(self._weights))
 
     def records(self) -> Counter[int]:
         computed = (value for value in self._peaks if self._graph.origin(value) is not Origin.WEIGHT)

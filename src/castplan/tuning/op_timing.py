@@ -24,6 +24,7 @@ _HOPELESS = 5  # A kernel that is this many times slower than FP32 is not timed 
 _STRIKES = 3  # After this many hopeless ops of one name, their precision is no longer tried for that name.
 _LAYOUT_BONUS = 2
 _LARGE_CAST = 1 << 18
+_BEYOND_CACHES = 1 << 25
 _FEW_ROWS = 64
 
 Times = dict[tuple[str, Precision], float]
@@ -115,6 +116,12 @@ def cast_seconds(dtype: str, clock: Clock) -> tuple[float, float]:
     }
     seconds = clock.compare(casts, _SECONDS_PER_OP, rounds=5)
     return seconds[1], max(seconds[large] - seconds[1], 0) / large
+
+
+def seconds_for_a_byte(clock: Clock) -> float:
+    """That of reading it from memory, and not from a cache."""
+    large = torch.ones(_BEYOND_CACHES, device=clock.device)
+    return clock.compare({0: large.sum}, _SECONDS_PER_OP, rounds=3)[0] / large.nbytes
 
 
 def default_call(call: Call, precision: Precision) -> Callable[[], Any]:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,19 +11,20 @@ from castplan.base.errors import ToleranceError, figure
 from castplan.base.log import log
 from castplan.eager.training.orders import low_sites
 from castplan.metrics.gradients import GradientReport, LayerGradient
-from castplan.planning.halving import fewest_pins
 from castplan.planning.pinning import Site, site_of, with_pins
 from castplan.planning.plan import Plan
 from castplan.planning.planner import assemble
 from castplan.planning.precisions import FLOAT16, LOW_FORMATS
 from castplan.planning.ranges import Reason
+from castplan.planning.searching import fewest_exact
 from castplan.planning.selectors import select
+from castplan.tuning.backend import Bench, Tuned
 from castplan.tuning.gradient_ranges import RULE, GradientRanges
 from castplan.tuning.gradients import LEAST_SCALE, GradientJudge, norm_of
-from castplan.tuning.search import AIM, Bench, Tuned, verify
+from castplan.tuning.trials import verify
 
 # The worst weight's error varies much more between batches than an output's does.
-_SEARCH_AIM = 0.4
+_SEARCH_AIM, _ENOUGH = 0.4, 0.75
 _SHARE_FOR_ONE_ROUNDING = 0.2
 _ROUNDS = 3
 _NOMINAL_SECONDS, _FEWEST_TRIALS, _MOST_TRIALS = 60, 16, 400
@@ -38,24 +39,28 @@ def tune_gradients(tuned: Tuned, bench: Bench, judge: GradientJudge, tolerance: 
     sites = [site for site in low_sites(plan) if site not in forced] if may_pin and tolerance is not None else []
     if sites and plan.policy.dtype == FLOAT16.name:
         ranges = GradientRanges(judge.original, sites, LOW_FORMATS[plan.policy.dtype], _SHARE_FOR_ONE_ROUNDING * limit)
-        with bench.progress.stage("Observing the gradients", len(numbers)) as advance:
+        with bench.progress.stage("observing the gradients", len(numbers)) as advance:
             for number in numbers:
                 judge.in_fp32(number, watcher=ranges)
                 advance()
         pins |= ranges.pins
 
+    work: Counter[Site] = Counter()
+    for op, flops in bench.judge.observed.profile.flops.items():
+        work[site_of(plan.ops[op])] += flops
     for round_ in range(_ROUNDS + 2):
-        with bench.progress.stage("Verifying the gradients", len(numbers)) as advance:
+        with bench.progress.stage("verifying the gradients", len(numbers)) as advance:
             errors = [(judge.errors(with_pins(plan, pins), number), advance())[0] for number in numbers]
         worst = max(numbers, key=lambda number: max(errors[number].values()))
         error, rest = max(errors[worst].values()), [site for site in sites if site not in pins]
         log.info("With %d pins for gradients, their error is %s.", len(pins), figure(error))
-        if error <= AIM * limit or not rest:
+        if error <= _ENOUGH * limit or not rest:
             break
-        budget = _budget(bench, worst) >> round_ if round_ < _ROUNDS else 0
-        with bench.progress.stage("Searching for the ops to keep FP32") as advance:
+        budget = _budget(bench, worst) >> round_
+        with bench.progress.stage("searching for the ops to keep FP32") as advance:
             measure = partial(_trial, judge, with_pins(plan, pins), worst, rest, advance)
-            found = fewest_pins(measure, [range(len(rest))], _SEARCH_AIM * limit, budget)
+            aim = _SEARCH_AIM * limit if round_ < _ROUNDS else 0
+            found = fewest_exact([work[site] for site in rest], measure, aim, budget)
         pins |= {rest[index]: _reason(each) for index, each in found.items()}
     if error > limit:
         name = max(errors[worst], key=errors[worst].__getitem__)
@@ -66,13 +71,13 @@ def tune_gradients(tuned: Tuned, bench: Bench, judge: GradientJudge, tolerance: 
 
     if pins:
         plan = assemble(graph, plan.policy, plan.fingerprints, with_pins(plan, pins).ops)
-        tuned = replace(tuned, plan=plan, verdict=verify(plan, bench.judge, bench.progress))
+        tuned = replace(tuned, plan=plan, verdict=verify(plan, bench.judge, bench.progress), frontier=())
         if tuned.verdict.error > plan.policy.limit:
             raise ToleranceError(
                 f"With the pins that the gradients need, the outputs' error is {figure(tuned.verdict.error)}. Errors "
                 "had cancelled before. Convert with another tolerance."
             )
-    with bench.progress.stage("Trying loss scales"):
+    with bench.progress.stage("trying loss scales"):
         scales = _safe_scales(judge, plan, limit) if plan.policy.dtype == FLOAT16.name and low_sites(plan) else None
     norms = {name: norm_of(each) for name, each in judge.reference(0).gradients.items()}
     return replace(tuned, gradients=GradientReport(error, tolerance, scales, _by_layer(errors, norms)))
@@ -87,15 +92,13 @@ def _trial(
     pinned: frozenset[int],
 ) -> float:
     advance()
-    error = judge.worst(with_pins(plan, {sites[index]: _reason(None) for index in pinned}), number)
+    error = judge.worst(with_pins(plan, {sites[index]: _reason(math.inf) for index in pinned}), number)
     log.info("A trial with %d pins has a gradient error of %s.", len(pinned), figure(error))
     return error
 
 
-def _reason(error: float | None) -> Reason:
-    if error is None:
-        return Reason(RULE, "one of a group of ops that spoils a gradient when low")
-    outcome = "turns non-finite" if error == math.inf else f"has an error of {figure(error)}"
+def _reason(error: float) -> Reason:
+    outcome = "turns non-finite" if error == math.inf else f"gets an error of about {figure(error)}"
     return Reason(RULE, f"when low, a weight's gradient {outcome}")
 
 

@@ -10,7 +10,7 @@ from castplan.api.checking.matching import match_outputs
 from castplan.api.checking.reference import Reference, Referred
 from castplan.base.errors import CastplanError
 from castplan.frontends.streams import carried_leaves, described, misfit
-from castplan.metrics.outputs import Comparison, compare, named_outputs
+from castplan.metrics.outputs import Comparison, check_fits, compare, named_outputs, scales_of
 from castplan.torchlib._compat import pytree
 from castplan.torchlib.episodes import Steps
 from castplan.torchlib.interface import by_name
@@ -21,13 +21,18 @@ class OneCall:
     def __init__(self, reference: Reference, batch: Batch) -> None:
         self._expected = reference(batch)
         _check_comparable(self._expected.outputs)
+        self.sizes = scales_of([self._expected.outputs])
 
-    def compare(self, file: OpenFile, metric: str, notes: set[str]) -> Comparison:
-        return compare(*_matched(self._expected, file, {}, False, notes), metric)
+    def compare(self, file: OpenFile, metric: str, floors: Mapping[str, float], notes: set[str]) -> Comparison:
+        want, got = _matched(self._expected, file, {}, False, notes)
+        check_fits(metric, want)
+        return compare(want, got, metric, floors)
 
 
 class PlayedStream:
     """FP32 and each file carry their own state."""
+
+    sizes: Mapping[str, float] = {}  # A step is judged against the others of its own stream.
 
     def __init__(self, reference: Reference, stream: Stream, positional: Sequence[str]) -> None:
         """`reference` must keep the model's state from call to call, and every step must give each carried argument."""
@@ -46,13 +51,14 @@ class PlayedStream:
             outputs = pytree.tree_map_only(torch.Tensor, torch.clone, expected.outputs)
             self._expected.append(expected._replace(outputs=outputs))
 
-    def compare(self, file: OpenFile, metric: str, notes: set[str]) -> Comparison:
+    def compare(self, file: OpenFile, metric: str, floors: Mapping[str, float], notes: set[str]) -> Comparison:
         wanted, given, carried = Steps(), Steps(), dict[str, Any]()
         for expected in self._expected:
             want, got = _matched(expected, file, carried, bool(given), notes)
             carried = self._carried(dict(zip(dict(named_outputs(want)), got, strict=True)))
             wanted.append(want)
             given.append(got)
+        check_fits(metric, wanted)
         return compare(wanted, given, metric)
 
     def _sources_in(self, outputs: Any) -> dict[str, list[str]]:

@@ -1,6 +1,6 @@
 """`check`, from top to bottom."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +23,8 @@ from castplan.frontends.capture import argument_names
 from castplan.frontends.generation.prompts import STEPS
 from castplan.frontends.onnx_file import OnnxFile, onnx_frontend
 from castplan.frontends.streams import with_first_values
-from castplan.metrics.outputs import Comparison
+from castplan.metrics.distances import check_enough_rows
+from castplan.metrics.outputs import Comparison, floors_of, overall
 from castplan.report.data import OutputReport
 from castplan.report.summary import metric_used, output_reports
 from castplan.runtimes.session import UnsupportedFileError
@@ -107,8 +108,10 @@ def check(
         first_overflow = next(filter(None, (session.first_overflow for session in sessions.values())), None)
         speed = measure() if timed else None
 
-    errors = {how: max(comparison.error for comparison in each) for how, each in comparisons.items()}
+    errors = {how: overall(each) for how, each in comparisons.items()}
     worst = comparisons[max(errors, key=errors.__getitem__)]
+    if metric == "top1" and max(errors.values()) <= tolerance:
+        check_enough_rows(sum(comparison.rows for comparison in worst), tolerance)
     reports = output_reports(worst)
     return Checked(
         path=str(path),
@@ -185,19 +188,27 @@ def _compare_all(
     files: dict[str, OpenFile], played: Sequence[OneCall | PlayedStream], metric: str, notes: set[str]
 ) -> dict[str, list[Comparison]]:
     """Each sample's error in each runtime that can run the file. FP32 runs as `played` is read, one at a time."""
-    comparisons: dict[str, list[Comparison]] = {how: [] for how in files}
-    for number in range(1, len(played) + 1):
+    comparisons: dict[str, dict[int, Comparison]] = {how: {} for how in files}
+
+    def compare_one(number: int, floors: Mapping[str, float]) -> Mapping[str, float]:
         with _about_batch(number, f"Batch {number} does not fit. "):
             expected = played[number - 1]
         for how in list(comparisons):
             with _about_batch(number):
                 try:
-                    comparisons[how].append(expected.compare(files[how], metric, notes))
+                    comparisons[how][number] = expected.compare(files[how], metric, floors, notes)
                 except UnsupportedFileError as error:
                     caught("The file is not checked %s", how)
                     notes.add(str(error))
                     del comparisons[how]
-    return comparisons
+        return expected.sizes
+
+    sizes = [compare_one(number, {}) for number in range(1, len(played) + 1)]
+    floors = floors_of(sizes)  # Only now is it known which outputs are near zero beside their usual size.
+    for number, own in enumerate(sizes, 1):
+        if any(size < floors[name] for name, size in own.items()):
+            compare_one(number, floors)
+    return {how: list(each.values()) for how, each in comparisons.items()}
 
 
 @contextmanager

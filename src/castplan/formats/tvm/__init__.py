@@ -1,12 +1,11 @@
 """The tvm format: a shared library with its weights, for TVM's Relax virtual machine.
 
 A program goes through `flat`, `blocks`, `importer`, `lowering`, `schedules` and `compiling`. Those import TVM,
-so they are imported late: `arm_tools` has to work without it.
+so they are imported late, once the format has checked that it is installed.
 """
 
 from typing import TYPE_CHECKING
 
-from castplan.base.tools import arm_tools
 from castplan.formats.formats import FORMATS
 from castplan.formats.job import Job, Written
 from castplan.fx.portable import Exportable
@@ -15,7 +14,7 @@ from castplan.torchlib.samples import Batch
 if TYPE_CHECKING:
     import tvm
 
-__all__ = ["arm_tools", "relax_module", "write"]
+__all__ = ["relax_module", "write"]
 
 
 def write(job: Job[Exportable], cpu: str | None = None, fixed_sizes: bool = False) -> Written:

@@ -16,8 +16,9 @@ from castplan.formats.tvm.flat import FlatProgram, flatten, run_node
 from castplan.formats.tvm.tiling import terms_in_a_block
 from castplan.fx import nodes
 from castplan.fx.portable import Exportable
-from castplan.planning.halving import fewest_pins
+from castplan.metrics.outputs import Comparison, overall
 from castplan.planning.ranges import HEADROOM
+from castplan.planning.searching import fewest_exact
 from castplan.torchlib.casting import LOW, emulated
 from castplan.torchlib.half_sums import patches, summed_in_order
 from castplan.torchlib.samples import Batch
@@ -40,19 +41,21 @@ class Choice:
 def choose_blocks(program: FlatProgram, cases: Sequence[Case], limit: float) -> Choice:
     products = [node for node in program.ops if _is_product(node, torch.float16)]
     overflowing: set[fx.Node] = set()
-    least_error = 0.0
+    exact = []
     for case in cases:
         values = _emulate(program, case.batch, ())
-        least_error = max(least_error, _error(program, case, values))
+        exact.append(_compared(program, case, values))
         overflowing |= {node for node in products if not _largest_sum(node, values) <= _LARGEST_SUM}
-    safe = [node for node in products if node not in overflowing]
+    safe, least_error = [node for node in products if node not in overflowing], overall(exact)
 
     def trial(pins: Collection[int]) -> float:
         in_blocks = {node for number, node in enumerate(safe) if number not in pins}
-        return max(_error(program, case, _emulate(program, case.batch, in_blocks)) for case in cases)
+        error = overall([_compared(program, case, _emulate(program, case.batch, in_blocks)) for case in cases])
+        return max(error - least_error, 0.0)
 
     # Blocks get half of the room that is left. The other half is for data that no sample resembles.
-    pins = {} if math.isinf(limit) else fewest_pins(trial, [range(len(safe))], (least_error + limit) / 2, _TRIALS)
+    room = max(limit - least_error, 0.0) / 2
+    pins = {} if math.isinf(limit) else fewest_exact(list(map(_work_of, safe)), trial, room, _TRIALS)
     return Choice(
         tuple(node for number, node in enumerate(safe) if number not in pins),
         tuple(node for node in products if node in overflowing),
@@ -82,8 +85,14 @@ def _is_product(node: fx.Node, *dtypes: torch.dtype) -> bool:
     return node.target in _PRODUCTS and nodes.example_of(node).dtype in dtypes
 
 
-def _error(program: FlatProgram, case: Case, values: dict[fx.Node, Any]) -> float:
-    return case.error(fx.map_arg(list(program.outputs), values.__getitem__))
+def _work_of(product: fx.Node) -> float:
+    """It goes by the second operand, which is the weight where there is one. A free size counts as 1."""
+    sizes = nodes.example_of(product.all_input_nodes[:2][-1]).shape
+    return math.prod(size for size in sizes if isinstance(size, int))
+
+
+def _compared(program: FlatProgram, case: Case, values: dict[fx.Node, Any]) -> Comparison:
+    return case.compare(fx.map_arg(list(program.outputs), values.__getitem__))
 
 
 def _emulate(program: FlatProgram, batch: Batch, in_blocks: Collection[fx.Node]) -> dict[fx.Node, Any]:

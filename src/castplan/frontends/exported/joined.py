@@ -110,8 +110,12 @@ class JoinedProgram:
     def size_limits(self) -> list[str]:
         return [f"{limit}, in {name}" for name, each in self.programs.items() for limit in each.size_limits()]
 
-    def original(self) -> nn.Module | None:
+    def original(self, borrows_weights: bool = False) -> nn.Module | None:
         return None
+
+    def forget_trials(self) -> None:
+        for program in self.programs.values():
+            program.forget_trials()
 
     def weight_bytes(self, edits: Edits | None) -> int:
         if edits is None:

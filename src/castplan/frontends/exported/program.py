@@ -28,6 +28,7 @@ from castplan.fx.portable import Exportable
 from castplan.fx.prefixes import Resuming, new_snapshots
 from castplan.planning.edits import Edits
 from castplan.planning.plan import Fingerprints
+from castplan.planning.rules import Role
 from castplan.torchlib.containers import unboxed
 from castplan.torchlib.interface import Interface
 from castplan.torchlib.program import Inputs, Probe, Run
@@ -71,8 +72,7 @@ class CapturedProgram:
         self.written_weights = [weight for node, weight in self._cleaned.weights.items() if node in self._written]
         check_no_overlap(self.written_weights, self._cleaned.weights.values())
         self._turn: dict[Weight, torch.Tensor] | None = None  # The state, while runs take turns.
-        self._lowering = Lowering(self._cleaned, self.graph, self._index, device)
-        self._snapshots = new_snapshots(max(self.weight_bytes(None) // 8, _LEAST_SNAPSHOT_BYTES))
+        self.forget_trials()
 
     @cached_property
     def fingerprints(self) -> Fingerprints:
@@ -132,6 +132,27 @@ class CapturedProgram:
     def observe(self, inputs: Inputs, probe: Probe | None = None) -> Any:
         weights = [self._for_one_run(weight, weight.tensor.dtype) for weight in self.weights]
         return self._run(Executor(self._cleaned.graph, self._index, probe).run, weights, inputs)
+
+    def with_gradients(self, inputs: Inputs, probe: Probe) -> Any:
+        if self._written or any(nodes.subgraph_of(node) for node in self._cleaned.graph.nodes):
+            raise RuntimeError("The graph has state, branches or loops.")
+        weights = [
+            weight.tensor.detach()
+            if self._is_statistic(self._index.values.get(node))
+            else _needing_gradient(weight.tensor)
+            for node, weight in self._cleaned.weights.items()
+        ]
+        return self._run(
+            Executor(self._cleaned.graph, self._index, probe).run, weights, [*map(_needing_gradient, inputs)]
+        )
+
+    def _is_statistic(self, root: int | None) -> bool:
+        """It is never rounded, and a batch norm has no gradient for it."""
+        return root is not None and any(read.role is Role.STATISTIC for _, read in self.graph.reads_of(root))
+
+    def forget_trials(self) -> None:
+        self._lowering = Lowering(self._cleaned, self.graph, self._index, self.device)
+        self._snapshots = new_snapshots(max(self.weight_bytes(None) // 8, _LEAST_SNAPSHOT_BYTES))
 
     def observe_in_turn(self, calls: Iterable[Inputs]) -> Iterator[Any]:
         """Each call sees the state that the one before it left, whatever the model does in between."""
@@ -197,12 +218,15 @@ class CapturedProgram:
     def size_limits(self) -> list[str]:
         return self.interface.size_limits()
 
-    def original(self) -> nn.Module | None:
+    def original(self, borrows_weights: bool = False) -> nn.Module | None:
         if self._model is None or self._takes_low_inputs or entries.owner_of(self._model) is not self._model:
             return None
+        plain = (weight for weight in self._model.parameters() if type(weight) is nn.Parameter)
+        lent = plain if borrows_weights and not self.written_weights else ()
+        borrowed: dict[Any, Any] = {weight: nn.Parameter(weight.detach(), requires_grad=False) for weight in lent}
         try:
             with huggingface.cache_off(self._model):
-                return held_in_fp32(copy_of(self._model).requires_grad_(False))
+                return held_in_fp32(copy_of(self._model, borrowed).requires_grad_(False))
         except (RuntimeError, TypeError):
             caught("The model cannot be copied. It may hold a lock or a handle.")
             return None
@@ -226,6 +250,12 @@ class CapturedProgram:
         if weight not in state:
             state[weight] = tensor.clone()
         return state[weight]
+
+
+def _needing_gradient(value: Any) -> Any:
+    """An alias, so that the user's tensor is not marked."""
+    is_fp32 = isinstance(value, torch.Tensor) and value.dtype == torch.float32
+    return value.detach().requires_grad_() if is_fp32 else value
 
 
 def _named_apart(weights: Mapping[str, Weight], model: nn.Module) -> Mapping[str, Weight]:

@@ -95,8 +95,11 @@ class OnnxProgram:
             if isinstance(size, int) and size >= 0
         ]
 
-    def original(self) -> nn.Module | None:
+    def original(self, borrows_weights: bool = False) -> nn.Module | None:
         return None
+
+    def forget_trials(self) -> None:
+        self._stored = Stored()
 
     def weight_bytes(self, edits: Edits | None) -> int:
         return sum(each.const_value.nbytes for each in _weights_in(self._rewritten(edits) if edits else self._model))

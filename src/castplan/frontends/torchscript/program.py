@@ -128,8 +128,11 @@ class ScriptProgram:
     def size_limits(self) -> list[str]:
         return []
 
-    def original(self) -> nn.Module | None:
+    def original(self, borrows_weights: bool = False) -> nn.Module | None:
         return copy.deepcopy(self._module)
+
+    def forget_trials(self) -> None:
+        self._low_copies = Copies()
 
     def weight_bytes(self, edits: Edits | None) -> int:
         if edits is None:
