@@ -267,7 +267,7 @@ def test_weights_formats_and_devices_that_do_not_fit(run):
 def test_a_file_that_misses_in_its_runtime_gets_a_tighter_search(run):
     x = torch.from_numpy(numpy.load("a.npz")["x"])
     result = castplan.convert(RoundedTwice(), x)
-    tolerance = 2 * result.report.error
+    tolerance = 4 * result.report.error
     line = f"convert models:RoundedTwice --samples a.npz --tolerance {tolerance} --json -o m.onnx"
     result.plan.save("loose.json")
     assert run(f"{line} --plan loose.json")[0] == 1

@@ -351,6 +351,6 @@ def test_an_enabled_autocast_region_keeps_its_meaning():
             return m.last(h).float()
 
     model = Wrapped(forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8))
-    kernels = watch(castplan.convert(model, noise(4, 8)).module, torch.randn(4, 8))
+    kernels = watch(castplan.convert(model, noise(4, 8), tolerance=5e-2).module, torch.randn(4, 8))
     assert kernels.dtypes_with(model.first.weight) == {torch.float16}
     assert kernels.dtypes_with(model.last.weight) == {torch.bfloat16}

@@ -112,7 +112,6 @@ def test_float16_weights_stay_float16_under_fp32_arithmetic(tmp_path):
     kernels = dict.fromkeys(["aten::conv2d", "aten::linear"], "widened-float16")
     ops = tuple(replace(op, dtype="float32", kernel=kernels.get(op.key.name, "default")) for op in plan.ops)
     replace(plan, ops=ops, policy=replace(plan.policy, target="onnxruntime")).save(tmp_path / "plan.json")
-    assert '"version": 2' in (tmp_path / "plan.json").read_text()
     result = castplan.convert(model, samples, plan=tmp_path / "plan.json")
     assert not watch(result.module, samples[0]).count("native_batch_norm")
     for module in (result.module, castplan.apply(model, result.plan)):

@@ -4,7 +4,8 @@ import logging
 import os
 import re
 import signal
-import threading
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -125,17 +126,31 @@ def test_a_crash_names_the_signal_and_the_worker_starts_again(worker, acting_fil
         opened("torchscript", acting_file, worker)
 
 
-def test_ctrl_c_leaves_no_child_behind(worker, acting_file, caplog, request):
-    # A shell starts its background jobs with SIGINT ignored, and the tests may be one of them.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(partial(signal.signal, signal.SIGINT, inherited))
-    worker.register([], ["worker_operators"])
-    session = opened("torchscript", acting_file, worker)
+INTERRUPTED = """
+import os, signal, sys, threading, pathlib, psutil, torch
+from castplan.runtimes.table import runtimes_for
+from castplan.runtimes.worker import Worker
+from castplan.torchlib.samples import Batch
+
+# A shell starts its background jobs with SIGINT ignored, and the tests may be one of them.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+path, worker = pathlib.Path(sys.argv[1]), Worker()
+sys.path.append(str(path.parent))
+worker.register([], ["worker_operators"])
+session = runtimes_for("torchscript", path, {})[0].open(path, {}, worker)
+print(len(psutil.Process().children()))
+try:
     threading.Timer(1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        session.run(call(2.0))
-    with pytest.raises(ProcessLookupError):
-        os.kill(process_id(caplog), 0)
+    session.run(Batch((torch.tensor([2.0]),), {}))
+except KeyboardInterrupt:
+    print(len(psutil.Process().children()))
+"""
+
+
+def test_ctrl_c_leaves_no_child_behind(acting_file):
+    """It has a process of its own, so that the signal cannot reach the one that runs the tests."""
+    done = subprocess.run([sys.executable, "-c", INTERRUPTED, acting_file], capture_output=True, text=True, check=False)
+    assert done.stdout.split() == ["1", "0"], done.stderr
 
 
 def test_rounds_rotate():

@@ -116,7 +116,7 @@ def compare(reference: Any, outputs: Any, metric: Metric, scales: Mapping[str, f
 def _by_metric(metric: Metric, are_logits: bool, want: Any, got: Any, scale: float, name: str) -> OutputError:
     """Whatever the metric, shapes, infinities and discrete outputs must agree."""
     found = _compare_output(name, want, got, are_logits, scale)
-    if found.discrete or not isinstance(metric, str) or metric not in DISTANCES or not isinstance(want, torch.Tensor):
+    if not isinstance(metric, str) or metric not in DISTANCES or found.discrete or not isinstance(want, torch.Tensor):
         return found
     got = got.to(want.device)
     if want.is_complex() or not want.numel() or (metric != "absolute" and not has_rows(want)):
