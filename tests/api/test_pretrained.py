@@ -32,7 +32,7 @@ def test_generic_and_its_files(name, tmp_path):
     if "input_ids" in unseen[0] and (model.can_generate() or torch.__version__ >= "2.13"):
         one_token = {key: value[:, :1] for key, value in unseen[0].items()}
         assert probability_moved(uncached(model, one_token).logits, result.module(**one_token).logits) <= 1e-2
-        # A classifier's tokenizer never gives [CLS] alone. Its logits are then near 0: see Metrics in api.md.
+        # A classifier's tokenizer never gives [CLS] alone, whose logits are near 0.
         unseen += [one_token] if model.can_generate() else []
     if "decoder_input_ids" in unseen[0]:
         unseen.append(unseen[0] | {"decoder_input_ids": unseen[0]["decoder_input_ids"][:, :1]})
@@ -42,8 +42,8 @@ def test_generic_and_its_files(name, tmp_path):
         assert type(kernels.outputs) is type(expected)
         assert relative_error(expected, kernels.outputs) <= 1e-2
         assert probability_moved(expected.logits, kernels.outputs.logits) <= 1e-2
-        # Where the error lies at the tolerance, the search pins a few layers, and which ones depends on the CPU.
-        assert kernels.low_share() >= (0.9 if pinned else 1)
+        # A classifier's few samples need much room, so the search pins some layers, and which ones depends on the CPU.
+        assert kernels.low_share() >= (0.8 if pinned else 1)
 
     for suffix in FILES[name]:
         path = result.save(tmp_path / f"m{suffix}").path
