@@ -7,6 +7,7 @@ Each side runs in a fresh process. Memory is that of it and its workers together
 
 import argparse
 import io
+import sys
 import tempfile
 import threading
 import time
@@ -18,7 +19,7 @@ import psutil
 import torch
 from conversion import LARGE, in_fresh_process
 from models import processor
-from real_inputs import MODELS, turn_cache_off
+from real_inputs import MODELS, batched, turn_cache_off
 
 import castplan
 from castplan.report.text import table
@@ -56,9 +57,10 @@ def loaded(name):
         samples = [dict(batch, decoder_input_ids=unseen[0]["decoder_input_ids"]) for batch in samples]
     with torch.no_grad():
         model(**samples[0])
-    return model, [dict(batch) for batch in samples], unseen[-1]
+    return model, [dict(batch) for batch in samples], batched(unseen[0], 2)
 
 
+@torch.no_grad()
 def plain_export(name):
     import openvino
 
@@ -97,6 +99,7 @@ def main():
         seconds, peak, again, weights = in_fresh_process(conversion, name)
         ratios = seconds / plain, again / seconds, peak / weights, plain_peak / weights
         rows.append((name, f"{seconds:.0f} s", *(f"{ratio:.2f}" for ratio in ratios)))
+        print(*rows[-1], file=sys.stderr)
     print(processor(torch.device("cpu")), *table(rows), sep="\n")
 
 
