@@ -81,3 +81,12 @@ def test_a_score_near_zero_is_judged_against_its_usual_size(tmp_path):
     assert abs(result.module(samples[0]) / model(samples[0]) - 1) > 0.1
     assert check(result.save(tmp_path / "m.pt").path, model, samples, 2e-2, "auto").passed
     assert not check(tmp_path / "m.pt", model, samples[:1], 2e-2, "auto").passed
+
+
+def test_a_moved_row_among_the_few_that_a_file_is_run_on_counts_as_one_of_all(tmp_path):
+    model = nn.Linear(4, 4, bias=False)
+    model.weight.data = torch.eye(4)
+    near_tie, clear = torch.tensor([[1, 1 + 1e-5, 0, 0]]), torch.tensor([[3.0, 0, 0, 0]])
+    result = castplan.convert(model, [near_tie, *[clear] * 499], metric="top1")
+    assert (result.report.lowered_share, result.report.error) == (1, pytest.approx(1 / 500))
+    assert result.save_as_planned(tmp_path / "m.pt").error == pytest.approx(1 / 500)

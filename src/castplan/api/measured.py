@@ -16,7 +16,7 @@ from castplan.eager.serving import apply
 from castplan.eager.training.step import evaluating
 from castplan.frontends.generation.program import GenerationProgram
 from castplan.metrics.distances import check_enough_rows
-from castplan.metrics.outputs import Metric, check_fits, difference, rows_in
+from castplan.metrics.outputs import Metric, check_fits, difference, overall, rows_in
 from castplan.planning.edits import edits
 from castplan.planning.plan import Plan
 from castplan.planning.policy import Policy
@@ -146,4 +146,5 @@ class MeasuredModel:
             cases += chosen or [min(numbers, key=lambda number: observed.facts[number].flops)]
         pairs = cache(lambda number: (observed.batches[number], observed.reference(number)))
         firsts = [pairs(numbers[0]) for numbers in observed.by_entry.values()]
-        return Expected(list(map(pairs, cases)), firsts, metric, observed.scales)
+        bad_luck = overall([verdict.comparisons[number] for number in cases]) - verdict.error  # Only `top1` has any.
+        return Expected(list(map(pairs, cases)), firsts, metric, observed.scales, bad_luck if bad_luck > 0 else 0.0)

@@ -58,6 +58,8 @@ class Expected:
     firsts: Sequence[tuple[Inputs, Any]]  # The first sample of each entry.
     metric: Metric
     scales: Mapping[str, float] | None = None  # An output that is smaller than its scale is judged against that.
+    # For a share of rows: how much higher the module's own is on these cases than on all the samples.
+    bad_luck: float = 0.0
 
 
 def save(
@@ -102,7 +104,15 @@ def save(
         add_receipt(format, draft, written.companions)
         notes = [*source.notes(), *written.notes]
         with Worker() as worker:
-            errors = _verify(path, format.name, job, written, with_operators(worker, written.operators, notes), notes)
+            errors = _verify(
+                path,
+                format.name,
+                job,
+                written,
+                with_operators(worker, written.operators, notes),
+                notes,
+                expected.bad_luck,
+            )
         if not generates:
             put_in_place_with_side_files(format, draft, path, written.companions)
     sides = (path.with_name(side.name) for side in written.companions)
@@ -115,7 +125,7 @@ def save(
 
 
 def _verify(
-    path: Path, format: str, job: Job[Any], written: Written, worker: Worker, notes: list[str]
+    path: Path, format: str, job: Job[Any], written: Written, worker: Worker, notes: list[str], bad_luck: float
 ) -> dict[str, float]:
     """The draft's error in each runtime of its format. Raises if any is above the tolerance."""
     if not written.cases:
@@ -140,7 +150,7 @@ def _verify(
         how = (runtime.how_saved or runtime.how).format(**options)
         if not runtime.is_simulation and (ran_on := session.device) != job.device.type:
             notes.append(f"It is for {job.device}, but was verified on {ran_on} alone. Run castplan check there.")
-        errors[how] = error
+        errors[how] = max(error - bad_luck, 0.0)
         log.info("The draft's error is %s %s", figure(errors[how]), how)
         if errors[how] > job.limit:
             overflow = f"The first node to overflow is {node}. " if (node := session.first_overflow) else ""

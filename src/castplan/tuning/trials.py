@@ -38,7 +38,8 @@ class PlanTrials:
         self._emulate, self._broken = judge.slow_kernels, dict[int, Reason]()
         held_out = max(1, len(facts) // 4) if len(facts) >= 3 else 0
         by_extremes = sorted(range(len(facts)), key=lambda number: -facts[number].records)
-        self.batches = by_extremes[: min(_SEARCH_BATCHES, len(facts) - held_out)]
+        self._is_pooled = policy.metric == "top1"  # Moved rows are rare, so a few batches say nothing of their share.
+        self.batches = by_extremes[: min(len(facts) if self._is_pooled else _SEARCH_BATCHES, len(facts) - held_out)]
         self._worst = self.batches[0]
         self.floor = 0.0  # The error that no choice can remove.
         if sites.planner.forced:
@@ -63,7 +64,8 @@ class PlanTrials:
         return self.additive(overall(comparisons))
 
     def error_of_parts(self, choice: Choice) -> float:
-        return self.additive(overall(self._run(lambda: self._sites.plan_of_parts(choice, self._broken), [self._worst])))
+        batches = self.batches if self._is_pooled else [self._worst]
+        return self.additive(overall(self._run(lambda: self._sites.plan_of_parts(choice, self._broken), batches)))
 
     def excess(self, choice: Choice) -> float:
         count = len(self._judge.observed.batches)
