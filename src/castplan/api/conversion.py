@@ -93,10 +93,8 @@ class Conversion:
             raise CastplanError("at() needs a tolerance, a max_size or both.")
         if self._origin is None:
             raise CastplanError("This result is a copy, which has no link to the FP32 model. Convert again.")
-        tolerance, most_size = (
-            replace(self.plan.policy, tolerance=tolerance_in(tolerance)).tolerance,
-            bytes_in(max_size),
-        )
+        tolerance = with_tolerance(self.plan, tolerance_in(tolerance)).policy.tolerance  # The policy refuses a bad one.
+        most_size = bytes_in(max_size)
         with isolated():
             return _searched(self._origin.measured.search_again(tolerance, most_size), self._origin.measured, most_size)
 

@@ -111,6 +111,11 @@ class Backend:
         policy = replace(self.policy, dtype=dtype)
         return Planner(self.program.graph, self.profile, policy, self.program.fingerprints, costs, **options)
 
+    def weights_read_by(self, op: int) -> int:
+        """The number of their elements."""
+        graph = self.program.graph
+        return sum(self.profile.weights.get(graph.values[each.value].root, 0) for each in graph.ops[op].operands)
+
     def schemes(self, planner: Planner, is_low: bool, widening: str | None) -> dict[int, list[Scheme]]:
         """For each heavy op that ran: FP32, float16 weights if `widening` names their kernel, and the low dtype."""
 

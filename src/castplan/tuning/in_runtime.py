@@ -103,7 +103,7 @@ class InRuntime(Backend):
         timers = {name: partial(seconds_in, own) for name, own in files.items()}
         if self.program.is_torch:
             batches = [part_to_time(observed.batches[number]) for number in numbers]
-            in_torch = calling_all(self.program, self._fp32_model(self.fp32_plan), batches)
+            in_torch = calling_all(self.program, self._fp32_model(), batches)
             timers[TORCH_NAME] = partial(seconds_per_call, partial(self.bench.clock.once, in_torch))
         seconds = effort * _TIMING_SECONDS if len(files) > 1 else 0
         return self.bench.clock.compare_timers(timers, seconds, _TIMING_ROUNDS + effort)
@@ -116,8 +116,7 @@ class InRuntime(Backend):
 
     def _family(self, name: str, planner: Planner, is_low: bool) -> Family:
         def seconds(op: int, scheme: Scheme) -> float:
-            roots = (self.program.graph.values[operand.value].root for operand in self.program.graph.ops[op].operands)
-            reading = 4 * sum(self.profile.weights.get(root, 0) for root in roots) / _BYTES_A_SECOND
+            reading = 4 * self.weights_read_by(op) / _BYTES_A_SECOND
             in_fp32 = (1 + self.profile.flops[op]) / self.profile.runs / _FLOPS_A_SECOND + reading
             return in_fp32 if scheme.precision.arithmetic == FP32 else in_fp32 / _LOW_SPEED
 
@@ -163,6 +162,6 @@ class InRuntime(Backend):
         """Any open file can speak for the runtime."""
         return self._files.any_session() or self._files.opened(self.fp32_plan, self.program.entries[0]).session
 
-    def _fp32_model(self, plan: Plan) -> nn.Module:
+    def _fp32_model(self) -> nn.Module:
         original = self.program.original(borrows_weights=True)
-        return self.program.build(edits(self.program.graph, plan)) if original is None else original
+        return self.program.build(edits(self.program.graph, self.fp32_plan)) if original is None else original

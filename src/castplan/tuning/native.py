@@ -92,7 +92,7 @@ class Native(Backend):
         for_a_byte = seconds_for_a_byte(self.bench.clock) if is_cold else 0.0
 
         def seconds(op: int, precision: Precision) -> float:
-            elements = sum(weights.get(graph.values[operand.value].root, 0) for operand in graph.ops[op].operands)
+            elements = self.weights_read_by(op)
             alone = timer.seconds[op][precision] + for_a_byte * elements * (4 if precision.weights == FP32 else 2)
             if precision is not FLOAT16_WEIGHTS or op not in timer.with_few_rows:
                 return alone
