@@ -22,8 +22,8 @@ from models import processor
 from optimum_client import Optimum, greedily, reference_for
 
 import castplan
+from castplan.process.timing import in_rounds
 from castplan.report.text import table
-from castplan.torchlib.timing import in_rounds
 
 MODELS = ("distilgpt2", "SmolLM2")
 TOLERANCE, LONG = 1e-2, 512

@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 import castplan
-from castplan.frontends.capture import capture
+from castplan.capture.model import capture
+from castplan.core.edits import edits
+from castplan.inputs.samples import Batch
 from castplan.metrics.outputs import compare
-from castplan.planning.edits import edits
 from castplan.report.comparison import Option, measure, render, stock_options
-from castplan.torchlib.samples import Batch
 
 MISPREDICTED = 1.5  # the largest ratio, either way, between the emulated error and the real one
 

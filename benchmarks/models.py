@@ -14,8 +14,8 @@ import transformers
 from real_inputs import MODELS, turn_cache_off
 
 import castplan
+from castplan.inputs.samples import Batch
 from castplan.report.comparison import Option, measure, render, stock_options
-from castplan.torchlib.samples import Batch
 
 TOLERANCE = 1e-2
 

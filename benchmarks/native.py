@@ -19,11 +19,11 @@ from real_inputs import MODELS, Logits, batched, turn_cache_off
 
 import castplan
 from castplan.base.errors import figure
+from castplan.inputs.samples import Batch
 from castplan.metrics.outputs import compare
+from castplan.process.timing import interleaved, seconds_for
 from castplan.report.comparison import FP32, Option, stock_options
 from castplan.report.text import table
-from castplan.torchlib.samples import Batch
-from castplan.torchlib.timing import interleaved, seconds_for
 
 TOLERANCE = 1e-2
 HOPELESS = 3  # times slower than FP32 on one row; such an option would take minutes on sixteen

@@ -22,7 +22,7 @@ from onnx_cases import FILES
 
 import castplan
 from castplan.api.checking.gate import check
-from castplan.frontends.onnx_file import OnnxFile, with_arrays_read
+from castplan.capture.onnx_file import OnnxFile, with_arrays_read
 
 _PATIENCE = 180  # In seconds.
 # Each is given the model, the result's path and one sample.

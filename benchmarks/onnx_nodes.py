@@ -19,7 +19,7 @@ import onnxruntime
 from onnx.backend.test.case.node import collect_testcases
 
 import castplan
-from castplan.runtimes.worker import Worker
+from castplan.worker.process import Worker
 
 RIGHT, NOT_RUN = "right", "not run by ONNX Runtime"
 _TOLERANCE = 1e-2

@@ -29,7 +29,7 @@ def onnx_peers(model, example, folder):
     path = folder / "model.onnx"
     if not path.exists():
         torch.onnx.export(exported(model, example), f=path, input_names=list(example), verbose=False)
-    return {"ONNX Runtime FP32": Peer(path, "onnx_runtime", {})}
+    return {"ONNX Runtime FP32": Peer(path, "onnxruntime.session", {})}
 
 
 def openvino_peers(model, example, folder):
@@ -44,8 +44,8 @@ def openvino_peers(model, example, folder):
             converted = openvino.convert_model(source())
             openvino.save_model(converted, default)
             openvino.save_model(converted, fp32, compress_to_fp16=False)
-        peers[f"OpenVINO default, from {label}"] = Peer(default, "openvino", {})
-        peers[f"OpenVINO FP32, from {label}"] = Peer(fp32, "openvino", {"INFERENCE_PRECISION_HINT": "f32"})
+        peers[f"OpenVINO default, from {label}"] = Peer(default, "openvino.session", {})
+        peers[f"OpenVINO FP32, from {label}"] = Peer(fp32, "openvino.session", {"INFERENCE_PRECISION_HINT": "f32"})
     return peers
 
 
@@ -57,4 +57,4 @@ def aoti_peer(model, example, folder, dtype):
         inputs = {name: each.to(dtype) if each.is_floating_point() else each for name, each in example.items()}
         program = exported(copy.deepcopy(model).to(dtype), inputs)
         torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs={"freezing": True})
-    return Peer(path, "aoti", {}, dtype)
+    return Peer(path, "aoti.session", {}, dtype)

@@ -26,15 +26,15 @@ from models import processor
 from real_inputs import MODELS, batched, turn_cache_off
 
 import castplan
+from castplan.backends.runtimes import RUNTIMES
 from castplan.base.errors import figure
+from castplan.inputs.samples import Batch
+from castplan.process._compat import pytree
+from castplan.process.timing import in_rounds, seconds_for
 from castplan.report.comparison import FP32, Option, stock_options
 from castplan.report.text import table
-from castplan.runtimes.session import seconds_per_call
-from castplan.runtimes.table import RUNTIMES
-from castplan.runtimes.worker import Worker
-from castplan.torchlib._compat import pytree
-from castplan.torchlib.samples import Batch
-from castplan.torchlib.timing import in_rounds, seconds_for
+from castplan.worker.process import Worker
+from castplan.worker.session import seconds_per_call
 
 TOLERANCE = 1e-2
 HOPELESS = 3  # An option that is this many times slower than FP32 on one row would take minutes on sixteen.
@@ -43,10 +43,10 @@ BASE = f"torch {FP32}"
 CPU = torch.device("cpu")
 # For each target: the name of its file, its format, and the runtime that loads it.
 FILES = {
-    "native": ("model.pt", "torchscript", "torchscript"),
-    "aoti": ("model.pt2", "aoti", "aoti"),
-    "onnxruntime": ("model.onnx", "onnx", "onnx_runtime"),
-    "openvino": ("model.xml", "openvino", "openvino"),
+    "native": ("model.pt", "torchscript", "torch.script.session"),
+    "aoti": ("model.pt2", "aoti", "aoti.session"),
+    "onnxruntime": ("model.onnx", "onnx", "onnxruntime.session"),
+    "openvino": ("model.xml", "openvino", "openvino.session"),
 }
 MODULE, FROM_CPP = "native, result.module", "native, from C++"
 

@@ -12,7 +12,7 @@ import torch
 from real_inputs import MODELS, batched, turn_cache_off
 
 import castplan
-from castplan.torchlib.timing import interleaved
+from castplan.process.timing import interleaved
 
 NAMES = ("distilbert-sst2", "distilgpt2", "resnet-50")
 

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tvm_models import MODELS, PLANS, converted, parse_arguments, weight_bytes
 from tvm_profile import cycles, executed, find_llvm_mca, profile
 
-from castplan.planning.arm_cpus import BY_NAME
+from castplan.core.arm_cpus import BY_NAME
 
 # The products that one instruction makes, for the widest one that each plan may use.
 PRODUCTS = {"FP32": 4, "float16": 8, "bfloat16": 16}

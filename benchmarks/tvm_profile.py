@@ -8,8 +8,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from castplan.runtimes.table import runtimes_for
-from castplan.runtimes.worker import Worker
+from castplan.backends.runtimes import runtimes_for
+from castplan.worker.process import Worker
 
 # A qemu plugin. Debian ships no header for it, so it declares what it uses.
 PLUGIN = r"""

@@ -18,9 +18,9 @@ import tvm
 from real_inputs import Logits
 from tvm_models import MODELS, PLANS, converted, parse_arguments, weight_bytes
 
+from castplan.backends.tvm.cpus import cpu_named
 from castplan.base.openvino_import import import_openvino
-from castplan.formats.tvm.cpus import cpu_named
-from castplan.planning.arm_cpus import BY_NAME, HOST
+from castplan.core.arm_cpus import BY_NAME, HOST
 
 ROUNDS, CALLS = 10, 5
 

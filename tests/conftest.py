@@ -6,8 +6,8 @@ import pytest
 import torch
 from workers import share_workers, start_new_workers, stop_idle_workers
 
-from castplan.runtimes.worker import Worker
-from castplan.torchlib import timing
+from castplan.process import timing
+from castplan.worker.process import Worker
 
 
 def pytest_configure():

@@ -12,7 +12,7 @@ from oracle import Kernels, relative_error, watch
 from torch import nn
 
 import castplan
-from castplan.torchlib.tf32 import true_fp32
+from castplan.process.tf32 import true_fp32
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 # On a CPU they repeat the tests of each format and target.

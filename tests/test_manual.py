@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from frontends.test_onnx_input import layers
-from frontends.test_torchscript_input import Stateful
+from capture.test_onnx_input import layers
+from capture.test_torchscript_input import Stateful
 from language_models import language_model, prompts_for
 from loaders import load
 from models import noise

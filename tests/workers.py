@@ -5,8 +5,8 @@ It is castplan's real worker. Only its end is put off, for as long as it is like
 
 import os
 
-from castplan.runtimes import worker
-from castplan.runtimes.worker import Worker
+from castplan.worker import process as worker
+from castplan.worker.process import Worker
 
 _start, _close, _register = worker._Child, Worker.close, Worker.register
 _idle = []

@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from castplan.contracts.functions import contract
     from castplan.contracts.operators import op_contract
     from castplan.contracts.pins import keep_fp32
+    from castplan.core.plan import Plan
     from castplan.cpp import get_cmake_dir, get_include
     from castplan.eager.auditing import audit
     from castplan.eager.serving import apply
     from castplan.eager.training.blocks import attach, autocast
     from castplan.eager.training.nonfinite import pin_nonfinite
-    from castplan.planning.plan import Plan
+    from castplan.inputs.samples import Stream
     from castplan.report.report import Report
-    from castplan.torchlib.samples import Stream
 
 __all__ = [
     "CastplanError",
@@ -45,9 +45,9 @@ __all__ = [
 _HOMES = {
     "Conversion": "castplan.api.conversion",
     "convert": "castplan.api.conversion",
-    "Plan": "castplan.planning.plan",
+    "Plan": "castplan.core.plan",
     "Report": "castplan.report.report",
-    "Stream": "castplan.torchlib.samples",
+    "Stream": "castplan.inputs.samples",
     "apply": "castplan.eager.serving",
     "audit": "castplan.eager.auditing",
     "attach": "castplan.eager.training.blocks",

@@ -1,4 +1,4 @@
-"""Keeps the module paths that pickles of the first release name.
+"""Keeps the module paths that pickles of earlier releases name.
 
 Each old module is an empty stand-in that looks its names up where they are now.
 """
@@ -10,23 +10,34 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+# A module that has no row of its own has moved with its package.
 _MOVED = {
-    "castplan.eager.pins": "castplan.contracts.pins",
-    "castplan.frontends.exported.module": "castplan.fx.module",
-    "castplan.frontends.exported.packed": __name__,
-    "castplan.frontends.exported.prepacked": __name__,
-    "castplan.frontends.exported.weights": "castplan.torchlib.weights",
-    "castplan.frontends.interface": "castplan.torchlib.interface",
-    "castplan.frontends.sizes": "castplan.torchlib.sizes",
+    "eager.pins": "contracts.pins",
+    "frontends": "capture",
+    "frontends.exported.module": "fx.module",
+    "frontends.exported.packed": "_released",
+    "frontends.exported.prepacked": "_released",
+    "frontends.exported.weights": "weights.store",
+    "frontends.interface": "inputs.interface",
+    "frontends.sizes": "inputs.sizes",
+    "planning": "core",
+    "torchlib": "inputs",
+    "torchlib.overrides": "models.overrides",
+    "torchlib.weights": "weights.store",
 }
+
+
+def _home_of(module: str) -> str | None:
+    known = [old for old in _MOVED if f"{module}.".startswith(f"castplan.{old}.")]
+    return module.replace(old := max(known, key=len), _MOVED[old], 1) if known else None
 
 
 class _OldPaths(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in _MOVED else None
+        return ModuleSpec(name, self, is_package=True) if _home_of(name) else None
 
     def exec_module(self, module: ModuleType) -> None:
-        home = import_module(_MOVED[module.__name__])
+        home = import_module(str(_home_of(module.__name__)))
         vars(module)["__getattr__"] = lambda name: getattr(home, name)
 
 

@@ -17,17 +17,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import castplan
 from castplan import CastplanError
+from castplan.backends.writing.formats import FORMATS
 from castplan.base.files import drafting
-from castplan.formats.formats import FORMATS
+from castplan.core.precisions import FLOAT16_WEIGHTS
 from castplan.fx.module import parts_of
 from castplan.fx.recurrent import recurrent_layers
 from castplan.kernels.registry import KERNELS
 from castplan.metrics.outputs import compare
-from castplan.planning.precisions import FLOAT16_WEIGHTS
-from castplan.torchlib._compat import autocast_is_on
-from castplan.torchlib.devices import with_float64
-from castplan.torchlib.probing import CheckedFirst
-from castplan.torchlib.tf32 import true_fp32
+from castplan.process._compat import autocast_is_on
+from castplan.process.devices import with_float64
+from castplan.process.probing import CheckedFirst
+from castplan.process.tf32 import true_fp32
 
 pytestmark = pytest.mark.lengthy
 

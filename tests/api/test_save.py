@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import failure_cases
 import pytest
 import torch
-from frontends.test_structures import Counter, Nested, nested_batch, tied_model
+from capture.test_structures import Counter, Nested, nested_batch, tied_model
 from loaders import load_strictly
 from models import Mlp, RoundedTwice, Wrapped, noise
 from oracle import error_of, relative_error, watch, weight_bytes

@@ -116,8 +116,8 @@ def two_saves(tmp_path_factory):
 REPLACING = """
 import os, pathlib, shutil, signal, sys
 from castplan.base.files import drafting
-from castplan.formats.destinations import put_in_place_with_side_files
-from castplan.formats.formats import FORMATS
+from castplan.backends.writing.destinations import put_in_place_with_side_files
+from castplan.backends.writing.formats import FORMATS
 
 newer, left, how, rename = sys.argv[1], int(sys.argv[2]), sys.argv[3], os.replace
 

@@ -79,7 +79,7 @@ def test_a_text_file_past_the_limit():
 
 
 def test_check_lets_go_of_each_batch(monkeypatch):
-    monkeypatch.setattr("castplan.torchlib.spool.BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr("castplan.inputs.spool.BYTES_IN_MEMORY", 0)
     model, outputs, alive = Mlp().eval(), [], []
     torch.export.save(torch.export.export(model, (torch.randn(4, 16),)), "m.pt2")
 

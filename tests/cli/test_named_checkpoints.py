@@ -13,11 +13,11 @@ import torch
 import transformers
 
 import castplan
+from castplan.backends.writing.preprocessing import write_preprocessing
+from castplan.capture.generation.prompts import prompt_in, read_prompts
 from castplan.cli.loading import loaded
 from castplan.cli.subject import Subject
-from castplan.formats.folders.preprocessing import write_preprocessing
-from castplan.frontends.generation.prompts import prompt_in, read_prompts
-from castplan.torchlib.checkpoints import Checkpoint, checkpoint_of, tokenizer_in
+from castplan.models.checkpoints import Checkpoint, checkpoint_of, tokenizer_in
 
 pytestmark = pytest.mark.lengthy
 

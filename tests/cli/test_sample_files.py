@@ -23,8 +23,8 @@ from castplan.cli.array_files import LARGEST_SAMPLE
 from castplan.cli.sample_files import read_samples, read_sound
 from castplan.cli.sample_paths import sample_paths
 from castplan.cli.text_files import read_lines
-from castplan.planning import plan_file
-from castplan.torchlib.samples import read_batches
+from castplan.core import plan_file
+from castplan.inputs.samples import read_batches
 
 PLAN = Path(__file__).parents[1] / "released/version-1/cancelling.json"
 seeded = settings(

@@ -6,9 +6,9 @@ import pytest
 import torch
 from oracle import relative_error
 
+from castplan.core.precisions import KERNEL_PRECISIONS, PLAIN
 from castplan.kernels.kernel import Epilogue
 from castplan.kernels.registry import KERNELS, PreparedWeight
-from castplan.planning.precisions import KERNEL_PRECISIONS, PLAIN
 
 GEOMETRIES = {"linear": (), "convolution": ((1, 0), (2, 1), (1, 1), 1)}
 ROUNDING = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}

@@ -19,7 +19,7 @@ from playwright.sync_api import expect, sync_playwright
 from torch import nn
 
 import castplan
-from castplan.planning.graph import OpKey
+from castplan.core.graph import OpKey
 from castplan.report.details import Details, Prevented
 
 pytestmark = pytest.mark.lengthy

@@ -25,6 +25,8 @@ from castplan.api.options import (
     tolerance_in,
 )
 from castplan.api.saving import Expected, Saved, save
+from castplan.backends.writing.formats import FORMATS
+from castplan.backends.writing.job import case_for
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError, ToleranceError, figure
 from castplan.base.files import PathLike
@@ -32,28 +34,26 @@ from castplan.base.log import caught, log
 from castplan.base.progress import Progress
 from castplan.base.scratch import needing_temporary_room
 from castplan.base.sizes import bytes_in
+from castplan.capture.generation.capture import capture_generation
+from castplan.capture.generation.prompts import read_prompts
+from castplan.capture.model import capture
+from castplan.capture.onnx_file import onnx_file_for, with_arrays_read
+from castplan.capture.selecting import Selector
+from castplan.core.plan import Plan
+from castplan.core.policy import CUSTOM_METRIC
+from castplan.core.selectors import select
 from castplan.eager.training.step import Loss, evaluating
-from castplan.formats.formats import FORMATS
-from castplan.formats.job import case_for
-from castplan.frontends.capture import capture
-from castplan.frontends.generation.capture import capture_generation
-from castplan.frontends.generation.prompts import read_prompts
-from castplan.frontends.onnx_file import onnx_file_for, with_arrays_read
-from castplan.frontends.selecting import Selector
+from castplan.inputs.samples import read_samples
 from castplan.metrics.outputs import Metric
-from castplan.planning.plan import Plan
-from castplan.planning.policy import CUSTOM_METRIC
-from castplan.planning.selectors import select
+from castplan.models.selectors import Selectors
+from castplan.process.state import isolated
+from castplan.programs.program import Converted
 from castplan.report.explaining import measure_later
 from castplan.report.report import Report
-from castplan.torchlib.program import Converted
-from castplan.torchlib.samples import read_samples
-from castplan.torchlib.selectors import Selectors
-from castplan.torchlib.state import isolated
-from castplan.torchlib.weights import writes_to
-from castplan.tuning.gradients import GradientJudge
-from castplan.tuning.sites import with_tolerance
-from castplan.tuning.tuner import Tuner
+from castplan.search.gradients import GradientJudge
+from castplan.search.sites import with_tolerance
+from castplan.search.tuner import Tuner
+from castplan.weights.store import writes_to
 
 _TIGHTER = (0.5, 0.25)  # The shares of the tolerance that a repeated search aims at.
 
@@ -129,7 +129,7 @@ class Conversion:
 
     def to_relax(self) -> Any:
         """A `tvm.IRModule` of plain Relax ops with the weights bound, for the first sample's sizes."""
-        from castplan.formats.tvm import relax_module
+        from castplan.backends.tvm.file import relax_module
 
         with isolated():
             source: Any = self._converted.source_for("tvm")

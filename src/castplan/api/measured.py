@@ -10,33 +10,33 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from castplan.api.saving import Expected
+from castplan.backends.targets import backend_for, check_saved
+from castplan.backends.torch.compiling import try_compiling
 from castplan.base.errors import CastplanError
 from castplan.base.progress import Progress
+from castplan.capture.generation.program import GenerationProgram
+from castplan.core.edits import edits
+from castplan.core.plan import Plan
+from castplan.core.policy import Policy
 from castplan.eager.serving import apply
 from castplan.eager.training.step import evaluating
-from castplan.frontends.generation.program import GenerationProgram
 from castplan.metrics.distances import check_enough_rows
 from castplan.metrics.outputs import Metric, check_fits, difference, overall, rows_in
-from castplan.planning.edits import edits
-from castplan.planning.plan import Plan
-from castplan.planning.policy import Policy
+from castplan.process.state import SAME
+from castplan.process.timing import Clock
+from castplan.programs.program import Captured, Converted
 from castplan.report.details import Details, Measured, NotMeasured
 from castplan.report.explaining import title_of
 from castplan.report.report import Report
 from castplan.report.summary import op_ranges, report_of
-from castplan.torchlib.program import Captured, Converted
-from castplan.torchlib.state import SAME
-from castplan.torchlib.timing import Clock
-from castplan.torchlib.weights import writes_to
-from castplan.tuning.backend import Bench, Tuned
-from castplan.tuning.compiling import try_compiling
-from castplan.tuning.gradients import GradientJudge
-from castplan.tuning.judge import Judge, Verdict
-from castplan.tuning.objectives import output_error
-from castplan.tuning.observe import Observed
-from castplan.tuning.targets import backend_for, check_saved
-from castplan.tuning.training import tune_gradients
-from castplan.tuning.tuner import Tuner
+from castplan.search.backend import Bench, Tuned
+from castplan.search.gradients import GradientJudge
+from castplan.search.judge import Judge, Verdict
+from castplan.search.objectives import output_error
+from castplan.search.observe import Observed
+from castplan.search.training import tune_gradients
+from castplan.search.tuner import Tuner
+from castplan.weights.store import writes_to
 
 _BATCHES_FOR_SAVING = 4
 _BATCHES_FOR_SAVING_ROWS = 64  # A share of rows means little on a few batches.

@@ -9,15 +9,15 @@ import torch
 
 from castplan.base.errors import CastplanError
 from castplan.base.files import PathLike
+from castplan.core.arm_cpus import HOST
+from castplan.core.plan import Plan
+from castplan.core.policy import CUSTOM_METRIC, METRICS, Policy
+from castplan.core.targets import TARGETS
 from castplan.eager.training.blocks import check_master_weights
 from castplan.eager.training.step import check_loss
 from castplan.metrics.outputs import Metric
-from castplan.planning.arm_cpus import HOST
-from castplan.planning.plan import Plan
-from castplan.planning.policy import CUSTOM_METRIC, METRICS, Policy
-from castplan.planning.targets import TARGETS
-from castplan.torchlib.onnx_source import FORMATS as ONNX_FORMATS
-from castplan.torchlib.selectors import Selectors, as_text
+from castplan.models.selectors import Selectors, as_text
+from castplan.programs.onnx_source import FORMATS as ONNX_FORMATS
 
 
 class _Default(float):

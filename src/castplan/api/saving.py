@@ -7,22 +7,22 @@ from typing import Any
 
 import torch
 
+from castplan.backends.runtimes import runtimes_for
+from castplan.backends.writing.destinations import add_receipt, check_output, put_in_place_with_side_files
+from castplan.backends.writing.formats import folder_format_for, format_for
+from castplan.backends.writing.job import Case, Job, Written, case_for, resized_case
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError, ToleranceError, figure
 from castplan.base.files import drafting, identity_of
 from castplan.base.folders import replacing_folder
 from castplan.base.log import caught, log
-from castplan.formats.destinations import add_receipt, check_output, put_in_place_with_side_files
-from castplan.formats.formats import folder_format_for, format_for
-from castplan.formats.job import Case, Job, Written, case_for, resized_case
+from castplan.core.plan import Plan
+from castplan.core.targets import check_target
 from castplan.metrics.outputs import Metric, overall
-from castplan.planning.plan import Plan
-from castplan.planning.targets import check_target
-from castplan.runtimes.session import UnsupportedFileError
-from castplan.runtimes.table import runtimes_for
-from castplan.runtimes.worker import RunError, Worker, with_operators
-from castplan.torchlib.devices import parse_device
-from castplan.torchlib.program import Converted, Inputs
+from castplan.process.devices import parse_device
+from castplan.programs.program import Converted, Inputs
+from castplan.worker.process import RunError, Worker, with_operators
+from castplan.worker.session import UnsupportedFileError
 
 _HOLD_PREPARED_WEIGHTS = ("torchscript", "pt2")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from castplan.base.errors import CastplanError, first_few, summary
 from castplan.cli.pretrained_name import PretrainedName
-from castplan.torchlib.checkpoints import CONFIG
+from castplan.models.checkpoints import CONFIG
 
 ADAPTER_CONFIG = "adapter_config.json"
 # transformers has no switch for this, so it is sent to look for the adapter where there is none.

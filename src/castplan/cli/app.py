@@ -267,7 +267,7 @@ def demo(verbose: Verbose = False) -> None:
 @app.command()
 def fetch_tvm_runtime(verbose: Verbose = False) -> None:
     """Download TVM's runtime for AArch64 with pip, unless it is there already, and print its folder."""
-    from castplan.formats.tvm.fetch_runtime import fetch_runtime
+    from castplan.backends.tvm.fetch_runtime import fetch_runtime
 
     show(str(fetch_runtime()))
 

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from castplan.base.errors import CastplanError
-from castplan.torchlib._compat import pytree
+from castplan.process._compat import pytree
 
 LARGEST_SAMPLE = 4 << 30  # The most bytes that one file may unpack to.
 MOST_ITEMS, DEEPEST = 100_000, 32  # For the lists, tuples and dicts of a .pt file, and what they hold.

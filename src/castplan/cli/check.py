@@ -7,12 +7,12 @@ from pathlib import Path
 from castplan.api.checking.gate import Checked, check
 from castplan.api.checking.speed import Speed
 from castplan.base.errors import CastplanError, figure
+from castplan.capture.generation.prompts import STEPS
 from castplan.cli.loading import loaded
 from castplan.cli.subject import Subject
-from castplan.frontends.generation.prompts import STEPS
+from castplan.process.devices import is_present, parse_device
 from castplan.report.data import as_json_data
 from castplan.report.text import labelled, output_lines, paragraphs, table
-from castplan.torchlib.devices import is_present, parse_device
 
 
 def run(

@@ -14,10 +14,10 @@ from castplan.api.checking.reference import reference_for
 from castplan.base.errors import CastplanError, first_few
 from castplan.cli.pretrained_name import PretrainedName
 from castplan.cli.terminal import note
+from castplan.inputs.samples import Batch, each_fitted
 from castplan.metrics.outputs import difference
-from castplan.torchlib._compat import replaced
-from castplan.torchlib.samples import Batch, each_fitted
-from castplan.torchlib.state import SAME, isolated
+from castplan.process._compat import replaced
+from castplan.process.state import SAME, isolated
 
 # Older checkpoints hold these counters and constants. They are not learned.
 _NOT_WEIGHTS = (".num_batches_tracked", ".masked_bias")

@@ -15,8 +15,8 @@ from torch import nn
 from castplan.api.conversion import convert
 from castplan.base.errors import figure
 from castplan.base.progress import Progress
+from castplan.inputs.samples import Batch
 from castplan.report.comparison import Option, measure, render, stock_options
-from castplan.torchlib.samples import Batch
 
 _RATE = 8000
 _NOTES = 12

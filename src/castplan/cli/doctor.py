@@ -12,18 +12,18 @@ from importlib.util import find_spec
 import torch
 from torch.nn import functional
 
+from castplan.backends.torch.op_timing import kernel_call
+from castplan.backends.writing.formats import FORMATS
 from castplan.base.log import caught
 from castplan.base.sizes import size
 from castplan.base.tools import Tool, arm_tools, host_compiler
 from castplan.cli.terminal import stdout_reserved
-from castplan.formats.formats import FORMATS
+from castplan.core.precisions import FLOAT16_WEIGHTS
+from castplan.core.targets import TARGETS
 from castplan.kernels.registry import KERNELS
-from castplan.planning.precisions import FLOAT16_WEIGHTS
-from castplan.planning.targets import TARGETS
+from castplan.ops.layers import Layer
+from castplan.process.timing import interleaved, medians
 from castplan.report.text import table
-from castplan.torchlib.layers import Layer
-from castplan.torchlib.timing import interleaved, medians
-from castplan.tuning.op_timing import kernel_call
 
 _WORTHWHILE = 1.15  # A smaller gain is within the noise of so short a measurement.
 _SECONDS = 0.25  # Each workload is timed for this long.

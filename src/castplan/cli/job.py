@@ -7,16 +7,16 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from castplan.backends.writing.destinations import check_output
+from castplan.backends.writing.formats import FORMATS, Format, folder_format_for, format_for, format_of
 from castplan.base.errors import CastplanError
 from castplan.base.files import check_destination, identity_of
 from castplan.base.sizes import bytes_in
 from castplan.cli.subject import Subject
-from castplan.formats.destinations import check_output
-from castplan.formats.formats import FORMATS, Format, folder_format_for, format_for, format_of
-from castplan.planning.arm_cpus import HOST
-from castplan.planning.plan import Plan
-from castplan.planning.policy import METRICS, Policy
-from castplan.planning.targets import TARGETS, check_target
+from castplan.core.arm_cpus import HOST
+from castplan.core.plan import Plan
+from castplan.core.policy import METRICS, Policy
+from castplan.core.targets import TARGETS, check_target
 
 
 class Output(NamedTuple):

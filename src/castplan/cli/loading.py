@@ -10,6 +10,9 @@ from torch.export import ExportedProgram
 
 from castplan.api.checking.reference import in_declared_dtypes
 from castplan.base.errors import CastplanError
+from castplan.capture.entries import method_entry
+from castplan.capture.onnx_file import OnnxFile
+from castplan.capture.streams import all_steps
 from castplan.cli import sample_files
 from castplan.cli.checkpoint_fit import check_unloaded
 from castplan.cli.models import import_module, load_model
@@ -17,11 +20,8 @@ from castplan.cli.sample_files import Sample
 from castplan.cli.streams import read_streams
 from castplan.cli.subject import Subject
 from castplan.cli.terminal import stdout_reserved
-from castplan.frontends.entries import method_entry
-from castplan.frontends.onnx_file import OnnxFile
-from castplan.frontends.streams import all_steps
-from castplan.torchlib.samples import Batch, Stream, Streams, each_fitted, read_batches, read_samples
-from castplan.torchlib.spool import Mapped, Spool
+from castplan.inputs.samples import Batch, Stream, Streams, each_fitted, read_batches, read_samples
+from castplan.inputs.spool import Mapped, Spool
 
 
 class Loaded(NamedTuple):

@@ -14,15 +14,15 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from castplan.base.errors import CastplanError, did_you_mean, summary
+from castplan.capture.model import load
+from castplan.capture.onnx_file import OnnxFile
 from castplan.cli.preprocessors import Preprocessor
 from castplan.cli.pretrained import load_pretrained
 from castplan.cli.pretrained_name import parse_name
 from castplan.cli.subject import Subject
 from castplan.cli.weight_files import load_weights
-from castplan.frontends.capture import load
-from castplan.frontends.onnx_file import OnnxFile
-from castplan.torchlib.devices import is_present, parse_device
-from castplan.torchlib.python_model import user_line
+from castplan.models.python_model import user_line
+from castplan.process.devices import is_present, parse_device
 
 
 class Model(NamedTuple):

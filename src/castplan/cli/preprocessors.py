@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from castplan.base.errors import CastplanError, summary
 from castplan.base.generation import MASK, TOKENS
+from castplan.capture.huggingface import special_tokens
 from castplan.cli.pretrained_name import PretrainedName
-from castplan.frontends.huggingface import special_tokens
-from castplan.torchlib.checkpoints import Checkpoint, NoTokenizerError, tokenizer_in
+from castplan.models.checkpoints import Checkpoint, NoTokenizerError, tokenizer_in
 
 Features = Mapping[str, torch.Tensor]
 

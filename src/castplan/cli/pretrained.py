@@ -15,7 +15,7 @@ from castplan.cli.checkpoint_fit import check_unused
 from castplan.cli.preprocessors import Preprocessor, TimmPreprocessor, TransformersPreprocessor
 from castplan.cli.pretrained_name import PretrainedName
 from castplan.cli.terminal import note
-from castplan.torchlib.checkpoints import (
+from castplan.models.checkpoints import (
     CONFIG,
     PROCESSOR_CONFIGS,
     TOKENIZER_CONFIG,

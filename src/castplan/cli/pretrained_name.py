@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from castplan.base.errors import CastplanError
 
 if TYPE_CHECKING:
-    from castplan.torchlib.checkpoints import Checkpoint
+    from castplan.models.checkpoints import Checkpoint
 
 
 class PretrainedName(NamedTuple):
@@ -22,7 +22,7 @@ class PretrainedName(NamedTuple):
 
     @property
     def checkpoint(self) -> "Checkpoint":
-        from castplan.torchlib.checkpoints import Checkpoint  # Names are checked before torch is imported.
+        from castplan.models.checkpoints import Checkpoint  # Names are checked before torch is imported.
 
         return Checkpoint(self.location, self.revision, self.subfolder)
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from castplan.base.errors import CastplanError
+from castplan.capture.model import argument_names
 from castplan.cli.preprocessors import Preprocessor
 from castplan.cli.sample_files import Sample, read_samples, read_sound, reading
 from castplan.cli.sample_paths import SOUND
 from castplan.cli.subject import Streaming, Subject
-from castplan.frontends.capture import argument_names
-from castplan.torchlib.samples import Batch, Stream
+from castplan.inputs.samples import Batch, Stream
 
 _RATE_ARGUMENTS = ("sr", "rate", "sample_rate", "sampling_rate")
 

@@ -8,9 +8,9 @@ from torch import nn
 
 from castplan.base.errors import CastplanError
 from castplan.contracts.terms import floats_in
-from castplan.torchlib._compat import TorchDispatchMode
-from castplan.torchlib.calls import running_modules
-from castplan.torchlib.overrides import Override
+from castplan.models.calls import running_modules
+from castplan.models.overrides import Override
+from castplan.process._compat import TorchDispatchMode
 
 
 class BypassedPinError(CastplanError):

@@ -16,7 +16,7 @@ from castplan.contracts import regions
 from castplan.contracts.references import Reference
 from castplan.contracts.terms import ANY, MATCH, Casts, Kind, Terms, map_floats, target_of, terms_from, wanted_dtypes
 from castplan.contracts.widening import weights_in, with_cast_weights
-from castplan.torchlib._compat import autocast_is_on, operator_name
+from castplan.process._compat import autocast_is_on, operator_name
 
 T = TypeVar("T")
 

@@ -26,8 +26,8 @@ from castplan.contracts.terms import (
     terms_from,
     wanted_dtypes,
 )
-from castplan.planning.graph import Contract
-from castplan.torchlib import _compat
+from castplan.core.graph import Contract
+from castplan.process import _compat
 
 _AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU")
 

@@ -13,15 +13,15 @@ from castplan.contracts import regions
 from castplan.contracts.bypasses import FirstCallWatch
 from castplan.contracts.terms import LOW, Casts, floats_in, map_floats
 from castplan.contracts.widening import weights_in, with_cast_weights
-from castplan.planning.graph import Graph
-from castplan.planning.selectors import module_paths, names_op
-from castplan.torchlib._compat import MODULE_CAST, MODULE_REPLICATE, autocast_is_on, body_of, operator_names
-from castplan.torchlib.calls import ATTENTION_LAYER, op_name
-from castplan.torchlib.overrides import MODULE_LOAD, Override
-from castplan.torchlib.python_model import class_names
-from castplan.torchlib.selectors import Selectors, as_text
-from castplan.torchlib.sharding import is_sharded, weights_of_this_call
-from castplan.torchlib.tracing import only_inlined
+from castplan.core.graph import Graph
+from castplan.core.selectors import module_paths, names_op
+from castplan.models.calls import ATTENTION_LAYER, op_name
+from castplan.models.overrides import MODULE_LOAD, Override
+from castplan.models.python_model import class_names
+from castplan.models.selectors import Selectors, as_text
+from castplan.models.sharding import is_sharded, weights_of_this_call
+from castplan.process._compat import MODULE_CAST, MODULE_REPLICATE, autocast_is_on, body_of, operator_names
+from castplan.process.tracing import only_inlined
 
 # Their fused paths compute without calling their children, unless one of those has a hook.
 _FUSED = nn.TransformerEncoderLayer

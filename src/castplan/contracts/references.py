@@ -12,9 +12,9 @@ import torch
 from castplan.base.errors import CastplanError, figure, summary
 from castplan.base.log import caught
 from castplan.contracts.terms import floats_in, map_floats
-from castplan.torchlib._compat import pytree
-from castplan.torchlib.readable import has_readable_values
-from castplan.torchlib.state import SAME
+from castplan.process._compat import pytree
+from castplan.process.readable import has_readable_values
+from castplan.process.state import SAME
 
 _ROUNDINGS = 8  # In a low dtype, a kernel and its reference may differ by this many steps.
 

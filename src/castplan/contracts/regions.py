@@ -10,7 +10,7 @@ from torch.fx.traceback import annotate
 
 from castplan.contracts.terms import floats_in
 from castplan.contracts.traces import traced_beyond_autocast
-from castplan.torchlib._compat import (
+from castplan.process._compat import (
     autocast_disabled,
     autocast_is_on,
     compile_backward_without_autocast,

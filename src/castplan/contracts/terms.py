@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from castplan.base.errors import CastplanError, did_you_mean
-from castplan.torchlib import tracing
-from castplan.torchlib._compat import version_of
-from castplan.torchlib.readable import has_readable_values
+from castplan.process import tracing
+from castplan.process._compat import version_of
+from castplan.process.readable import has_readable_values
 
 ANY = "any"
 MATCH = "match"

@@ -9,9 +9,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from castplan.contracts.terms import floats_in, map_floats
-from castplan.torchlib._compat import body_of
-from castplan.torchlib.aten import kind_of, real_name
-from castplan.torchlib.calls import ATTENTION_LAYER, op_name
+from castplan.models.calls import ATTENTION_LAYER, op_name
+from castplan.ops.aten import kind_of, real_name
+from castplan.process._compat import body_of
 
 _ALSO_LOWERED = ("aten::prelu", "aten::linalg_vecdot")
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from castplan.torchlib._compat import MODULE_REGISTRIES
+from castplan.process._compat import MODULE_REGISTRIES
 
 
 def weights_in(module: nn.Module) -> list[torch.Tensor]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from castplan.planning.plan import Plan
-from castplan.torchlib._compat import MODULE_CHILDREN
-from castplan.torchlib.python_model import class_names, shapes_digest
+from castplan.core.plan import Plan
+from castplan.models.python_model import class_names, shapes_digest
+from castplan.process._compat import MODULE_CHILDREN
 
 
 def around_adapters(plan: Plan, model: nn.Module) -> Plan | None:

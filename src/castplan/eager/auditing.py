@@ -20,10 +20,10 @@ from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import LOW, floats_in
 from castplan.eager.findings import OUTSIDE, Activity, Audit, Finding, dtype_name
 from castplan.kernels.registry import work_of
-from castplan.torchlib import _compat
-from castplan.torchlib.calls import op_name, running_modules
-from castplan.torchlib.program import Call
-from castplan.torchlib.python_model import is_torch_file
+from castplan.models.calls import op_name, running_modules
+from castplan.models.python_model import is_torch_file
+from castplan.process import _compat
+from castplan.programs.program import Call
 
 _TORCH_LIBRARIES = "aten prim prims quantized mkldnn profiler higher_order c10d _c10d_functional fsdp".split()
 _CASTS = ("aten::float", "aten::to", "aten::type", "aten::type_as", "aten::half", "aten::bfloat16")

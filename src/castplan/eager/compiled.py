@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch.nn import functional
 
-from castplan.torchlib._compat import plain_tensors, pytree
+from castplan.process._compat import plain_tensors, pytree
 
 BY_HANDLE: WeakValueDictionary[int, Any] = WeakValueDictionary()
 

@@ -11,15 +11,15 @@ from torch import nn
 
 from castplan.base.errors import CastplanError, figure, summary
 from castplan.base.log import caught
+from castplan.core.policy import CUSTOM_METRIC, Policy
 from castplan.eager._compat import drop_users_hooks, never_compiled, with_subclasses, without_dispatch_modes
+from castplan.inputs.containers import boxed, with_objects_boxed
 from castplan.metrics.distances import DISTANCES
 from castplan.metrics.outputs import compare
-from castplan.planning.policy import CUSTOM_METRIC, Policy
-from castplan.torchlib._compat import constant_while_tracing, pytree
-from castplan.torchlib.containers import boxed, with_objects_boxed
-from castplan.torchlib.python_model import preserved
-from castplan.torchlib.state import forked
-from castplan.torchlib.tracing import wrap_graph
+from castplan.models.python_model import preserved
+from castplan.process._compat import constant_while_tracing, pytree
+from castplan.process.state import forked
+from castplan.process.tracing import wrap_graph
 
 # The tolerance is for the samples. About one new batch in forty has an error this many times the usual one.
 _ROOM_FOR_ONE_BATCH = 1.5

@@ -9,12 +9,12 @@ from torch import nn
 
 from castplan.base.errors import CastplanError
 from castplan.base.files import PathLike
+from castplan.core.graph import Graph
+from castplan.core.plan import Plan
+from castplan.core.selectors import contradiction, module_paths, names_op
 from castplan.eager.adapters import around_adapters, classes_in_the_base
-from castplan.planning.graph import Graph
-from castplan.planning.plan import Plan
-from castplan.planning.selectors import contradiction, module_paths, names_op
-from castplan.torchlib.calls import plain_path
-from castplan.torchlib.python_model import class_names, shapes_digest
+from castplan.models.calls import plain_path
+from castplan.models.python_model import class_names, shapes_digest
 
 
 def fitted(plan: Plan | PathLike, model: nn.Module, caller: str) -> Plan:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from castplan.base.errors import CastplanError
-from castplan.torchlib.overrides import Override
+from castplan.models.overrides import Override
 
 
 def guard_save_pretrained(model: nn.Module) -> None:

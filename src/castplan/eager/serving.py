@@ -12,6 +12,9 @@ from castplan.base.errors import CastplanError, summary
 from castplan.base.files import PathLike
 from castplan.contracts.regions import plans_suspended
 from castplan.contracts.terms import LOW, map_floats
+from castplan.core.edits import keeps_own_weights
+from castplan.core.plan import Plan
+from castplan.core.rules import Kind
 from castplan.eager._compat import untraced
 from castplan.eager.checkpoints import Checkpoint
 from castplan.eager.first_calls import Standard, check_before_graph
@@ -23,17 +26,14 @@ from castplan.eager.storing import REPLAN, Places, Slot, guard_weights, slots_fo
 from castplan.eager.traced_steps import TracedMode, tracing
 from castplan.eager.weights import PlannedWeight, planned_linear, thread
 from castplan.kernels.registry import KERNELS
-from castplan.planning.edits import keeps_own_weights
-from castplan.planning.plan import Plan
-from castplan.planning.rules import Kind
-from castplan.torchlib._compat import autocast_disabled, autocast_is_on, has_function_mode, own_parameters, pytree
-from castplan.torchlib.aten import kind_of
-from castplan.torchlib.calls import run_as
-from castplan.torchlib.devices import refuse_casts
-from castplan.torchlib.overrides import Override
-from castplan.torchlib.python_model import copy_of, parameters_digest
-from castplan.torchlib.tf32 import fp32_while_serving
-from castplan.torchlib.tracing import keep_this_graph_in_fp32, traceable_autocast_off
+from castplan.models.calls import run_as
+from castplan.models.overrides import Override
+from castplan.models.python_model import copy_of, parameters_digest
+from castplan.ops.aten import kind_of
+from castplan.process._compat import autocast_disabled, autocast_is_on, has_function_mode, own_parameters, pytree
+from castplan.process.devices import refuse_casts
+from castplan.process.tf32 import fp32_while_serving
+from castplan.process.tracing import keep_this_graph_in_fp32, traceable_autocast_off
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -11,9 +11,9 @@ from castplan.base.errors import CastplanError, ToleranceError
 from castplan.eager._compat import registries, without_modes
 from castplan.eager.first_calls import Standard, has_values, rehearse
 from castplan.eager.weights import PlannedWeight
-from castplan.torchlib._compat import version_of
-from castplan.torchlib.overrides import MODULE_LOAD, Override, overrides_of
-from castplan.torchlib.sharding import is_sharded
+from castplan.models.overrides import MODULE_LOAD, Override, overrides_of
+from castplan.models.sharding import is_sharded
+from castplan.process._compat import version_of
 
 _ONE_AT_A_TIME = threading.RLock()
 Registries = tuple[list[dict[str, Any]], list[dict[str, Any]]]  # Those of parameters, and those of children.

@@ -18,16 +18,16 @@ from torch.overrides import TorchFunctionMode
 from castplan._released import upgraded_step
 from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import floats_in, map_floats
+from castplan.core.edits import Read, reads_for
+from castplan.core.plan import Decision, Plan
+from castplan.core.precisions import DEFAULT, FP32, FULL, SPELLINGS, Precision
 from castplan.eager.weights import PlannedWeight, Use, read_operand
 from castplan.kernels.registry import KERNELS
-from castplan.planning.edits import Read, reads_for
-from castplan.planning.plan import Decision, Plan
-from castplan.planning.precisions import DEFAULT, FP32, FULL, SPELLINGS, Precision
-from castplan.torchlib._compat import body_of, plain_tensors
-from castplan.torchlib.aten import kind_of, real_name, role_of
-from castplan.torchlib.calls import ATTENTION_LAYER, op_name, plain_path, running_modules
-from castplan.torchlib.casting import ATTENTION, attention_with_levelled_mask, run_now, scaled_back
-from castplan.torchlib.layers import layer_of
+from castplan.models.calls import ATTENTION_LAYER, op_name, plain_path, running_modules
+from castplan.ops.aten import kind_of, real_name, role_of
+from castplan.ops.casting import ATTENTION, attention_with_levelled_mask, run_now, scaled_back
+from castplan.ops.layers import layer_of
+from castplan.process._compat import body_of, plain_tensors
 
 
 @dataclass(frozen=True)

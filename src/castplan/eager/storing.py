@@ -11,16 +11,16 @@ from torch import nn
 from castplan.base.errors import CastplanError, figure
 from castplan.contracts.pins import pinned_modules
 from castplan.contracts.terms import LOW
+from castplan.core.edits import keeps_own_weights
+from castplan.core.plan import Decision, Plan
+from castplan.core.precisions import FP32
+from castplan.core.rules import Kind
 from castplan.eager.remainders import remainder_of
 from castplan.eager.weights import PlannedWeight, Use, as_stored, value_of
-from castplan.planning.edits import keeps_own_weights
-from castplan.planning.plan import Decision, Plan
-from castplan.planning.precisions import FP32
-from castplan.planning.rules import Kind
-from castplan.torchlib.aten import kind_of
-from castplan.torchlib.calls import plain_path
-from castplan.torchlib.devices import refuse_casts
-from castplan.torchlib.overrides import MODULE_LOAD, Override
+from castplan.models.calls import plain_path
+from castplan.models.overrides import MODULE_LOAD, Override
+from castplan.ops.aten import kind_of
+from castplan.process.devices import refuse_casts
 
 
 @dataclass(eq=False)

@@ -7,14 +7,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from castplan.contracts.regions import is_inside_region
+from castplan.core.edits import Read
 from castplan.eager import compiled
 from castplan.eager.steps import Step, Steps, name_if_heavy, reads_of
 from castplan.eager.weights import PlannedWeight
-from castplan.planning.edits import Read
-from castplan.torchlib._compat import body_of, constant_while_tracing, plain_tensors, pytree
-from castplan.torchlib.calls import ATTENTION_LAYER
-from castplan.torchlib.casting import ATTENTION, attention_with_levelled_mask, read_as, run_now, scaled_back
-from castplan.torchlib.tracing import only_inlined, traceable
+from castplan.models.calls import ATTENTION_LAYER
+from castplan.ops.casting import ATTENTION, attention_with_levelled_mask, read_as, run_now, scaled_back
+from castplan.process._compat import body_of, constant_while_tracing, plain_tensors, pytree
+from castplan.process.tracing import only_inlined, traceable
 
 
 class _Thread(threading.local):

@@ -17,15 +17,15 @@ from torch.nn import functional
 from castplan.base.errors import CastplanError
 from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import floats_in, map_floats
+from castplan.core.edits import Read
+from castplan.core.precisions import SPELLINGS, UNIFORM
 from castplan.eager import compiled
 from castplan.eager.compiled import BY_HANDLE
 from castplan.eager.packs import Packed, pack
 from castplan.eager.remainders import restored
 from castplan.kernels.registry import KERNELS
-from castplan.planning.edits import Read
-from castplan.planning.precisions import SPELLINGS, UNIFORM
-from castplan.torchlib._compat import is_sole_user, plain_tensors, version_of
-from castplan.torchlib.casting import read_as, run_now
+from castplan.ops.casting import read_as, run_now
+from castplan.process._compat import is_sole_user, plain_tensors, version_of
 
 _METADATA = frozenset(
     "shape ndim device layout requires_grad grad grad_fn is_leaf is_cuda is_cpu is_meta is_sparse is_nested size dim "

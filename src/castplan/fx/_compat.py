@@ -30,7 +30,7 @@ from torch.utils._sympy.functions import Mod, PythonMod
 from castplan.base.log import caught, log
 from castplan.fx.declarations import ReferencesInPlace, declarations_shown
 from castplan.fx.names import spellable
-from castplan.torchlib._compat import pytree, replaced
+from castplan.process._compat import pytree, replaced
 
 __all__ = ["GuardOnDataDependentSymNode", "HigherOrderOperator", "OpOverload"]
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from castplan.core.rules import Kind
 from castplan.fx import nodes
 from castplan.fx.clean import Cleaned
-from castplan.planning.rules import Kind
-from castplan.torchlib.aten import kind_of
-from castplan.torchlib.casting import Emit, run_now
+from castplan.ops.aten import kind_of
+from castplan.ops.casting import Emit, run_now
 
 aten = torch.ops.aten
 

@@ -13,12 +13,12 @@ from torch.export import Dim, ExportedProgram
 
 from castplan.fx._compat import recorded_guards, shape_guards
 from castplan.fx.nodes import example_of
-from castplan.torchlib._compat import pytree
-from castplan.torchlib.conditions import SIZE, Condition, operation, parse, parts_of, spell
-from castplan.torchlib.containers import holds_a_box
-from castplan.torchlib.interface import Interface, Slot, positional_names
-from castplan.torchlib.samples import Batch
-from castplan.torchlib.sizes import Region, Sizes
+from castplan.inputs.conditions import SIZE, Condition, operation, parse, parts_of, spell
+from castplan.inputs.containers import holds_a_box
+from castplan.inputs.interface import Interface, Slot, positional_names
+from castplan.inputs.samples import Batch
+from castplan.inputs.sizes import Region, Sizes
+from castplan.process._compat import pytree
 
 # Strides do not matter, since every view in the cleaned graph may copy. The others are castplan's own, on the call.
 _NOT_ON_SIZES = re.compile(r"\.(stride|storage_offset)\(|is_autocast_enabled\(|\] is not L\[")

@@ -20,8 +20,8 @@ from castplan.fx import nodes
 from castplan.fx._compat import schema_of, unlifted
 from castplan.fx.hidden_casts import hidden_casts
 from castplan.fx.nodes import arguments_of, example_of, name_of
-from castplan.torchlib._compat import is_fake
-from castplan.torchlib.weights import Weight
+from castplan.process._compat import is_fake
+from castplan.weights.store import Weight
 
 aten = torch.ops.aten
 

@@ -14,7 +14,7 @@ from castplan.base.log import caught
 from castplan.fx import nodes
 from castplan.fx.clean import remove_dead_code
 from castplan.fx.simplify import is_pure, untouchable
-from castplan.torchlib.weights import Kind, Weight, memory_of
+from castplan.weights.store import Kind, Weight, memory_of
 
 Stored = tuple[Weight, torch.dtype]
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from castplan.contracts import regions
 from castplan.contracts.operators import contract_of
 from castplan.contracts.terms import LOW
-from castplan.torchlib._compat import operator_name, replaced
+from castplan.process._compat import operator_name, replaced
 
 _CUSTOM_FWD = torch.amp.custom_fwd(print, device_type="cpu").__code__
 

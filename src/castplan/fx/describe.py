@@ -10,13 +10,13 @@ from torch import fx
 
 from castplan.contracts import regions
 from castplan.contracts.operators import planning_contract
+from castplan.core.graph import Contract, Graph, Op, Operand, OpKey, Origin, Trait, Value, plain_name
+from castplan.core.rules import Kind
 from castplan.fx import nodes
 from castplan.fx._compat import schema_of, symbols_in
 from castplan.fx.clean import Cleaned
 from castplan.fx.nodes import arguments_of, example_of, is_fp32, name_of, nodes_in
-from castplan.planning.graph import Contract, Graph, Op, Operand, OpKey, Origin, Trait, Value, plain_name
-from castplan.planning.rules import Kind
-from castplan.torchlib.aten import classified, is_custom, kind_of
+from castplan.ops.aten import classified, is_custom, kind_of
 
 _SHAPE_QUERIES = ("aten::sym_size", "aten::sym_numel", "aten::sym_stride", "aten::sym_storage_offset")
 _INDEX_ARGUMENTS = ("index", "indices", "offsets", "offs", "repeats", "batch_sizes")

@@ -6,13 +6,13 @@ from typing import Any
 from torch import fx, nn
 
 from castplan.contracts.references import WrongReferenceError, checking_references
+from castplan.core.graph import plain_name
+from castplan.core.rules import Kind
 from castplan.fx import nodes
 from castplan.fx.describe import Index
-from castplan.planning.graph import plain_name
-from castplan.planning.rules import Kind
-from castplan.torchlib.aten import kind_of
-from castplan.torchlib.casting import EMULATED, emulated
-from castplan.torchlib.program import Call, OpFailure, Probe
+from castplan.ops.aten import kind_of
+from castplan.ops.casting import EMULATED, emulated
+from castplan.programs.program import Call, OpFailure, Probe
 
 
 class Executor(fx.Interpreter):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from castplan.core.graph import plain_name
 from castplan.fx import nodes
-from castplan.planning.graph import plain_name
 
 _X = "x"
 _CUBIC = ("add", _X, ("mul", ("pow", _X, 3), 0.044715))

@@ -10,7 +10,8 @@ from castplan.fx.execute import Executor
 from castplan.fx.methods import ConvertedMethods
 from castplan.fx.module import parts_of
 from castplan.fx.portable import Exportable
-from castplan.torchlib.generation import (
+from castplan.inputs.samples import Batch
+from castplan.programs.generation import (
     DECODER,
     GENERATE,
     Continued,
@@ -20,8 +21,7 @@ from castplan.torchlib.generation import (
     folder_call,
     from_folder_call,
 )
-from castplan.torchlib.program import Inputs, chosen_entry
-from castplan.torchlib.samples import Batch
+from castplan.programs.program import Inputs, chosen_entry
 
 
 class Origin(NamedTuple):
@@ -35,7 +35,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Generating:
-    """It implements `Converted` and `FileSource` of `torchlib.program`."""
+    """It implements `Converted` and `FileSource` of `programs.program`."""
 
     module: ConvertedMethods
     entries: Mapping[str, Exportable]

@@ -10,8 +10,8 @@ from castplan.contracts.terms import LOW, floats_in, target_of, wanted_dtypes
 from castplan.fx import nodes
 from castplan.fx._compat import schema_of
 from castplan.fx.nodes import arguments_of, example_of, name_of
-from castplan.torchlib._compat import has_kernel
-from castplan.torchlib.aten import kind_of
+from castplan.ops.aten import kind_of
+from castplan.process._compat import has_kernel
 
 _AUTOCAST_DTYPES = (torch.float32, *LOW)
 

@@ -11,12 +11,12 @@ from torch import fx, nn
 from castplan.base.errors import CastplanError
 from castplan.fx import nodes
 from castplan.fx.recurrent import flatten_recurrent_weights
-from castplan.torchlib._compat import autocast_disabled, autocast_is_on, registries_of
-from castplan.torchlib.devices import refuse_casts
-from castplan.torchlib.interface import Interface
-from castplan.torchlib.tf32 import fp32_while_serving
-from castplan.torchlib.tracing import keep_this_graph_in_fp32
-from castplan.torchlib.weights import Kind, Weight
+from castplan.inputs.interface import Interface
+from castplan.process._compat import autocast_disabled, autocast_is_on, registries_of
+from castplan.process.devices import refuse_casts
+from castplan.process.tf32 import fp32_while_serving
+from castplan.process.tracing import keep_this_graph_in_fp32
+from castplan.weights.store import Kind, Weight
 
 
 class ConvertedModule(nn.Module):

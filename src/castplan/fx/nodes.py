@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from castplan.fx._compat import HigherOrderOperator, schema_of
-from castplan.torchlib._compat import pytree
-from castplan.torchlib.python_model import is_library_file
+from castplan.models.python_model import is_library_file
+from castplan.process._compat import pytree
 
 # Keys that castplan adds to a node's meta.
 ATTRIBUTE = "castplan_attribute"  # What a get_attr node stands for: a nested fx.Graph, or any object.

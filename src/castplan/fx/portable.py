@@ -19,24 +19,24 @@ from castplan.fx._compat import current_guards, set_guards, tracing
 from castplan.fx.calling import conditions_in, free_sizes
 from castplan.fx.module import ConvertedModule, new_module, parts_of
 from castplan.fx.names import spellable
-from castplan.torchlib._compat import leaves_with_paths, pytree
-from castplan.torchlib.conditions import Condition, conjuncts, spell, with_message
-from castplan.torchlib.containers import class_of
-from castplan.torchlib.interface import Interface
-from castplan.torchlib.no_autocast import AUTOCAST_REFUSAL
-from castplan.torchlib.probing import probing
-from castplan.torchlib.program import Inputs, chosen_entry
-from castplan.torchlib.resizing import with_ones
-from castplan.torchlib.samples import Batch
-from castplan.torchlib.sizes import Sizes, only_excludes_one
-from castplan.torchlib.state import seeded
+from castplan.inputs.conditions import Condition, conjuncts, spell, with_message
+from castplan.inputs.containers import class_of
+from castplan.inputs.interface import Interface
+from castplan.inputs.resizing import with_ones
+from castplan.inputs.samples import Batch
+from castplan.inputs.sizes import Sizes, only_excludes_one
+from castplan.process._compat import leaves_with_paths, pytree
+from castplan.process.no_autocast import AUTOCAST_REFUSAL
+from castplan.process.probing import probing
+from castplan.process.state import seeded
+from castplan.programs.program import Inputs, chosen_entry
 
 _TORCH_LIBRARIES = ("aten", "prims", "higher_order")
 
 
 @dataclass(frozen=True)
 class Exportable:
-    """What the exporters start from. It implements `Converted` and `FileSource` of `torchlib.program`."""
+    """What the exporters start from. It implements `Converted` and `FileSource` of `programs.program`."""
 
     module: ConvertedModule
     initial_state: Mapping[str, torch.Tensor]

@@ -10,7 +10,7 @@ from torch import fx
 from castplan.fx import nodes
 from castplan.fx.execute import Executor
 from castplan.fx.simplify import is_random
-from castplan.torchlib._compat import pytree
+from castplan.process._compat import pytree
 
 _STOPS = 16  # The number of places in one run at which a snapshot is taken.
 

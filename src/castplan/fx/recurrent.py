@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from castplan.fx import nodes
-from castplan.torchlib._compat import flatten_for_cudnn
+from castplan.process._compat import flatten_for_cudnn
 
 _MODES = {"aten::lstm": "LSTM", "aten::gru": "GRU", "aten::rnn_tanh": "RNN_TANH", "aten::rnn_relu": "RNN_RELU"}
 

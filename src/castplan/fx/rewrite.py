@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import fx
 
+from castplan.core.edits import Edits, Read, keeps_own_weights
+from castplan.core.graph import Graph, Origin
+from castplan.core.precisions import FP32, LOW_FORMATS, WIDENING
+from castplan.core.rules import Kind
 from castplan.fx import batch_norm, nodes
 from castplan.fx._compat import schema_of
 from castplan.fx.clean import Cleaned, remove_dead_code
 from castplan.fx.describe import Index
 from castplan.fx.simplify import simplify
-from castplan.planning.edits import Edits, Read, keeps_own_weights
-from castplan.planning.graph import Graph, Origin
-from castplan.planning.precisions import FP32, LOW_FORMATS, WIDENING
-from castplan.planning.rules import Kind
-from castplan.torchlib.casting import cast, read_as, scaled_back
-from castplan.torchlib.weights import Weight
+from castplan.ops.casting import cast, read_as, scaled_back
+from castplan.weights.store import Weight
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ from torch import fx
 
 from castplan.fx import nodes
 from castplan.fx._compat import schema_of
-from castplan.torchlib.casting import LOW
+from castplan.ops.casting import LOW
 
 _CAST = torch.ops.aten.to.dtype
 

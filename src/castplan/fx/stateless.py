@@ -10,11 +10,11 @@ from torch import fx
 
 from castplan.fx.module import new_module, parts_of
 from castplan.fx.portable import Exportable
+from castplan.inputs.conditions import SIZE, Condition, operation
+from castplan.inputs.interface import Interface, Slot
+from castplan.inputs.sizes import Sizes
 from castplan.metrics.outputs import named_outputs
-from castplan.torchlib._compat import pytree
-from castplan.torchlib.conditions import SIZE, Condition, operation
-from castplan.torchlib.interface import Interface, Slot
-from castplan.torchlib.sizes import Sizes
+from castplan.process._compat import pytree
 
 
 @dataclass(frozen=True)

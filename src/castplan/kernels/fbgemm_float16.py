@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from castplan.core.precisions import Precision
 from castplan.kernels._compat import call_on_pack
 from castplan.kernels.kernel import Epilogue, Kernel
-from castplan.planning.precisions import Precision
-from castplan.torchlib.layers import Geometry
+from castplan.ops.layers import Geometry
 
 quantized = torch.ops.quantized
 _LINEAR = quantized.linear_dynamic_fp16.default

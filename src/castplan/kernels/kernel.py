@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from castplan.planning.precisions import KERNEL_PRECISIONS, Precision
-from castplan.torchlib.casting import emulated
-from castplan.torchlib.layers import Geometry
-from castplan.torchlib.program import Call
+from castplan.core.precisions import KERNEL_PRECISIONS, Precision
+from castplan.ops.casting import emulated
+from castplan.ops.layers import Geometry
+from castplan.programs.program import Call
 
 
 class Epilogue(NamedTuple):

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from castplan.base.log import caught
+from castplan.core.precisions import Precision
 from castplan.kernels import _compat
 from castplan.kernels.kernel import Epilogue, Kernel
-from castplan.planning.precisions import Precision
-from castplan.torchlib.layers import Geometry
-from castplan.torchlib.program import Call
+from castplan.ops.layers import Geometry
+from castplan.programs.program import Call
 
 _ACTIVATIONS = {
     "": "none",

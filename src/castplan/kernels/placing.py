@@ -8,12 +8,12 @@ import torch
 from torch import fx
 from torch.fx.proxy import GraphAppendingTracer
 
+from castplan.core.graph import plain_name
 from castplan.fx import nodes
 from castplan.fx.clean import Cleaned, remove_dead_code
 from castplan.fx.describe import Index
 from castplan.kernels.kernel import Epilogue, Kernel
-from castplan.planning.graph import plain_name
-from castplan.torchlib.layers import Layer, layer_of
+from castplan.ops.layers import Layer, layer_of
 
 
 def find_layers(cleaned: Cleaned, index: Index) -> dict[int, Layer]:

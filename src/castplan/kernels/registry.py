@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from castplan.core.precisions import FP32, Precision
 from castplan.kernels.kernel import Kernel
-from castplan.planning.precisions import FP32, Precision
-from castplan.torchlib.casting import LOW
-from castplan.torchlib.flops import flops_of
-from castplan.torchlib.layers import Geometry
-from castplan.torchlib.program import Call
+from castplan.ops.casting import LOW
+from castplan.ops.flops import flops_of
+from castplan.ops.layers import Geometry
+from castplan.programs.program import Call
 
 for _file in pkgutil.iter_modules([str(Path(__file__).parent)]):
     import_module(f"{__package__}.{_file.name}")

@@ -2,7 +2,7 @@
 
 import torch
 
-from castplan.torchlib.devices import with_float64
+from castplan.process.devices import with_float64
 
 _GAP = 30  # Columns that differ by this factor, with none in between, hold different quantities.
 _FEWEST_ROWS = 16  # With fewer, a column may be small by chance.

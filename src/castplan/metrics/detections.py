@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from castplan.base.errors import CastplanError
-from castplan.torchlib._compat import pytree
+from castplan.process._compat import pytree
 
 _SAME_BOX = 0.9  # Two boxes that overlap this much are the same one.
 _TIE = 0.01  # A score or an overlap this near to a threshold is a tie.

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from castplan.base.errors import CastplanError, summary
+from castplan.inputs.containers import boxed, unboxed
+from castplan.inputs.episodes import Steps
 from castplan.metrics.columns import small_columns
 from castplan.metrics.detections import aligned
 from castplan.metrics.distances import DISTANCES, check_metric_fits, has_rows
 from castplan.metrics.spectral import is_waveform, magnitudes
-from castplan.torchlib._compat import leaves_with_paths, pytree
-from castplan.torchlib.containers import boxed, unboxed
-from castplan.torchlib.devices import with_float64
-from castplan.torchlib.episodes import Steps
+from castplan.process._compat import leaves_with_paths, pytree
+from castplan.process.devices import with_float64
 
 Metric = str | Callable[[Any, Any], float]
 

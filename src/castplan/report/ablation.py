@@ -5,18 +5,18 @@ from dataclasses import replace
 
 from castplan.base.log import caught
 from castplan.base.progress import Progress
+from castplan.core.graph import Origin, Trait
+from castplan.core.plan import Plan
+from castplan.core.planner import assemble
+from castplan.core.precisions import DEFAULT
+from castplan.core.rules import Kind, Tier
 from castplan.metrics.outputs import Metric
-from castplan.planning.graph import Origin, Trait
-from castplan.planning.plan import Plan
-from castplan.planning.planner import assemble
-from castplan.planning.precisions import DEFAULT
-from castplan.planning.rules import Kind, Tier
+from castplan.programs.program import OpFailure
 from castplan.report.details import Prevented
 from castplan.report.text import is_pin
-from castplan.torchlib.program import OpFailure
-from castplan.tuning.drift import Drift
-from castplan.tuning.objectives import Case, output_error
-from castplan.tuning.observe import Observed
+from castplan.search.drift import Drift
+from castplan.search.objectives import Case, output_error
+from castplan.search.observe import Observed
 
 _SECONDS = 30  # This becomes a number of trials without a clock, so that the page is reproducible.
 _FEWEST_TRIALS = 24

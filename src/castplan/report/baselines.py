@@ -12,17 +12,17 @@ from torch.export import ExportedProgram
 from castplan.base.errors import summary
 from castplan.base.log import caught
 from castplan.base.progress import Progress
-from castplan.frontends.huggingface import cache_off
+from castplan.capture.huggingface import cache_off
+from castplan.inputs.samples import Batch
 from castplan.metrics.outputs import Comparison, Metric, compare, overall
+from castplan.models.python_model import preserved
+from castplan.ops.aten import kind_of
+from castplan.ops.casting import EMULATED, emulated
+from castplan.process._compat import TorchDispatchMode, operator_name
+from castplan.process.state import seeded
 from castplan.report.comparison import Option, low_copy, lowered_share_of, weight_bytes_of
 from castplan.report.details import Baseline, NotMeasured
-from castplan.torchlib._compat import TorchDispatchMode, operator_name
-from castplan.torchlib.aten import kind_of
-from castplan.torchlib.casting import EMULATED, emulated
-from castplan.torchlib.python_model import preserved
-from castplan.torchlib.samples import Batch
-from castplan.torchlib.state import seeded
-from castplan.tuning.observe import Observed
+from castplan.search.observe import Observed
 
 aten = torch.ops.aten
 

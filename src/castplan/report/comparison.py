@@ -14,13 +14,13 @@ from torch import nn
 
 from castplan.base.errors import figure
 from castplan.base.sizes import size
+from castplan.inputs.samples import Batch
 from castplan.kernels.registry import work_of
 from castplan.metrics.outputs import Metric, compare
+from castplan.process._compat import TorchDispatchMode, operator_name
+from castplan.process.timing import interleaved
+from castplan.programs.program import Call
 from castplan.report.text import table
-from castplan.torchlib._compat import TorchDispatchMode, operator_name
-from castplan.torchlib.program import Call
-from castplan.torchlib.samples import Batch
-from castplan.torchlib.timing import interleaved
 
 FP32 = "FP32"
 

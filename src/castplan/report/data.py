@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from castplan.core.plan import Decision
 from castplan.metrics.gradients import GradientReport
-from castplan.planning.frontier import Point
-from castplan.planning.plan import Decision
 from castplan.report.details import Details
+from castplan.search.frontier import Point
 
 
 @dataclass(frozen=True)

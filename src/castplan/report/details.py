@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from castplan.planning.plan import Decision
+from castplan.core.plan import Decision
 
 
 class OpRange(NamedTuple):

@@ -12,19 +12,19 @@ from torch import nn
 from castplan.base.errors import CastplanError
 from castplan.base.log import caught
 from castplan.base.progress import Progress
+from castplan.capture import low_models
+from castplan.capture.model import capture, finder_of
+from castplan.core.plan import Plan
 from castplan.eager.training.step import evaluating
-from castplan.frontends import low_models
-from castplan.frontends.capture import capture, finder_of
+from castplan.inputs.samples import Batch
 from castplan.metrics.outputs import Metric
-from castplan.planning.plan import Plan
+from castplan.process.state import isolated
 from castplan.report.ablation import Ablation
 from castplan.report.baselines import measure_baselines
 from castplan.report.details import Measured, NotMeasured
-from castplan.torchlib.samples import Batch
-from castplan.torchlib.state import isolated
-from castplan.tuning.backend import Tuned
-from castplan.tuning.judge import Judge
-from castplan.tuning.observe import Observed
+from castplan.search.backend import Tuned
+from castplan.search.judge import Judge
+from castplan.search.observe import Observed
 
 _EXTREME_BATCHES = 4  # A search uses as many, so a pin's figure can be compared with its reason.
 

@@ -12,9 +12,9 @@ import jinja2
 from castplan.base.characters import printable
 from castplan.base.errors import figure
 from castplan.base.sizes import size
-from castplan.planning.graph import plain_name
-from castplan.planning.plan import Decision
-from castplan.planning.precisions import FLOAT16
+from castplan.core.graph import plain_name
+from castplan.core.plan import Decision
+from castplan.core.precisions import FLOAT16
 from castplan.report import plots, text
 from castplan.report.data import ReportData
 from castplan.report.details import Baseline, Measured, NotMeasured, Prevented

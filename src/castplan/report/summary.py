@@ -4,19 +4,19 @@ import math
 from collections.abc import Sequence
 
 from castplan.base.errors import first_few
+from castplan.core.edits import Edits
+from castplan.core.graph import Graph, Origin, Profile
+from castplan.core.plan import Plan
+from castplan.core.policy import CUSTOM_METRIC
+from castplan.core.precisions import FP32
+from castplan.core.rules import Kind
 from castplan.metrics.outputs import Comparison, OutputError, overall
-from castplan.planning.edits import Edits
-from castplan.planning.graph import Graph, Origin, Profile
-from castplan.planning.plan import Plan
-from castplan.planning.policy import CUSTOM_METRIC
-from castplan.planning.precisions import FP32
-from castplan.planning.rules import Kind
+from castplan.process.tf32 import GPU_NOTE
+from castplan.programs.program import Program
 from castplan.report.data import OutputReport
 from castplan.report.details import Details, OpRange
 from castplan.report.report import Report
-from castplan.torchlib.program import Program
-from castplan.torchlib.tf32 import GPU_NOTE
-from castplan.tuning.backend import Tuned
+from castplan.search.backend import Tuned
 
 # These are shares of all the weights: for one weight, and for such weights together.
 _LARGE, _WORTH_A_NOTE = 0.001, 0.2

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from castplan.base.characters import one_line
 from castplan.base.errors import figure
 from castplan.base.sizes import size
+from castplan.core.graph import plain_name
+from castplan.core.plan import Decision
 from castplan.metrics.gradients import GradientReport
-from castplan.planning.frontier import Point
-from castplan.planning.graph import plain_name
-from castplan.planning.plan import Decision
+from castplan.ops.aten import kind_of
 from castplan.report.data import OutputReport, ReportData
-from castplan.torchlib.aten import kind_of
+from castplan.search.frontier import Point
 
 _MOST_ROWS = 24
 _MOST_LINES = 6

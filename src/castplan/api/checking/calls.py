@@ -9,12 +9,12 @@ from castplan.api.checking.files import OpenFile
 from castplan.api.checking.matching import match_outputs
 from castplan.api.checking.reference import Reference, Referred
 from castplan.base.errors import CastplanError
-from castplan.frontends.streams import carried_leaves, described, misfit
+from castplan.capture.streams import carried_leaves, described, misfit
+from castplan.inputs.episodes import Steps
+from castplan.inputs.interface import by_name
+from castplan.inputs.samples import Batch, Stream
 from castplan.metrics.outputs import Comparison, check_fits, compare, named_outputs, scales_of
-from castplan.torchlib._compat import pytree
-from castplan.torchlib.episodes import Steps
-from castplan.torchlib.interface import by_name
-from castplan.torchlib.samples import Batch, Stream
+from castplan.process._compat import pytree
 
 
 class OneCall:

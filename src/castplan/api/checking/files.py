@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from castplan.api.checking.matching import Named, flat_inputs, match_inputs
+from castplan.backends.runtimes import Runtime, Session
 from castplan.base.errors import CastplanError
 from castplan.base.log import caught, tolerating
-from castplan.frontends.capture import load
+from castplan.capture.model import load
 from castplan.fx.stateless import state_name
+from castplan.inputs.samples import Batch
 from castplan.metrics.outputs import difference
-from castplan.runtimes.table import Runtime, Session
-from castplan.runtimes.worker import RunError, Worker
-from castplan.torchlib.samples import Batch
+from castplan.worker.process import RunError, Worker
 
 
 class OpenFile:
@@ -121,7 +121,7 @@ class OpenFile:
                     session = runtime.open(path, options, Worker(in_process=True))
                     self._notes.add(f"The file was run in this process, because a fresh one cannot load it ({error}).")
                     return session
-            if runtime.name in ("torch_export", "torchscript"):
+            if runtime.formats[0] in ("pt2", "torchscript"):
                 load(path)  # The frontends recognise the common mistakes, such as a file that holds only weights.
             raise CastplanError(
                 f"Cannot load {path} ({error}). Check that any file of weights is beside it. Compiled code needs the "

@@ -14,25 +14,25 @@ from castplan.api.checking.files import OpenFile
 from castplan.api.checking.generation import FolderCheck, Step, first_step_above
 from castplan.api.checking.reference import Reference, reference_for
 from castplan.api.checking.speed import Speed, measure_speed
+from castplan.backends.runtimes import runtimes_for
+from castplan.backends.writing.formats import format_of
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError
 from castplan.base.log import caught
 from castplan.base.scratch import Scratch, needing_temporary_room
-from castplan.formats.formats import format_of
-from castplan.frontends.capture import argument_names
-from castplan.frontends.generation.prompts import STEPS
-from castplan.frontends.onnx_file import OnnxFile, onnx_frontend
-from castplan.frontends.streams import with_first_values
+from castplan.capture.generation.prompts import STEPS
+from castplan.capture.model import argument_names
+from castplan.capture.onnx_file import OnnxFile, onnx_frontend
+from castplan.capture.streams import with_first_values
+from castplan.inputs.samples import Batch, Stream, Streams, read_batches
+from castplan.inputs.spool import Mapped
 from castplan.metrics.distances import check_enough_rows
 from castplan.metrics.outputs import Comparison, floors_of, overall
+from castplan.process.state import isolated
 from castplan.report.data import OutputReport
 from castplan.report.summary import metric_used, output_reports
-from castplan.runtimes.session import UnsupportedFileError
-from castplan.runtimes.table import runtimes_for
-from castplan.runtimes.worker import Worker
-from castplan.torchlib.samples import Batch, Stream, Streams, read_batches
-from castplan.torchlib.spool import Mapped
-from castplan.torchlib.state import isolated
+from castplan.worker.process import Worker
+from castplan.worker.session import UnsupportedFileError
 
 
 @dataclass(frozen=True)

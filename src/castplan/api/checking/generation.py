@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from castplan.api.checking.speed import Speed, speed_of
+from castplan.backends.runtimes import Session, runtimes_for
 from castplan.base.errors import CastplanError
 from castplan.base.log import caught
-from castplan.frontends import low_models
-from castplan.frontends.generation import prompts
+from castplan.capture import low_models
+from castplan.capture.generation import prompts
+from castplan.inputs.samples import each_fitted
 from castplan.metrics.outputs import Comparison, compare
-from castplan.runtimes.session import UnsupportedFileError
-from castplan.runtimes.table import Session, runtimes_for
-from castplan.runtimes.worker import RunError, Worker
-from castplan.torchlib.generation import as_steps, folder_call
-from castplan.torchlib.samples import each_fitted
+from castplan.programs.generation import as_steps, folder_call
+from castplan.worker.process import RunError, Worker
+from castplan.worker.session import UnsupportedFileError
 
 
 @dataclass(frozen=True, order=True)

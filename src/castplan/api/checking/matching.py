@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from castplan.backends.runtimes import Declared
 from castplan.base.errors import CastplanError
 from castplan.metrics.outputs import named_outputs
-from castplan.runtimes.table import Declared
-from castplan.torchlib._compat import leaves_with_paths, pytree
+from castplan.process._compat import leaves_with_paths, pytree
 
 Named = Sequence[tuple[str, Any]]
 

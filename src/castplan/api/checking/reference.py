@@ -10,20 +10,20 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from castplan.api.checking.matching import cast_input
+from castplan.backends.runtimes import Declared
 from castplan.base.errors import CastplanError, cause_of
-from castplan.frontends import huggingface, low_models
-from castplan.frontends.eager_runs import call_model, run_eagerly
-from castplan.frontends.entries import method_entry
-from castplan.frontends.onnx_file import OnnxFile, onnx_frontend
+from castplan.capture import huggingface, low_models
+from castplan.capture.eager_runs import call_model, run_eagerly
+from castplan.capture.entries import method_entry
+from castplan.capture.onnx_file import OnnxFile, onnx_frontend
 from castplan.fx.calling import interface_of
-from castplan.runtimes.table import Declared
-from castplan.torchlib.containers import unboxed
-from castplan.torchlib.interface import by_name, positional_names
-from castplan.torchlib.program import chosen_entry
-from castplan.torchlib.python_model import check_arguments, copy_of, signature_of
-from castplan.torchlib.samples import Batch
-from castplan.torchlib.state import seeded
-from castplan.torchlib.weights import check_precision
+from castplan.inputs.containers import unboxed
+from castplan.inputs.interface import by_name, positional_names
+from castplan.inputs.samples import Batch
+from castplan.models.python_model import check_arguments, copy_of, signature_of
+from castplan.process.state import seeded
+from castplan.programs.program import chosen_entry
+from castplan.weights.store import check_precision
 
 
 class Referred(NamedTuple):

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from castplan.api.checking.files import OpenFile
-from castplan.frontends import huggingface
-from castplan.runtimes.session import seconds_per_call
-from castplan.runtimes.table import Session
-from castplan.torchlib.samples import Batch
-from castplan.torchlib.timing import Clock, seconds_for
+from castplan.backends.runtimes import Session
+from castplan.capture import huggingface
+from castplan.inputs.samples import Batch
+from castplan.process.timing import Clock, seconds_for
+from castplan.worker.session import seconds_per_call
 
 _FP32 = "FP32"
 

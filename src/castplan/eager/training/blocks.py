@@ -11,6 +11,7 @@ from torch import nn
 from castplan.base.errors import CastplanError
 from castplan.base.files import PathLike
 from castplan.contracts.terms import LOW
+from castplan.core.plan import Plan
 from castplan.eager.fitting import fitted
 from castplan.eager.training.by_rules import under_rules
 from castplan.eager.training.following import Block, Following, followed, is_attached
@@ -18,9 +19,8 @@ from castplan.eager.training.orders import Orders, orders_for
 from castplan.eager.training.other_weights import FirstCall
 from castplan.eager.training.underflow import History
 from castplan.eager.weights import PlannedWeight
-from castplan.planning.plan import Plan
-from castplan.torchlib._compat import modules_and_weights
-from castplan.torchlib.calls import unwrapped
+from castplan.models.calls import unwrapped
+from castplan.process._compat import modules_and_weights
 
 
 class _Known(NamedTuple):

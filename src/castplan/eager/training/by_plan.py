@@ -28,9 +28,9 @@ from castplan.eager.training.treatments import (
     treatment_of,
 )
 from castplan.eager.training.underflow import NORMS
-from castplan.torchlib._compat import body_of, constant_while_tracing, version_of
-from castplan.torchlib.calls import ATTENTION_LAYER
-from castplan.torchlib.tracing import only_inlined, traceable, wrap_graph
+from castplan.models.calls import ATTENTION_LAYER
+from castplan.process._compat import body_of, constant_while_tracing, version_of
+from castplan.process.tracing import only_inlined, traceable, wrap_graph
 
 _ATTENTION_BODY = body_of(ATTENTION_LAYER)
 _AUTHORS = "_castplan_is_the_authors"

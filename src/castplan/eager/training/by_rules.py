@@ -21,9 +21,9 @@ from castplan.eager.training.treatments import (
     treatment_of,
 )
 from castplan.eager.training.underflow import NORMS, History
-from castplan.torchlib._compat import body_of
-from castplan.torchlib.calls import ATTENTION_LAYER
-from castplan.torchlib.tracing import only_inlined, traceable
+from castplan.models.calls import ATTENTION_LAYER
+from castplan.process._compat import body_of
+from castplan.process.tracing import only_inlined, traceable
 
 _ATTENTION_BODY = body_of(ATTENTION_LAYER)
 _LEFT = (Treatment.LEAVE, Treatment.CASTS, Treatment.BATCH_NORM)

@@ -9,8 +9,8 @@ from torch import nn
 from castplan.eager._compat import is_in_selective_checkpoint
 from castplan.eager.training.treatments import call_with, is_mask
 from castplan.eager.training.underflow import History, watch_low, watch_norm, watch_this_graph, watch_wide
-from castplan.torchlib._compat import version_of
-from castplan.torchlib.casting import ATTENTION, attention_with_levelled_mask
+from castplan.ops.casting import ATTENTION, attention_with_levelled_mask
+from castplan.process._compat import version_of
 
 
 class Narrowing:

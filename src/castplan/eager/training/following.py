@@ -19,9 +19,9 @@ from castplan.eager.training.casts import Narrowing
 from castplan.eager.training.orders import Orders
 from castplan.eager.training.other_weights import FirstCall
 from castplan.eager.training.patches import carried_into_checkpoints, opaque_calls_through
-from castplan.torchlib import _compat
-from castplan.torchlib.overrides import MODULE_LOAD, Override, overrides_of
-from castplan.torchlib.tf32 import true_fp32
+from castplan.models.overrides import MODULE_LOAD, Override, overrides_of
+from castplan.process import _compat
+from castplan.process.tf32 import true_fp32
 
 
 class _Thread(threading.local):

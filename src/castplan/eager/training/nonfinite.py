@@ -12,6 +12,10 @@ from torch import nn
 
 from castplan.base.errors import CastplanError
 from castplan.base.files import PathLike
+from castplan.core.pinning import Site, with_pins
+from castplan.core.plan import Plan
+from castplan.core.precisions import FP32
+from castplan.core.ranges import Reason
 from castplan.eager.auditing import audit
 from castplan.eager.findings import Audit, Finding, label
 from castplan.eager.fitting import parameters_of
@@ -19,14 +23,10 @@ from castplan.eager.training.blocks import planned
 from castplan.eager.training.following import followed
 from castplan.eager.training.orders import low_sites, orders_for
 from castplan.eager.training.step import Loss, check_loss, is_finite, modes_for_training, run_step
-from castplan.planning.pinning import Site, with_pins
-from castplan.planning.plan import Plan
-from castplan.planning.precisions import FP32
-from castplan.planning.ranges import Reason
-from castplan.torchlib.aten import kind_of
-from castplan.torchlib.calls import plain_path, unwrapped
-from castplan.torchlib.samples import read_batches
-from castplan.torchlib.state import forked, isolated
+from castplan.inputs.samples import read_batches
+from castplan.models.calls import plain_path, unwrapped
+from castplan.ops.aten import kind_of
+from castplan.process.state import forked, isolated
 
 _RULE = "non-finite"
 _MOST_ROUNDS = 16

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from castplan.contracts.terms import LOW
+from castplan.core.pinning import Site, site_of
+from castplan.core.plan import Decision, Plan
+from castplan.core.precisions import FP32
+from castplan.core.rules import Tier
 from castplan.eager.fitting import parameters_of
 from castplan.eager.steps import steps_for
-from castplan.planning.pinning import Site, site_of
-from castplan.planning.plan import Decision, Plan
-from castplan.planning.precisions import FP32
-from castplan.planning.rules import Tier
-from castplan.torchlib.aten import kind_of
-from castplan.torchlib.calls import plain_path
+from castplan.models.calls import plain_path
+from castplan.ops.aten import kind_of
 
 _ONLY_CHEAPER = ("placement", "timing")  # Under these rules an op may be low, where its operands already are.
 

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from castplan.base.errors import ToleranceError
+from castplan.core.plan import Plan
 from castplan.eager._compat import backward_pass_number, without_modes
 from castplan.eager.first_calls import Standard, has_values, rehearse
 from castplan.eager.fitting import parameters_of
 from castplan.eager.training.step import evaluating
-from castplan.planning.plan import Plan
-from castplan.torchlib.python_model import parameters_digest
-from castplan.torchlib.sharding import is_sharded
+from castplan.models.python_model import parameters_digest
+from castplan.models.sharding import is_sharded
 
 # Weights move in training, and a run that is resumed must not be stopped by an error that it has trained with. This
 # is the default gradient_tolerance.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from castplan.torchlib._compat import route_opaque_calls, wrap_checkpointed_functions
+from castplan.process._compat import route_opaque_calls, wrap_checkpointed_functions
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 Route = Callable[[Callable[..., Any], Any, dict[str, Any]], Any]

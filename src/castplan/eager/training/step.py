@@ -9,9 +9,9 @@ from torch import nn
 
 from castplan.base.errors import CastplanError, summary
 from castplan.eager.training.underflow import note_scaling
-from castplan.torchlib.containers import unboxed
-from castplan.torchlib.python_model import preserved, user_line
-from castplan.torchlib.samples import Batch
+from castplan.inputs.containers import unboxed
+from castplan.inputs.samples import Batch
+from castplan.models.python_model import preserved, user_line
 
 Loss = Callable[[Any], torch.Tensor]
 Gradients = dict[str, torch.Tensor]

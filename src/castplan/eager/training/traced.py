@@ -11,8 +11,8 @@ import torch
 
 from castplan.contracts.terms import LOW, map_floats
 from castplan.eager.training.treatments import TAKE_MIXED, Treatment, call_with, operands_of
-from castplan.torchlib import tracing
-from castplan.torchlib._compat import constant_while_tracing
+from castplan.process import tracing
+from castplan.process._compat import constant_while_tracing
 
 _MAY_BE_LOW = (Treatment.PROMOTES, Treatment.FOLLOWS, Treatment.WIDENS, Treatment.BATCH_NORM)
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from castplan.contracts.operators import contract_of
-from castplan.planning.precisions import LOW_FORMATS
-from castplan.planning.rules import Kind, Role, Tier
-from castplan.torchlib._compat import constant_while_tracing, is_higher_order, is_view_operator
-from castplan.torchlib.aten import kind_of, real_name, role_of
-from castplan.torchlib.calls import op_name
+from castplan.core.precisions import LOW_FORMATS
+from castplan.core.rules import Kind, Role, Tier
+from castplan.models.calls import op_name
+from castplan.ops.aten import kind_of, real_name, role_of
+from castplan.process._compat import constant_while_tracing, is_higher_order, is_view_operator
 
 
 class Treatment:

@@ -13,9 +13,9 @@ import torch
 from castplan.base.errors import CastplanError
 from castplan.contracts.terms import floats_in
 from castplan.eager._compat import after_backward, backward_pass_number, without_modes
-from castplan.torchlib._compat import constant_while_tracing
-from castplan.torchlib.readable import has_readable_values
-from castplan.torchlib.tracing import wrap_graph
+from castplan.process._compat import constant_while_tracing
+from castplan.process.readable import has_readable_values
+from castplan.process.tracing import wrap_graph
 
 _SMALLEST_NORMAL = torch.finfo(torch.float16).smallest_normal
 _STEP = 2.0**-24  # Below its smallest normal number, float16 has only the multiples of this.

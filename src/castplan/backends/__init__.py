@@ -1,0 +1,1 @@
+"""One folder for each runtime. Its `file` writes a file, `folder` a model that generates, and `session` runs them."""

@@ -1,0 +1,1 @@
+"""AOTInductor's packages."""

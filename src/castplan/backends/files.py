@@ -1,0 +1,153 @@
+"""Writes plans as files, and opens them in the runtime of their target, so that they are measured where they run."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from castplan.backends.runtimes import Session, runtimes_for
+from castplan.backends.writing import job
+from castplan.backends.writing.formats import Format
+from castplan.base.scratch import Scratch
+from castplan.core.edits import edits
+from castplan.core.plan import Plan
+from castplan.inputs.samples import Batch
+from castplan.metrics.outputs import Comparison, compare
+from castplan.programs.program import Converted
+from castplan.search.backend import Bench
+from castplan.search.judge import Judge
+from castplan.search.objectives import Case
+from castplan.worker.process import Worker, with_operators
+
+_MOST_BATCHES = 16  # They are all in memory at once. Any others are only emulated.
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    session: Session
+    written: job.Written
+    cases: dict[int | None, job.Case]  # By the number of the batch.
+    error_at_other_sizes: float  # Against the module, as `save` will check it.
+
+    def seconds(self, number: int) -> float:
+        """One round of timing. For a stream, it is of the first step."""
+        case = self.cases[number]
+        args, kwargs = self.written.arranged(case.batch)
+        return self.session.time(Batch((*args, *self.written.state.values()), kwargs), case.method)
+
+
+class _Draft(NamedTuple):
+    folder: Scratch
+    path: Path
+    written: job.Written
+
+
+class Files(Judge):
+    """A judge whose real runs are those of a file. Writing one takes long, so every search is emulated."""
+
+    can_search_on_real_kernels = False
+    has_dear_runs = True
+
+    def __init__(self, bench: Bench, format: Format) -> None:
+        super().__init__(bench.judge.observed, self._measurer, slow_kernels=True)
+        self._bench, self._format, self._worker = bench, format, Worker()
+        self._drafts: dict[tuple[bytes, str], _Draft] = {}  # Each entry has a file of its own.
+        self._open: dict[tuple[bytes, str], OpenFile] = {}
+        self._converted: dict[Hashable, Converted] = {}
+
+    @contextmanager
+    def in_a_worker(self) -> Iterator[None]:
+        """The files that are kept stay on disk afterwards, so a later search need not write them again."""
+        try:
+            with self._worker:
+                yield
+        finally:
+            self._open.clear()
+            self._converted.clear()
+
+    def affordable(self, quickly: bool = False) -> list[int]:
+        facts = self.observed.facts
+        ranked = (sorted(each, key=lambda number: -facts[number].records) for each in self.observed.by_entry.values())
+        return [number for numbers in ranked for number in numbers[:_MOST_BATCHES]]
+
+    def opened(self, plan: Plan, entry: str) -> OpenFile:
+        key = plan.digest, entry
+        if key not in self._drafts:
+            self._drafts[key] = self._write(plan, entry)
+        if key not in self._open:
+            self._open[key] = self._opening(self._drafts[key])
+        return self._open[key]
+
+    def any_session(self) -> Session | None:
+        return next((file.session for file in self._open.values()), None)
+
+    def keep_only(self, plans: Sequence[Plan]) -> None:
+        """Each file holds a copy of the model's weights, and so does each that is open."""
+        kept = {plan.digest for plan in plans}
+        for key in [key for key in self._drafts if key[0] not in kept]:
+            if key in self._open:
+                self._open.pop(key).session.close()
+            self._drafts.pop(key).folder.close()
+        for precisions in self._converted.keys() - set(map(_precisions, plans)):
+            del self._converted[precisions]
+
+    def converted(self, plan: Plan) -> Converted:
+        """Plans that differ only in their kernels get the same one, which a format then exports only once."""
+        program, key = self.observed.program, _precisions(plan)
+        if key not in self._converted:
+            meaning = edits(program.graph, plan)
+            self._converted[key] = program.converted(meaning, self._bench.example, self.observed.reference(0))
+        return self._converted[key]
+
+    def _measurer(self, plan: Plan) -> Callable[[Case], Comparison]:
+        in_torch = cache(partial(self._bench.judge.objective, plan))
+
+        def measure(case: Case) -> Comparison:
+            file = None if case.is_emulated else self.opened(plan, self.observed.facts[case.batch].entry)
+            if file is None or case.batch not in file.cases:
+                return in_torch()(case._replace(is_emulated=True))
+            if file.error_at_other_sizes > plan.policy.limit:
+                return Comparison(file.error_at_other_sizes, ())
+            own = file.cases[case.batch]
+            # A case brings its own reference if the model draws noise. That is the module's, whose error comes on top.
+            reference = self.observed.reference(case.batch) if own.reference is None else own.reference
+            judged = self._bench.metric, self.observed.scales
+            found = [compare(reference, file.written.outputs(own, reference, file.session.run), *judged)]
+            found += [] if own.reference is None else [in_torch()(case._replace(is_emulated=True))]
+            return max(found, key=lambda comparison: comparison.error)
+
+        return measure
+
+    def _write(self, plan: Plan, entry: str) -> _Draft:
+        observed, metric, format = self.observed, self._bench.metric, self._format
+        source, generates = self.converted(plan).source_for(format.name, entry), plan.cache is not None
+        numbers = (number for number in self.affordable() if observed.facts[number].entry == entry)
+        cases = list(
+            filter(None, (job.case_for(source, observed.batches[n], None, metric, n, observed.scales) for n in numbers))
+        )
+        resized = [job.resized_case(*pair, metric, observed.scales) for pair in source.other_sizes()]
+
+        folder = Scratch()
+        path = folder.path / f"model{'' if generates else format.suffix or ''}"
+        if generates:
+            path.mkdir()
+        task = job.Job(source, path, observed.program.device, cases + resized, cases[0], plan, observed.reference)
+        return _Draft(folder, path, format.writer((), generates)(task))
+
+    def _opening(self, draft: _Draft) -> OpenFile:
+        _, path, written = draft
+        options = {"load_options": dict(written.load_options), "require_device": True, **written.options}
+        runtime = next(each for each in runtimes_for(self._format.name, path, options) if not each.is_simulation)
+        session = runtime.open(written.stand_in or path, options, with_operators(self._worker, written.operators, []))
+        errors = (
+            case.error(written.outputs(case, case.reference, session.run))
+            for case in written.cases
+            if case.number is None
+        )
+        return OpenFile(session, written, {case.number: case for case in written.cases}, max(errors, default=0.0))
+
+
+def _precisions(plan: Plan) -> Hashable:
+    return tuple((op.precision, op.scales) for op in plan.ops)

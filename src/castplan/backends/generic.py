@@ -1,0 +1,40 @@
+"""The `generic` target: the smallest model that holds the tolerance."""
+
+from collections.abc import Sequence
+
+from castplan.core.costs import byte_costs
+from castplan.core.graph import Origin
+from castplan.core.precisions import FP32, WIDENED, Scheme
+from castplan.search.backend import Backend
+from castplan.search.sites import Family
+
+_FOR_ACTIVATIONS = 0.05  # They take no room in a file, but among weights of one size they favour the op with most work.
+_LARGE = 1 << 20  # An op with so many weights that needs FP32 arithmetic may still store them in float16.
+
+
+class Generic(Backend):
+    def families(self) -> Sequence[Family]:
+        planner = self.planner(self.dtypes[0], byte_costs(self.program.graph, self.profile))
+        costs = {
+            op: {
+                scheme: self._bytes(op, scheme) for scheme in schemes if scheme.kernel != WIDENED or self._may_widen(op)
+            }
+            for op, schemes in self.schemes(planner, is_low=True, widening=WIDENED).items()
+        }
+        return [Family(planner.policy.dtype, planner, costs, _FOR_ACTIVATIONS)]
+
+    def _may_widen(self, op: int) -> bool:
+        """That costs a cast of the weights in each call. Over an episode errors build up, so most ops need it there."""
+        graph = self.program.graph
+        weights = (graph.values[operand.value].root for operand in graph.weights_of(graph.ops[op]))
+        return self.judge.observed.has_episodes or any(self.profile.weights.get(root, 0) >= _LARGE for root in weights)
+
+    def _bytes(self, op: int, scheme: Scheme) -> float:
+        graph, profile, precision = self.program.graph, self.profile, scheme.precision
+        values = (*(operand.value for operand in graph.ops[op].operands), *graph.ops[op].results)
+        weights = sum(profile.weights.get(graph.values[value].root, 0) for value in values)
+        activations = sum(
+            profile.elements.get(value, 0) for value in values if graph.origin(value) is not Origin.WEIGHT
+        )
+        moved = _FOR_ACTIVATIONS * (1 + activations / profile.runs)
+        return weights * (4 if precision.weights == FP32 else 2) + moved * (4 if precision.arithmetic == FP32 else 2)

@@ -1,0 +1,167 @@
+"""The targets for runtimes other than torch: the fastest file that holds the tolerance in that runtime."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+
+from torch import nn
+
+from castplan.backends.files import Files, OpenFile
+from castplan.backends.runtimes import Session
+from castplan.backends.torch.native import calling_all, typical_batches
+from castplan.backends.torch.op_timing import OpTimer
+from castplan.backends.writing.formats import FORMATS
+from castplan.base.errors import CastplanError
+from castplan.core.costs import byte_costs, costs_of_lookups_alone
+from castplan.core.edits import edits
+from castplan.core.plan import Plan
+from castplan.core.planner import Planner
+from castplan.core.policy import Policy
+from castplan.core.precisions import FLOAT16, FP32, FULL, UNIFORM, WIDENED, WIDENED_ONCE, Scheme
+from castplan.core.rules import Kind
+from castplan.inputs.episodes import part_to_time
+from castplan.programs.program import Converted
+from castplan.search.backend import TORCH_NAME, Backend, Bench
+from castplan.search.sites import Family
+from castplan.worker.process import RunError
+from castplan.worker.session import seconds_per_call
+
+_LOW_WEIGHTS, _WIDENED_ONCE = "float16 weights", "float16 weights, widened as they load"
+# A runtime that lowers everything by itself computes these in FP32 inside one fused kernel, between low tensors.
+_FUSED_IN_FP32 = frozenset({Kind.SUM, Kind.EXPONENTIAL, Kind.DIVISION, Kind.SOFTMAX, Kind.NORM})
+_WORTH_A_COMPILE = 1.15  # The gain on the heavy ops alone that makes a dtype worth trying in compiled code.
+_TIMING_SECONDS, _TIMING_ROUNDS = 3.0, 6
+_SECOND_LOOK = 6
+# The ops are weighed against each other by their work, at these nominal rates. The race then times whole files.
+_FLOPS_A_SECOND, _BYTES_A_SECOND, _LOW_SPEED = 1e11, 1e10, 2
+
+
+class InRuntime(Backend):
+    effort = 1 / 3
+    checks = 5  # Most of them write a file.
+
+    def __init__(self, policy: Policy, bench: Bench) -> None:
+        super().__init__(policy, bench)
+        self.judge = self._files = Files(bench, FORMATS[str(policy.goal.format)])
+        self.runtime = policy.goal.runtime
+        self.twin_of_fp32 = (
+            _WIDENED_ONCE if WIDENED_ONCE in policy.goal.kernels and FLOAT16.name in self.dtypes else None
+        )
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with self._files.in_a_worker():
+                yield
+        except RunError as error:
+            raise CastplanError(
+                f"The model's {self.policy.goal.format} file does not load and run ({error}). Try another target, or "
+                '"generic".'
+            ) from error
+
+    def families(self) -> Iterator[Family]:
+        graph, goal = self.program.graph, self.policy.goal
+        if WIDENED in goal.kernels and FLOAT16.name in self.dtypes:
+            planner = self.planner(FLOAT16.name, costs_of_lookups_alone(graph, self.profile, goal.reads_low_cache))
+            yield self._family(_LOW_WEIGHTS, planner, is_low=False)
+        for dtype in self._fast_dtypes:
+            name = (
+                f"{dtype} kernels" if self._computes_in(dtype) else f"{dtype} weights, with FP32 arithmetic on this CPU"
+            )
+            yield self._family(name, self.planner(dtype, byte_costs(graph, self.profile)), is_low=True)
+
+    def entrants(self, family: Family, plan: Plan) -> Mapping[str, Plan]:
+        """Weights that stay low in memory are faster on a few rows, and ones that are widened once on many."""
+        if family.name != _LOW_WEIGHTS or WIDENED_ONCE not in self.policy.goal.kernels:
+            return {family.name: plan}
+        once = tuple(replace(op, kernel=WIDENED_ONCE) if op.kernel == WIDENED else op for op in plan.ops)
+        return {_LOW_WEIGHTS: plan, _WIDENED_ONCE: replace(plan, ops=once)}
+
+    def stock_plans(self) -> Mapping[str, Plan]:
+        graph, plans = self.program.graph, {}
+        for dtype in filter(self._computes_in, self._fast_dtypes if self.policy.goal.lowers_by_itself else ()):
+            everything = replace(byte_costs(graph, self.profile), required=frozenset(range(len(graph.ops))))
+            plans[f"{dtype} throughout"] = self.planner(dtype, everything, waived=_FUSED_IN_FP32).plan()
+        return plans
+
+    def seconds(self, plans: Mapping[str, Plan], is_second_look: bool) -> Mapping[str, float]:
+        """On a batch of median work for each entry."""
+        observed, effort = self.judge.observed, _SECOND_LOOK if is_second_look else 1
+        files = {
+            name: {entry: self._files.opened(plan, entry) for entry in observed.by_entry}
+            for name, plan in plans.items()
+        }
+        fitting = (
+            n for n, batch in enumerate(observed.facts) if all(n in own[batch.entry].cases for own in files.values())
+        )
+        numbers = observed.typical(set(fitting))
+
+        def seconds_in(own: Mapping[str, OpenFile]) -> float:
+            return sum(own[observed.facts[number].entry].seconds(number) for number in numbers)
+
+        timers = {name: partial(seconds_in, own) for name, own in files.items()}
+        if self.program.is_torch:
+            batches = [part_to_time(observed.batches[number]) for number in numbers]
+            in_torch = calling_all(self.program, self._fp32_model(), batches)
+            timers[TORCH_NAME] = partial(seconds_per_call, partial(self.bench.clock.once, in_torch))
+        seconds = effort * _TIMING_SECONDS if len(files) > 1 else 0
+        return self.bench.clock.compare_timers(timers, seconds, _TIMING_ROUNDS + effort)
+
+    def converted(self, plan: Plan) -> Converted | None:
+        return self._files.converted(plan)
+
+    def keep_only(self, plans: Sequence[Plan]) -> None:
+        self._files.keep_only(plans)
+
+    def _family(self, name: str, planner: Planner, is_low: bool) -> Family:
+        def seconds(op: int, scheme: Scheme) -> float:
+            reading = 4 * self.weights_read_by(op) / _BYTES_A_SECOND
+            in_fp32 = (1 + self.profile.flops[op]) / self.profile.runs / _FLOPS_A_SECOND + reading
+            return in_fp32 if scheme.precision.arithmetic == FP32 else in_fp32 / _LOW_SPEED
+
+        offered = self.schemes(planner, is_low, WIDENED if WIDENED in self.policy.goal.kernels else None)
+        costs = {op: {scheme: seconds(op, scheme) for scheme in schemes} for op, schemes in offered.items()}
+        return Family(name, planner, costs, 1 / _BYTES_A_SECOND)
+
+    @cached_property
+    def _fast_dtypes(self) -> list[str]:
+        """The dtypes whose arithmetic is worth a search and a file. One that the user names always is."""
+        # A decoder's step waits for its weights, not for arithmetic, and its fused layers cannot be pinned one by one.
+        if self.program.graph.cache and self.policy.goal.lowers_by_itself and self.policy.dtype == "auto":
+            return []
+        if self.policy.dtype not in ("auto", FLOAT16.name):
+            return self.dtypes
+        fast = self._fast_in_torch() if self._session.runtime.is_torch else list(filter(self._computes_in, self.dtypes))
+        if not fast:
+            self.notes.append(
+                f"{self.runtime} has no faster arithmetic than FP32's on this machine, so the file computes in FP32."
+            )
+        return fast
+
+    def _fast_in_torch(self) -> list[str]:
+        precisions = [FULL, *(UNIFORM[dtype] for dtype in self.dtypes)]
+        with self.bench.progress.stage("timing kernels") as advance:
+            timer = OpTimer(self.program, lambda _: precisions, self.bench.clock, advance)
+            for inputs in typical_batches(self.judge.observed):
+                self.program.observe(inputs, timer)
+        fp32, *lows = (sum(times[precision] for times in timer.seconds.values()) for precision in precisions)
+        return [dtype for dtype, low in zip(self.dtypes, lows, strict=True) if fp32 > _WORTH_A_COMPILE * low]
+
+    def _computes_in(self, dtype: str) -> bool:
+        """Torch's kernels round as the plan says on any CPU. Other runtimes widen what they cannot compute in."""
+        return dtype in self._arithmetic
+
+    @cached_property
+    def _arithmetic(self) -> Sequence[str]:
+        session = self._session
+        return self.dtypes if session.runtime.is_torch else self.bench.clock.fast_dtypes(session.low_arithmetic)
+
+    @property
+    def _session(self) -> Session:
+        """Any open file can speak for the runtime."""
+        return self._files.any_session() or self._files.opened(self.fp32_plan, self.program.entries[0]).session
+
+    def _fp32_model(self) -> nn.Module:
+        original = self.program.original(borrows_weights=True)
+        return self.program.build(edits(self.program.graph, self.fp32_plan)) if original is None else original

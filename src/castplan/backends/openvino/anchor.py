@@ -1,0 +1,53 @@
+"""Keeps the layers that OpenVINO fuses in FP32, for a loader that passes no options.
+
+A fused layer, such as attention with its cache, loses the mark "precise". But after fusing, the CPU plugin itself marks
+everything that the angles of a rotary embedding are computed from. So the model gets a tiny rotary embedding whose
+angles depend on all its outputs, and whose result is multiplied by zero.
+"""
+
+from functools import reduce
+from typing import Any
+
+import numpy
+
+from castplan.backends.openvino.ends import add_to, ends_of
+from castplan.base.openvino_import import import_openvino
+
+openvino = import_openvino()
+ops = openvino.opset13
+
+_WIDTH = 32
+
+
+def anchor_in_fp32(model: Any) -> None:
+    for layer in [] if model.get_variables() else model.get_ordered_ops():
+        if layer.get_type_name() == "ScaledDotProductAttention":
+            _keep_in_parts(layer)
+    ends = ends_of(model)
+    x = ops.broadcast(reduce(ops.add, (_corner_sign(end.get_source_output()) for end in ends)), [1, 1, 1, _WIDTH])
+
+    first, second = ops.variadic_split(x, 3, [_WIDTH // 2, -1]).outputs()
+    turned = ops.concat([ops.multiply(second, numpy.float32(-1)), first], -1)
+    rotated = ops.add(ops.multiply(x, ops.cos(x)), ops.multiply(turned, ops.sin(x)))
+    add_to(ends[0], ops.multiply(ops.reduce_sum(rotated, [0, 1, 2, 3]), numpy.float32(0)))
+
+
+def _corner_sign(tensor: Any) -> Any:
+    """One finite number that depends on the tensor, even if that is empty or holds NaN."""
+    rank = tensor.get_partial_shape().rank
+    if rank.is_dynamic or rank == 0:
+        tensor, rank = ops.reshape(tensor, [-1], False), openvino.Dimension(1)
+    starts, ones = [0] * rank.get_length(), [1] * rank.get_length()
+    is_positive = ops.greater(ops.convert(ops.slice(tensor, starts, ones, ones), numpy.float32), numpy.float32(0))
+    return ops.reduce_sum(ops.convert(is_positive, numpy.float32), list(range(len(ones))))
+
+
+def _keep_in_parts(attention: Any) -> None:
+    """In a model with no cache, OpenVINO compiles attention into a kernel that ignores all marks, but not at rank 5."""
+    for port in attention.inputs()[:3]:
+        port.replace_source_output(ops.unsqueeze(port.get_source_output(), 0).output(0))
+    readers = attention.output(0).get_target_inputs()
+    attention.validate_and_infer_types()
+    same = ops.squeeze(attention, 0).output(0)
+    for reader in readers:
+        reader.replace_source_output(same)

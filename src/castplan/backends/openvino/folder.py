@@ -1,0 +1,48 @@
+"""A folder of OpenVINO models, for Optimum's `OVModelFor…` classes. The decoder keeps its cache as state."""
+
+import tempfile
+from pathlib import Path
+
+import onnx_ir as ir
+
+from castplan.backends.onnxruntime.attention import FOR_GENERATION
+from castplan.backends.openvino.file import ADVICE, BFLOAT16_NOTE, build_for, save_as_planned
+from castplan.backends.openvino.retype import Planned, retype_to_fp32
+from castplan.backends.openvino.shared_weights import share_weights
+from castplan.backends.openvino.stateful import fuse_attention, with_state
+from castplan.backends.openvino.translate import translate
+from castplan.backends.writing.folders import optimum_lines, written_folder
+from castplan.backends.writing.graphs import graphs_of, with_cross
+from castplan.backends.writing.job import Job, Written
+from castplan.backends.writing.reuse import built_once
+from castplan.base.generation import FILE_NAMES
+from castplan.fx.generating import Generating
+
+_NAMES = FILE_NAMES["openvino"]
+_CACHE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+
+def write(job: Job[Generating]) -> Written:
+    models = built_once(job, _build)
+    for name, (source, planned) in models.items():
+        with tempfile.TemporaryDirectory(dir=job.path.parent) as scratch:
+            model = translate(source, Path(scratch), fuse_attention)
+            if name != _NAMES.encoder:
+                model = with_state(model)
+                # Otherwise OpenVINO rounds the cache to 8 bits.
+                model.set_rt_info(_CACHE_TYPES[str(job.plan.cache)], ["runtime_options", "KV_CACHE_PRECISION"])
+            save_as_planned(model, planned, job.plan, job.path / name)
+    notes = [BFLOAT16_NOTE] if any(ir.DataType.BFLOAT16 in planned.values() for _, planned in models.values()) else []
+    if _NAMES.encoder in models and share_weights(job.path / _NAMES.decoder, job.path / _NAMES.encoder):
+        notes.append("The encoder and the decoder share weights, so the encoder's .bin is a link to the decoder's.")
+    return written_folder(job, notes, optimum_lines(job.source, "intel", "OV"), ADVICE)
+
+
+def _build(job: Job[Generating]) -> dict[str, tuple[ir.Model, Planned]]:
+    decoder, encoder, cross = graphs_of(
+        job.source, lambda _, entry, caches: build_for(entry, job.plan, matched=caches, translations=FOR_GENERATION)
+    )
+    models = {_NAMES.alone: decoder}
+    if encoder and cross:
+        models = {_NAMES.encoder: encoder, _NAMES.decoder: with_cross(decoder, cross)}
+    return {name: (model, retype_to_fp32(model, keeps_io=False)) for name, model in models.items()}

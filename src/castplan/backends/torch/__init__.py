@@ -1,0 +1,1 @@
+"""Torch itself: the target `native`, .pt2 files and TorchScript."""

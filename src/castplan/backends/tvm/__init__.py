@@ -1,0 +1,1 @@
+"""TVM's libraries, for this CPU or for ARM."""

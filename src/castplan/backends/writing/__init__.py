@@ -1,0 +1,1 @@
+"""What the backends share to write files and folders."""

@@ -1,0 +1,150 @@
+"""From a plan's edits to a graph with its weights: rewrite, fold constants, and place the kernels."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from castplan.base.errors import CastplanError
+from castplan.base.log import log
+from castplan.capture.exported.masks import level_masks
+from castplan.core.edits import Edits, keeps_own_weights
+from castplan.core.graph import Graph
+from castplan.core.plan import Plan
+from castplan.fx import batch_norm, nodes
+from castplan.fx.clean import Cleaned
+from castplan.fx.constants import Folder, Stored
+from castplan.fx.describe import Index
+from castplan.fx.rewrite import Rewriter
+from castplan.kernels.kernel import Kernel
+from castplan.kernels.placing import find_layers, keep_output_layouts, place_kernels, same_shape_sums
+from castplan.kernels.registry import KERNELS, PreparedWeight
+from castplan.ops.layers import Layer
+from castplan.weights.store import Copies, Weight, memory_of
+
+
+class Pack(NamedTuple):
+    name: str  # The name of the weight that it was prepared from.
+    recipe: str  # It is equal across plans only if the contents are.
+    weight: PreparedWeight
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """The graph takes the weights, then the packs, then the inputs."""
+
+    graph: fx.Graph
+    weights: list[Stored]
+    packs: list[Pack]
+    input_dtypes: list[torch.dtype | None]  # Each is None unless the original's input is an FP32 tensor.
+
+    @property
+    def weight_bytes(self) -> int:
+        return unique_bytes(self.weights) + sum(pack.weight.nbytes for pack in self.packs)
+
+    @property
+    def contents(self) -> list[Hashable]:
+        """For each placeholder, a key that is equal across plans only if what it holds is."""
+        weights = ((weight.recipe or weight.names, dtype) for weight, dtype in self.weights)
+        return [*weights, *(pack.recipe for pack in self.packs), *enumerate(self.input_dtypes)]
+
+
+class Lowering:
+    """Keeps its packs and the last plan's low copies, since the next trial will want most of them again."""
+
+    def __init__(self, cleaned: Cleaned, graph: Graph, index: Index, device: torch.device) -> None:
+        self._cleaned, self._graph, self._index, self._device = cleaned, graph, index, device
+        self._low_copies = Copies()
+        self._folder = Folder(device, self.tensor)
+        self._packs: dict[str, Pack] = {}
+
+    @cached_property
+    def layers(self) -> Mapping[int, Layer]:
+        return find_layers(self._cleaned, self._index)
+
+    def lower(self, edits: Edits) -> Lowered:
+        kernels = {op: self._kernel(edits.plan, op) for op, each in enumerate(edits.plan.ops) if each.kernel in KERNELS}
+        rewritten = Rewriter(self._cleaned, self._graph, self._index, self._foldable, edits).rewrite()
+        graph, packs = rewritten.graph, []
+        level_masks(graph, edits, rewritten.weights)
+        weights = self._folder.fold(graph, rewritten.weights, edits.plan.policy.goal.folding_growth)
+        if kernels:
+            sums = same_shape_sums(self._cleaned, self._index)
+            packs = place_kernels(graph, kernels, sums, partial(self._pack, edits.plan, weights))
+            outputs: Any = self._cleaned.graph.output_node().args[0]
+            keep_output_layouts(graph, list(map(nodes.example_of, outputs)))
+        self._low_copies.keep_only((weight.tensor, dtype) for weight, dtype in weights.values())
+        stored = [weights[node] for node in graph.find_nodes(op="placeholder") if node in weights]
+        log.debug("Lowered to %d nodes, %d weights and %d prepared ones.", len(graph.nodes), len(stored), len(packs))
+        return Lowered(graph, stored, packs, rewritten.input_dtypes)
+
+    def tensor(self, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+        """The result may share memory with the original, so it must not be written."""
+        return weight.tensor.detach() if dtype == weight.tensor.dtype else self._low_copies.get(weight.tensor, dtype)
+
+    def own_weights(self, lowered: Lowered) -> list[Weight]:
+        """The weights for a module of its own, which share no memory with the original."""
+        copies = Copies()
+        return [
+            replace(
+                weight,
+                tensor=copies.get(weight.tensor, dtype)
+                if dtype == weight.tensor.dtype and not weight.recipe
+                else self.tensor(weight, dtype),
+            )
+            for weight, dtype in lowered.weights
+        ]
+
+    @cached_property
+    def _foldable(self) -> list[batch_norm.Foldable]:
+        return batch_norm.find_foldable(self._cleaned)
+
+    def _kernel(self, plan: Plan, op: int) -> Kernel:
+        kernel, precision = KERNELS[plan.ops[op].kernel], plan.ops[op].precision
+        if op not in self.layers or not kernel.supports(self.layers[op].geometry, precision, self._device):
+            raise CastplanError(
+                f"The plan gives {self._graph.ops[op]} the {kernel.name} kernel in {precision.name}, which needs "
+                f'{kernel.needs}. Convert without the plan on this device, or use target="generic".'
+            )
+        return kernel
+
+    def _pack(self, plan: Plan, weights: Mapping[fx.Node, Stored], op: int, layer: Layer) -> Pack:
+        kernel = KERNELS[plan.ops[op].kernel]
+        if keeps_own_weights(plan.ops[op]):
+            originals = {node: (weight, weight.tensor.dtype) for node, weight in self._cleaned.weights.items()}
+            layer, weights = self.layers[op], originals
+        leaves: list[Weight] = []
+
+        def expression(node: fx.Node) -> Any:
+            if node in weights:
+                leaves.append(weights[node][0])
+                return leaves[-1].recipe or leaves[-1].names, weights[node][1]
+            return node.target, fx.map_arg((node.args, node.kwargs), expression)
+
+        def value(node: Any) -> Any:
+            if node in weights:
+                return self.tensor(*weights[node])
+            args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+            return node.target(*args, **kwargs)
+
+        operands = layer.weight, layer.bias if kernel.prepares_bias else None
+        recipe = repr((kernel.name, fx.map_arg(operands, expression), layer.is_transposed, layer.geometry))
+        if recipe not in self._packs:
+            matrix, bias = fx.map_arg(operands, value)
+            prepared = PreparedWeight(kernel.name, matrix.t() if layer.is_transposed else matrix, bias, layer.geometry)
+            self._packs[recipe] = Pack(leaves[0].names[0], recipe, prepared)
+        return self._packs[recipe]
+
+
+def named(packs: list[Pack]) -> list[tuple[str, PreparedWeight]]:
+    """They are numbered kernel by kernel, as in the state dicts that users have stored."""
+    numbers = {pack: number for number, pack in enumerate(sorted(packs, key=lambda pack: pack.weight.kernel))}
+    return [(f"{pack.name}_packed{numbers[pack]}", pack.weight) for pack in packs]
+
+
+def unique_bytes(weights: list[Stored]) -> int:
+    sizes = {(memory_of(weight.tensor), dtype): weight.tensor.numel() * dtype.itemsize for weight, dtype in weights}
+    return sum(sizes.values())

@@ -1,0 +1,68 @@
+"""A model that generates, which can be run under a plan and saved as a folder."""
+
+import copy
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from castplan.base.generation import HIDDEN_STATES
+from castplan.base.log import tolerating
+from castplan.capture.episodic import EpisodicProgram
+from castplan.capture.exported.joined import JoinedProgram
+from castplan.core.edits import Edits
+from castplan.fx.generating import Generating, Origin
+from castplan.models.checkpoints import NoTokenizerError, checkpoint_of, without_subfolder
+from castplan.programs.generation import DECODER, GENERATE, Continued, Layout, as_steps
+from castplan.programs.program import Inputs
+
+
+class GenerationProgram(EpisodicProgram):
+    """Its episodes are generations, and their reference is what the model's own `generate()` gave."""
+
+    def __init__(self, calls: JoinedProgram, model: Any, layout: Layout, other_lengths: Sequence[Continued]) -> None:
+        decoder, places = calls.programs[DECODER].graph, calls.parts[DECODER].values
+        names = {value.name: places[number] for number, value in enumerate(decoder.values)}
+        cache = tuple((names[f"past[{n}]"], places[present]) for n, present in enumerate(decoder.outputs[1:]))
+        calls.graph = replace(calls.graph, cache=cache)
+        super().__init__(calls)
+        self.model, self._joined, self._layout, self._other_lengths = model, calls, layout, other_lengths
+
+    @property
+    def entries(self) -> Sequence[str]:
+        return (GENERATE,)
+
+    def entry_of(self, inputs: Any) -> str:
+        return GENERATE
+
+    def reference(self, inputs: Any) -> Any:
+        return as_steps(inputs.run.logits)
+
+    def converted(self, edits: Edits, example: Inputs, outputs: Any) -> Generating:
+        methods = self._joined.converted(edits, example, outputs)
+        return Generating(methods.module, methods.sources, self._layout, self._origin, self._other_lengths)
+
+    def size_limits(self) -> list[str]:
+        """Those on what one call passes to the next say nothing to someone who generates."""
+        limits = (limit for each in self._joined.programs.values() for limit in each.size_limits())
+        return [limit for limit in limits if not any(name in limit for name in ("[", HIDDEN_STATES, "must equal"))]
+
+    @cached_property
+    def _origin(self) -> Origin:
+        config, settings = copy.deepcopy(self.model.config), self.model.generation_config
+        # Optimum chooses its class by the first, and the dtype of its inputs and caches by the second.
+        config.architectures, config.dtype, config.use_cache = [type(self.model).__name__], torch.float32, True
+        files = {"config.json": config.to_json_string(), "generation_config.json": settings.to_json_string()}
+        ends = [] if settings.eos_token_id is None else settings.eos_token_id
+        ends = [ends] if isinstance(ends, int) else list(ends)
+        with tolerating("No checkpoint is known to be the model's, so a folder gets no tokenizer.", NoTokenizerError):
+            checkpoint = without_subfolder(checkpoint_of(self.model))
+            # The working folder may change before the result is saved.
+            location = (
+                os.path.abspath(checkpoint.location) if os.path.isdir(checkpoint.location) else checkpoint.location
+            )
+            return Origin(location, checkpoint.revision, files, ends)
+        return Origin("", None, files, ends)

@@ -1,0 +1,1 @@
+"""The TorchScript frontend. Nothing else depends on it but `capture/model.py`."""

@@ -1,0 +1,111 @@
+"""The plan: every op's precision, and the reason where that is FP32."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+from msgspec import UNSET
+from msgspec.structs import astuple
+
+from castplan.base.errors import CastplanError
+from castplan.base.files import PathLike, replacing
+from castplan.core import plan_file
+from castplan.core.graph import OpKey
+from castplan.core.policy import Policy
+from castplan.core.precisions import DEFAULT, FP32, FULL, PLAIN, SPELLINGS, Precision
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One op's precision. `dtype` and `kernel` spell it as a plan file does, and `precision` names it."""
+
+    key: OpKey
+    dtype: str
+    kernel: str = DEFAULT
+    rule: str = ""
+    reason: str = ""
+    source: str = ""
+    # Powers of two for the two factors of a low matmul or convolution. Its result is scaled back in FP32.
+    scales: tuple[float, float] = (1.0, 1.0)
+
+    @property
+    def precision(self) -> Precision:
+        if (self.kernel, self.dtype) not in SPELLINGS:
+            raise CastplanError(f"The plan gives {self.key} the kernel {self.kernel!r}, which has no {self.dtype}.")
+        return SPELLINGS[self.kernel, self.dtype]
+
+    @property
+    def rescaled(self) -> bool:
+        return self.scales != (1, 1)
+
+    @property
+    def result_dtype(self) -> str:
+        return FP32 if self.rescaled else self.precision.result
+
+    @property
+    def lowered(self) -> bool:
+        return self.precision is not FULL
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    model: str  # A digest of the names and shapes of the parameters.
+    graph: str  # A digest of the ops and their wiring.
+    weights: str  # A digest of the weights' values.
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    policy: Policy
+    fingerprints: Fingerprints
+    ops: tuple[Decision, ...]  # In the order of the graph.
+    weights: Mapping[str, str]  # Each weight's dtype, which follows from `ops`.
+    cache: str | None = None  # The dtype of the key-value cache, in a plan for generation.
+
+    @property
+    def lowers_anything(self) -> bool:
+        return any(decision.lowered for decision in self.ops)
+
+    @property
+    def is_device_specific(self) -> bool:
+        """Whether it uses kernels that prepare their weights for this kind of device."""
+        return any(decision.kernel not in PLAIN for decision in self.ops)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """It is equal for plans of one graph that mean the same, whatever their reasons are."""
+        return hashlib.sha256(repr([(op.dtype, op.kernel, op.scales) for op in self.ops]).encode()).digest()
+
+    def __repr__(self) -> str:
+        lowered = sum(decision.lowered for decision in self.ops)
+        return f"<Plan: {self.policy.target}, {self.policy.dtype}, {lowered} of {len(self.ops)} ops lowered>"
+
+    def to_json(self) -> str:
+        ops = [
+            plan_file.Op(
+                *op.key, op.dtype, op.scales if op.rescaled else UNSET, op.kernel, op.rule, op.reason, op.source
+            )
+            for op in self.ops
+        ]
+        return plan_file.encode(self.policy, asdict(self.fingerprints), ops, self.weights, self.cache)
+
+    def save(self, path: PathLike) -> None:
+        with replacing(Path(path)) as draft:
+            draft.write_bytes(self.to_json().encode())
+
+    @staticmethod
+    def load(path: PathLike) -> "Plan":
+        try:
+            with Path(path).open("rb") as file:
+                policy, data = plan_file.decode(file.read(plan_file.LARGEST_FILE + 1))
+        except OSError as error:
+            raise CastplanError(f"Cannot read the plan {path}: {error.strerror}. Check the path.") from error
+        except CastplanError as error:
+            raise CastplanError(f"Cannot load the plan {path}: {error}") from None
+        ops = (
+            Decision(op.key, op.dtype, op.kernel, op.rule, op.reason, op.source, op.scales or (1.0, 1.0))
+            for op in data.ops
+        )
+        return Plan(policy, Fingerprints(*astuple(data.fingerprints)), tuple(ops), data.weights, data.cache)

@@ -1,1 +1,0 @@
-"""One module a format: each writes a file and reloads it with the format's own runtime."""

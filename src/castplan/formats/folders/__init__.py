@@ -1,1 +1,0 @@
-"""The folders of a model that generates: one file for each format."""

@@ -1,1 +1,0 @@
-"""Frontends capture a model, run it under a plan, and rewrite it."""

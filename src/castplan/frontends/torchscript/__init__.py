@@ -1,1 +1,0 @@
-"""The TorchScript frontend. Nothing else depends on it but `frontends/capture.py`."""

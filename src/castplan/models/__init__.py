@@ -1,0 +1,1 @@
+"""Working with the user's own Python model, without changing it."""

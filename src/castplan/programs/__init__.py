@@ -1,0 +1,1 @@
+"""What every captured model offers to the search and to the backends."""

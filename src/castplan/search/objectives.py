@@ -1,0 +1,30 @@
+"""What the search measures. An objective takes a plan, and gives the function that finds its error on one case."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+from castplan.core.edits import edits
+from castplan.core.plan import Plan
+from castplan.metrics.outputs import Comparison, Metric, compare
+from castplan.search.observe import Observed
+
+
+class Case(NamedTuple):
+    batch: int
+    is_emulated: bool
+    is_trial: bool = False  # Whether it is one of many runs of this batch, which are worth sharing work.
+
+
+Objective = Callable[[Plan], Callable[[Case], Comparison]]
+
+
+def output_error(observed: Observed, metric: Metric, plan: Plan) -> Callable[[Case], Comparison]:
+    """How far the outputs are from FP32's, in torch."""
+    runner = cache(partial(observed.program.runner, edits(observed.program.graph, plan)))
+
+    def measure(case: Case) -> Comparison:
+        outputs = runner(case.is_emulated)(observed.batches[case.batch], case.batch if case.is_trial else None)
+        return compare(observed.reference(case.batch), outputs, metric, observed.scales)
+
+    return measure

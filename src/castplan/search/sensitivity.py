@@ -1,0 +1,95 @@
+"""Finds what rounding each value would add to the error, from one forward pass and a few backward ones.
+
+Roundings are small and independent, so their effects add as squares. A backward pass from a random direction of the
+outputs gives the effect of every value at once. The method is that of arXiv 2505.13060.
+"""
+
+import math
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import torch
+
+from castplan.base.log import caught
+from castplan.core.graph import Graph, Origin
+from castplan.core.precisions import LOW_FORMATS
+from castplan.metrics.directions import directions_for
+from castplan.metrics.outputs import Metric
+from castplan.programs.program import Differentiable, OpFailure, Probe
+from castplan.search.observe import Observed
+from castplan.search.sites import Rounding
+
+_DIRECTIONS = 4  # Each value's effect is then known to about a third, and their sum far better.
+_MOST_ELEMENTS = 1 << 28  # A backward pass keeps a batch's activations, and these come to a gigabyte.
+_ELEMENTS_ROUNDED = 4096  # So many show how well a format holds a tensor.
+
+
+def rounding_errors(observed: Observed, metric: Metric, batch: int) -> dict[Rounding, float] | None:
+    """Each rounding's share of the squared error, or None if gradients cannot tell it."""
+    program, facts = observed.program, observed.facts
+    if facts[batch].elements > _MOST_ELEMENTS:
+        batch = min(range(len(facts)), key=lambda number: facts[number].elements)
+    if not isinstance(program, Differentiable) or facts[batch].elements > _MOST_ELEMENTS:
+        return None
+    probe, random = _Effects(program.graph), torch.Generator().manual_seed(0)
+    try:
+        with torch.enable_grad():
+            outputs = program.with_gradients(observed.batches[batch], probe)
+            for _ in range(_DIRECTIONS):
+                pairs = [pair for pair in directions_for(outputs, metric, observed.scales, random) if pair[0].grad_fn]
+                if not pairs:
+                    return None
+                tensors, directions = zip(*pairs, strict=True)
+                torch.autograd.backward(tensors, directions, retain_graph=True)
+    except (RuntimeError, OpFailure):
+        caught("The graph has no gradients, so trials find each op's error.")
+        return None
+    finally:
+        probe.release()
+    errors = {rounding: share * probe.squares[rounding.value] / _DIRECTIONS for rounding, share in probe.shares.items()}
+    return errors if 0 < sum(errors.values()) < math.inf else None
+
+
+class _Effects(Probe):
+    def __init__(self, graph: Graph) -> None:
+        self.squares: Counter[Any] = Counter()  # For each value, the square of what scaling its elements would do.
+        self.shares: dict[Rounding, float] = {}  # The square of each rounding's relative error.
+        self._graph, self._hooks = graph, list[Any]()
+        self._wanted = {*graph.aliases, *(value for op in graph.ops for value in op.results)}
+
+    def on_value(self, value: int, tensor: torch.Tensor) -> None:
+        if value not in self._wanted or not (tensor.requires_grad and tensor.numel()):
+            return
+        numbers, graph = tensor.detach(), self._graph
+        some = numbers.flatten()[:: numbers.numel() // _ELEMENTS_ROUNDED | 1].nan_to_num(0, 0, 0).double()
+        for name, low in LOW_FORMATS.items():
+            fitting = some[some.abs() <= low.largest]  # The range checks answer for the others.
+            lost = (fitting.to(getattr(torch, name)) - fitting).square().sum()
+            self.shares[Rounding(value, name)] = float((lost / fitting.square().sum()).nan_to_num(0))
+        if graph.origin(value) is Origin.WEIGHT and tensor.is_leaf:
+            self._hooks.append(tensor.register_post_accumulate_grad_hook(partial(self._on_weight, value)))
+        else:
+            kept = numbers.clone() if graph.values[value].root in graph.writers else numbers
+            self._hooks.append(tensor.register_hook(partial(self._on_gradient, value, kept)))
+
+    def release(self) -> None:
+        """The hooks and the tensors refer to each other, and would otherwise wait for the next collection."""
+        for hook in self._hooks:
+            hook.remove()
+
+    def _on_gradient(self, value: int, numbers: torch.Tensor, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            self._count(value, gradient * numbers)
+
+    def _on_weight(self, value: int, weight: torch.Tensor) -> None:
+        """The gradient is dropped at once, so that only one is in memory."""
+        gradient, weight.grad = weight.grad, None
+        if gradient is not None:
+            self._count(value, gradient.to_dense().mul_(weight.detach()))
+
+    def _count(self, value: int, effects: torch.Tensor) -> None:
+        norm = float(torch.linalg.vector_norm(effects))
+        # A mask's -inf meets a gradient of zero.
+        norm = norm if math.isfinite(norm) else float(torch.linalg.vector_norm(effects.nan_to_num(0, 0, 0)))
+        self.squares[value] += norm**2  # type: ignore[assignment]

@@ -1,1 +1,0 @@
-"""Working with torch: tensors, modules, samples, sizes and private API."""

@@ -1,1 +1,0 @@
-"""Measures the model: its ranges, a plan's error, and the speed of the kernels."""

@@ -1,0 +1,1 @@
+"""A model's weights, their low copies, and their encoding as integers."""
