@@ -24,7 +24,7 @@ from castplan.eager.standing import Standing
 from castplan.eager.steps import PlanMode, Steps, heavy_decisions, steps_for
 from castplan.eager.storing import REPLAN, Places, Slot, guard_weights, slots_for
 from castplan.eager.traced_steps import TracedMode, tracing
-from castplan.eager.weights import PlannedWeight, planned_linear, thread
+from castplan.eager.weights import PlannedWeight, flatten_recurrent_layers, planned_linear, thread
 from castplan.kernels.registry import KERNELS
 from castplan.models.calls import run_as
 from castplan.models.overrides import Override
@@ -65,6 +65,7 @@ def apply(model: Model, plan: Plan | PathLike, *, inplace: bool = False, weights
         for name, tensor in new.items():
             path, _, attribute = name.rpartition(".")
             setattr(served.get_submodule(path), attribute, tensor)
+        flatten_recurrent_layers(served)
 
     decisions, standard = heavy_decisions(served, plan), Standard.of(plan.policy)
     standings = []

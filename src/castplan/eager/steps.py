@@ -28,6 +28,7 @@ from castplan.ops.aten import kind_of, real_name, role_of
 from castplan.ops.casting import ATTENTION, attention_with_levelled_mask, run_now, scaled_back
 from castplan.ops.layers import layer_of
 from castplan.process._compat import body_of, plain_tensors
+from castplan.process.recurrent import with_weights_in_one_block
 
 
 @dataclass(frozen=True)
@@ -149,5 +150,6 @@ def _run_low(step: Step, name: str, function: Callable[..., Any], args: Any, kwa
     keys = [key for key, value in given.items() for _ in floats_in(value)]
     reads = iter(reads_of(name, keys, step))
     args, kwargs = map_floats(lambda tensor: read_operand(tensor, next(reads)), (args, kwargs))
-    result = (attention_with_levelled_mask if name == ATTENTION else function)(*args, **kwargs)
+    kernel = attention_with_levelled_mask if name == ATTENTION else with_weights_in_one_block(name, function)
+    result = kernel(*args, **kwargs)
     return scaled_back(run_now, result, step.scales) if is_rescaled else map_floats(torch.Tensor.float, result)

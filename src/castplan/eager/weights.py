@@ -26,6 +26,7 @@ from castplan.eager.remainders import restored
 from castplan.kernels.registry import KERNELS
 from castplan.ops.casting import read_as, run_now
 from castplan.process._compat import is_sole_user, plain_tensors, version_of
+from castplan.process.recurrent import with_weights_in_one_block
 
 _METADATA = frozenset(
     "shape ndim device layout requires_grad grad grad_fn is_leaf is_cuda is_cpu is_meta is_sparse is_nested size dim "
@@ -245,7 +246,7 @@ class PlannedWeight(nn.Parameter):
             if name in _LOOKUPS and kwargs.get("max_norm") is None:
                 return weights[0]._unscaled(function(*args, **kwargs))
         args, kwargs = map_floats(value_of, (args, kwargs))
-        return function(*args, **kwargs)
+        return with_weights_in_one_block(f"aten::{name}", function)(*args, **kwargs)
 
 
 def _as_planned(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -263,6 +264,16 @@ def planned_linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None, is_t
     if weight.use.dtype is not torch.float32 and is_inside_region():
         return None
     return weight.multiplied(x, bias, is_transposed, weight.use)
+
+
+def flatten_recurrent_layers(model: nn.Module) -> None:
+    """Puts each RNN's new weights into the one block of memory that cuDNN wants."""
+    for layer in (module for module in model.modules() if isinstance(module, nn.RNNBase)):
+        with as_stored():
+            layer.flatten_parameters()
+        for weight in layer.parameters():
+            if isinstance(weight, PlannedWeight) and weight.plain is not None:
+                weight.plain = weight.stored()
 
 
 def _is_rescaled(tensor: torch.Tensor) -> bool:

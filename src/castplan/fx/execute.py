@@ -12,6 +12,7 @@ from castplan.fx import nodes
 from castplan.fx.describe import Index
 from castplan.ops.aten import kind_of
 from castplan.ops.casting import EMULATED, emulated
+from castplan.process.recurrent import with_weights_in_one_block
 from castplan.programs.program import Call, OpFailure, Probe
 
 
@@ -46,7 +47,7 @@ class Executor(fx.Interpreter):
             if self._emulate and kind in EMULATED:
                 return emulated(function, args, kwargs)
             with checking_references() if node in self._index.ops and kind is Kind.UNKNOWN else nullcontext():
-                result = function(*args, **kwargs)
+                result = with_weights_in_one_block(name, function)(*args, **kwargs)
         except (OpFailure, WrongReferenceError):
             raise
         except Exception as error:  # It may be any operator, the user's own too.

@@ -1,4 +1,4 @@
-"""cuDNN wants an RNN's weights in one block of memory. Otherwise it warns, and copies them there on every call."""
+"""Finds a graph's RNNs, so that their weights can be kept in the one block of memory that cuDNN wants."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,30 +7,22 @@ import torch
 from torch import fx
 
 from castplan.fx import nodes
-from castplan.process._compat import flatten_for_cudnn
-
-_MODES = {"aten::lstm": "LSTM", "aten::gru": "GRU", "aten::rnn_tanh": "RNN_TANH", "aten::rnn_relu": "RNN_RELU"}
+from castplan.process.recurrent import MODES, flatten, layout_of
 
 
 def flatten_recurrent_weights(graph: fx.Graph, weights: Sequence[torch.Tensor]) -> None:
     """`weights` are what the graph's first placeholders take."""
     for own, layout in recurrent_layers(graph, weights):
-        is_flat = len({each.untyped_storage().data_ptr() for each in own}) == 1
-        if not is_flat and all(map(torch.backends.cudnn.is_acceptable, own)) and len(set(own)) == len(own):
-            flatten_for_cudnn(own, *layout)
+        flatten(own, layout)
 
 
 def recurrent_layers(graph: fx.Graph, weights: Sequence[torch.Tensor]) -> Iterator[tuple[list[Any], tuple[Any, ...]]]:
     """Each RNN that reads its weights as they are stored, with the sizes that its module would give cuDNN."""
     stored = dict(zip(graph.find_nodes(op="placeholder"), weights, strict=False))
     for node in graph.nodes:
-        if (mode := _MODES.get(nodes.name_of(node))) is None:
+        if (name := nodes.name_of(node)) not in MODES:
             continue
         given = nodes.arguments_of(node)
-        if all(each in stored for each in given["params"]):
-            own, directions = [stored[each] for each in given["params"]], 1 + given["bidirectional"]
-            hidden = len(own[0]) // {"LSTM": 4, "GRU": 3}.get(mode, 1)
-            projected = own[1].shape[1] if own[1].shape[1] != hidden else 0
-            each_layer = len(own) // (given["num_layers"] * directions)
-            sizes = each_layer, own[0].shape[1], mode, hidden, projected, given["num_layers"]
-            yield own, (*sizes, given.get("batch_first", False), given["bidirectional"])
+        if all(weight in stored for weight in given["params"]):
+            own, batch_first = [stored[weight] for weight in given["params"]], given.get("batch_first", False)
+            yield own, layout_of(name, own, given["num_layers"], batch_first, given["bidirectional"])

@@ -14,7 +14,8 @@ from castplan.core.rules import Kind
 from castplan.kernels.kernel import Epilogue, Kernel
 from castplan.kernels.registry import available
 from castplan.ops.layers import Layer, layer_of
-from castplan.process._compat import pytree
+from castplan.process._compat import operator_name, pytree
+from castplan.process.recurrent import flattened_arguments
 from castplan.process.timing import Clock
 from castplan.programs.program import Call, Program
 from castplan.search.observe import RangeProbe
@@ -129,7 +130,7 @@ def default_call(call: Call, precision: Precision) -> Callable[[], Any]:
         return tensor.to(getattr(torch, precision.arithmetic)) if tensor.dtype == torch.float32 else tensor
 
     args, kwargs = pytree.tree_map_only(torch.Tensor, cast, (call.args, call.kwargs))
-    return partial(call.function, *args, **kwargs)
+    return partial(call.function, *flattened_arguments(operator_name(call.function) or "", args), **kwargs)
 
 
 def kernel_call(kernel: Kernel, precision: Precision, layer: Layer) -> Callable[[], Any]:

@@ -11,6 +11,7 @@ from castplan.eager.training.treatments import call_with, is_mask
 from castplan.eager.training.underflow import History, watch_low, watch_norm, watch_this_graph, watch_wide
 from castplan.ops.casting import ATTENTION, attention_with_levelled_mask
 from castplan.process._compat import version_of
+from castplan.process.recurrent import with_weights_in_one_block
 
 
 class Narrowing:
@@ -28,7 +29,8 @@ class Narrowing:
                 return tensor
             return self.cast(tensor, dtype)
 
-        result = call_with(attention_with_levelled_mask if name == ATTENTION else function, read, args, kwargs)
+        kernel = attention_with_levelled_mask if name == ATTENTION else with_weights_in_one_block(name, function)
+        result = call_with(kernel, read, args, kwargs)
         if dtype == torch.float16 and torch.compiler.is_dynamo_compiling():
             watch_this_graph()
         elif dtype == torch.float16:
