@@ -128,7 +128,7 @@ def test_speed_and_steps_are_shown_only_when_asked_for(run):
     _, out, err = run(f"{line} --time -v")
     assert "times FP32's in ONNX Runtime" in out
     assert "not timed with strict rounding" in out
-    assert "Opening m.onnx in the runtime onnx_runtime" in err
+    assert "Opening m.onnx in the runtime onnxruntime.session" in err
     assert "Traceback" in run(f"{line} --verbose --metric l3")[2]
     _, out, err = run(line)
     assert ("Speed" in out, "Opening" in err) == (False, False)

@@ -68,6 +68,14 @@ def test_a_beam_search_reorders_the_state(optimum, folder_for, kind):
     assert torch.equal(optimum.generate("model", prompt, **options)[0], model.generate(**prompt, **options))
 
 
+def test_a_folder_for_a_gpu_tells_optimum_to_leave_tf32_off(tmp_path, folder_for):
+    saved = converted("gpt2")[1].save(tmp_path / "m", "onnx", device="cuda:7")
+    options = {"device_id": 7, "use_tf32": 0}
+    assert saved.load_options == {"provider": "CUDAExecutionProvider", "provider_options": options}
+    assert saved.how_to_load[-1].endswith(f"(path, provider='CUDAExecutionProvider', provider_options={options})")
+    assert folder_for("gpt2", "onnx").load_options == {}
+
+
 def test_openvino_keeps_the_planned_precision_with_no_options(folder_for):
     """It is asked for bfloat16, as it is by default on a CPU that has such arithmetic."""
     path = folder_for("llama", "openvino").path / "openvino_model.xml"

@@ -19,12 +19,12 @@ def run(
     path: Path, subject: Subject, tolerance: float, metric: str, timed: bool, steps: int | None, as_json: bool
 ) -> tuple[str, bool]:
     """Returns what goes to standard output, and whether the file passed."""
-    if subject.device and not is_present(parse_device(subject.device)):
+    device = parse_device(subject.device or "cpu")
+    if not is_present(device):
         raise CastplanError(f"This machine has no {subject.device} to check the file on. Leave --device out.")
     with loaded(subject) as (model, batches, origins):
-        checked = check(
-            path, model, batches, tolerance, metric, subject.imports, timed, subject.method or "forward", steps or STEPS
-        )
+        method = subject.method or "forward"
+        checked = check(path, model, batches, tolerance, metric, subject.imports, timed, method, steps or STEPS, device)
     worst = origins[checked.worst_batch - 1]
     if as_json:
         return json.dumps(as_json_data(asdict(checked) | {"worst_sample": worst}), indent=2), checked.passed

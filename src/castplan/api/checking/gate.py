@@ -65,8 +65,12 @@ def check(
     timed: bool = False,
     method: str = "forward",
     steps: int = STEPS,
+    device: torch.device | None = None,
 ) -> Checked:
-    """`imports` are the modules that the worker must import before it can load the file. `steps` is for a folder."""
+    """`imports` are the modules that the worker must import before it can load the file. `steps` is for a folder.
+
+    A torch model runs where its weights are. `device` is for a model that has none to show it, such as an ONNX file.
+    """
     format = format_of(path)
     format.require()
     notes: set[str] = set()
@@ -78,7 +82,8 @@ def check(
             measure, other_token = partial(folder.speed, samples, steps), folder.first_other_token
         else:
             is_onnx = isinstance(model, OnnxFile)
-            device = next((weight.device for weight in (() if is_onnx else model.parameters())), torch.device("cpu"))
+            weights = () if is_onnx else model.parameters()
+            device = next((weight.device for weight in weights), device or torch.device("cpu"))
             reference = reference_for(model, device, notes, method)
             played: Sequence[OneCall | PlayedStream]
             if isinstance(samples, Streams):

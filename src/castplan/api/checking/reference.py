@@ -49,7 +49,7 @@ def reference_for(
     """With `keeps_state`, each call sees the state that the last one left. The caller's model is never changed."""
     if isinstance(model, OnnxFile):
         chosen_entry(["forward"], method)
-        return _from_onnx(model)
+        return _from_onnx(model, str(device))
     if isinstance(model, nn.Module) and low_models.is_low(model):
         notes.add("The model is in half precision, so the reference is the same weights in FP32.")
         in_fp32 = reference_for(low_models.in_fp32(model), device, notes, method, keeps_state)
@@ -94,12 +94,12 @@ def in_declared_dtypes(program: ExportedProgram) -> Callable[[Batch], Batch]:
     return fitted
 
 
-def _from_onnx(file: OnnxFile) -> Reference:
+def _from_onnx(file: OnnxFile, device: str) -> Reference:
     frontend, modules = onnx_frontend(), list[Any]()
 
     def run(batch: Batch) -> Referred:
         if not modules:
-            modules.extend((frontend.original(file.path, batch), frontend.optimised(file.path, batch)))
+            modules.extend((frontend.original(file.path, batch, device), frontend.optimised(file.path, batch, device)))
         exact, fast = modules
         inputs = exact.calling.flatten(*batch)
         outputs = exact(*inputs)

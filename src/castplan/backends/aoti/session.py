@@ -10,6 +10,7 @@ import torch
 
 from ...base.errors import CastplanError
 from ...base.generation import PAST
+from ...process.tf32 import true_fp32
 from ...worker.session import BaseSession, Input, Options
 from ..torch._compat import load_package, pytree
 from ..torch.base_session import TorchSession
@@ -72,6 +73,7 @@ class Part(BaseSession):
 
     def run(self, *call: Any) -> dict[str, Any]:
         tensors = [torch.as_tensor(value).to(dtype) for value, dtype in zip(call[1], self._dtypes, strict=True)]
-        outputs = pytree.tree_leaves(self._whole.bind("forward", *self._whole.arrange(tensors))())
+        with true_fp32():
+            outputs = pytree.tree_leaves(self._whole.bind("forward", *self._whole.arrange(tensors))())
         named = dict(zip(self._words["outputs"], outputs, strict=True))
         return named | ({"logits": named["logits"].float().cpu().numpy()} if "logits" in named else {})

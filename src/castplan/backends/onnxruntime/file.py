@@ -70,7 +70,11 @@ def _written(job: Job[Any], model: ir.Model, notes: Sequence[str], is_checked: b
         companions,
         options={"device": str(job.device)},
         load_options={"providers": providers} if job.device.type == "cuda" else {},
-        how_to_load=["import onnxruntime", f"session = onnxruntime.InferenceSession(path, providers={providers!r})"],
+        how_to_load=[
+            "import onnxruntime",
+            *(["onnxruntime.preload_dlls()"] if job.device.type == "cuda" else []),
+            f"session = onnxruntime.InferenceSession(path, providers={providers!r})",
+        ],
         advice=ADVICE,
     )
 

@@ -1,6 +1,7 @@
 """A folder of ONNX files, for Optimum's `ORTModelFor…` classes."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from castplan.backends.writing.graphs import graphs_of, is_same_weight, with_cro
 from castplan.backends.writing.job import Job, Written
 from castplan.backends.writing.reuse import built_once
 from castplan.base.generation import FILE_NAMES
+from castplan.base.onnx_providers import providers_for
 from castplan.fx.generating import Generating
 from castplan.fx.portable import Exportable
 
@@ -25,7 +27,17 @@ def write(job: Job[Generating]) -> Written:
     models, notes = built_once(job, _build)
     _save({name: model.clone() for name, model in models.items()}, job.path)
     notes = [*dict.fromkeys(note for model in models.values() for note in dtype_notes(model)), *notes]
-    return written_folder(job, notes, optimum_lines(job.source, "onnxruntime", "ORT"), ADVICE)
+    options = _load_options(job)
+    lines = optimum_lines(job.source, "onnxruntime", "ORT", options)
+    return replace(written_folder(job, notes, lines, ADVICE), load_options=options)
+
+
+def _load_options(job: Job[Generating]) -> dict[str, Any]:
+    """Left alone, Optimum runs on the CPU, and its CUDA provider rounds the FP32 ops to TF32."""
+    if job.device.type != "cuda":
+        return {}
+    provider, options = providers_for(str(job.device))[0]
+    return {"provider": provider, "provider_options": options}
 
 
 def _build(job: Job[Generating]) -> tuple[dict[str, ir.Model], list[str]]:

@@ -8,14 +8,15 @@ from typing import Any
 
 import onnxruntime
 
-from ...base.errors import CastplanError
 from ...base.log import log
 from ...base.onnx_providers import CPU, CUDA, providers_for
+from ...onnxlib.cuda import load_cuda_libraries, no_cuda_provider
 from ...onnxlib.files import read_model
 from ...worker.session import BaseSession, Input, Options, UnsupportedFileError
 from .declared import declared_inputs, has_bfloat16
 
 _NO_BFLOAT16 = "ONNX Runtime's CPU provider cannot run this bfloat16 file, so only strict rounding checked it."
+_BFLOAT16_ENDS = "NumPy cannot pass ONNX Runtime bfloat16 inputs or outputs, so only strict rounding checked the file."
 
 
 class Session(BaseSession):
@@ -25,21 +26,21 @@ class Session(BaseSession):
         settings.log_severity_level = 4
         device = str(options.get("device", "cpu"))
         wants_cuda = device.startswith("cuda")
-        has_cuda = wants_cuda and CUDA in onnxruntime.get_available_providers()
+        has_cuda = wants_cuda and load_cuda_libraries()
         if wants_cuda and not has_cuda:
             _without_cuda(device, options)
         try:
             providers = providers_for(device) if has_cuda else [CPU]
             self._session = onnxruntime.InferenceSession(path.resolve(), settings, providers=providers)
         except Exception as error:  # ONNX Runtime's errors share no base class.
-            if has_bfloat16(read_model(path).graph):
+            if not has_cuda and has_bfloat16(read_model(path).graph):  # A GPU is what such a file is for.
                 raise UnsupportedFileError(_NO_BFLOAT16) from error
             raise
         if has_cuda and CUDA not in self._session.get_providers():  # It moves to the CPU if CUDA does not start.
             _without_cuda(device, options)
         self._session.disable_fallback()
         if any("bfloat16" in each.type for each in (*self._session.get_inputs(), *self._session.get_outputs())):
-            raise UnsupportedFileError(_NO_BFLOAT16)
+            raise UnsupportedFileError(_BFLOAT16_ENDS if has_cuda else _NO_BFLOAT16)
 
     def inputs(self) -> list[Input]:
         return declared_inputs(read_model(self._path).graph)
@@ -69,8 +70,5 @@ class Session(BaseSession):
 
 def _without_cuda(device: str, options: Options) -> None:
     if options.get("require_device"):
-        raise CastplanError(
-            f"ONNX Runtime has no working CUDA provider for {device}. Install the build that has one, for your "
-            "version of CUDA: pip uninstall onnxruntime && pip install onnxruntime-gpu"
-        )
+        raise no_cuda_provider(device)
     log.info("ONNX Runtime has no working CUDA provider for %s, so the file runs on the CPU", device)

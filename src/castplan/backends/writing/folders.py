@@ -1,7 +1,8 @@
 """What every folder has: the model's config and tokenizer, and logits that are judged step by step."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from castplan.backends.writing.job import Job, Written
 from castplan.backends.writing.preprocessing import lacks_a_tokenizer, without_paths, write_preprocessing
@@ -33,8 +34,9 @@ def written_folder(job: Job[Generating], notes: Sequence[str], how_to_load: Sequ
     )
 
 
-def optimum_lines(source: Generating, package: str, prefix: str) -> list[str]:
+def optimum_lines(source: Generating, package: str, prefix: str, options: Mapping[str, Any] | None = None) -> list[str]:
     first = source.entries[ENCODER].interface.names[0] if ENCODER in source.entries else None
     tasks = {None: "CausalLM", "input_ids": "Seq2SeqLM", "pixel_values": "Vision2Seq"}
     name = f"{prefix}ModelFor{tasks.get(first, 'SpeechSeq2Seq')}"
-    return [f"from optimum.{package} import {name}", f"model = {name}.from_pretrained(path)"]
+    arguments = ", ".join(["path", *(f"{key}={value!r}" for key, value in (options or {}).items())])
+    return [f"from optimum.{package} import {name}", f"model = {name}.from_pretrained({arguments})"]

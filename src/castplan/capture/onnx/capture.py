@@ -35,19 +35,20 @@ _NEW_SCAN = 9
 _FIRST_WITH_FREE_WEIGHTS = 4  # Before this version of the format, each initializer had to be an input too.
 
 
-def original(path: Path, first: Batch) -> OnnxModule:
+def original(path: Path, first: Batch, device: str = "cpu") -> OnnxModule:
     """The user's own file in ONNX Runtime, with fixed noise. An input with a default is taken if `first` has it."""
     model = read_model(path)
     names = [str(each.name) for each in model.graph.inputs if not each.is_initializer() or each.name in first.kwargs]
     passes.InlinePass()(model)
     fixed = with_fixed_noise(model)
-    return module_for(fixed, path.name, names, path=path if fixed is model else None, options=plain_options())
+    unchanged = path if fixed is model else None
+    return module_for(fixed, path.name, names, path=unchanged, options=plain_options(), device=device)
 
 
-def optimised(path: Path, first: Batch) -> OnnxModule:
+def optimised(path: Path, first: Batch, device: str) -> OnnxModule:
     """The file as a user would run it, for timing."""
     exact = original(path, first)
-    return OnnxModule(exact.model, exact.calling, path)
+    return OnnxModule(exact.model, exact.calling, path, device=device)
 
 
 def twin_with_fixed_noise(path: Path, folder: Path) -> Path:

@@ -10,19 +10,23 @@ import onnxruntime
 from torch import nn
 
 from castplan.base.errors import CastplanError
-from castplan.base.onnx_providers import CPU
+from castplan.base.onnx_providers import CUDA, providers_for
 from castplan.base.scratch import Scratch
 from castplan.capture.onnx.calling import Calling, results_of
+from castplan.onnxlib.cuda import load_cuda_libraries, no_cuda_provider
 from castplan.onnxlib.files import write_model
 
 
 class OnnxModule(nn.Module):
     """It takes tensors or arrays, by position or by name, and gives a dict of tensors by the outputs' names."""
 
-    def __init__(self, model: ir.Model, calling: Calling, path: Path | None = None, options: Any = None) -> None:
+    def __init__(
+        self, model: ir.Model, calling: Calling, path: Path | None = None, options: Any = None, device: str = "cpu"
+    ) -> None:
         """`path` is a file that already holds the model. `options` are ONNX Runtime's."""
         super().__init__()
         self.model, self.calling, self._path, self._options = model, calling, path, options
+        self._device = device
         self._session: Any = None
         self.eval()
 
@@ -42,15 +46,21 @@ class OnnxModule(nn.Module):
                 write_model(self.model, self._folder.path / "model.onnx")
             options = self._options or onnxruntime.SessionOptions()
             options.log_severity_level = 4
+            wants_cuda = self._device.startswith("cuda")
+            if wants_cuda and not load_cuda_libraries():
+                raise no_cuda_provider(self._device)
             try:
-                self._session = onnxruntime.InferenceSession(
-                    self._path or self._folder.path / "model.onnx", options, [CPU]
+                session = onnxruntime.InferenceSession(
+                    self._path or self._folder.path / "model.onnx", options, providers_for(self._device)
                 )
             except Exception as error:  # ONNX Runtime's errors share no base class.
                 raise CastplanError(
-                    f"ONNX Runtime's CPU provider cannot load {self.calling.file} ({_in_one_line(error)}). It must "
-                    "have a kernel for every op and dtype in it."
+                    f"ONNX Runtime's {'CUDA' if wants_cuda else 'CPU'} provider cannot load {self.calling.file} "
+                    f"({_in_one_line(error)}). It must have a kernel for every op and dtype in it."
                 ) from error
+            if wants_cuda and CUDA not in session.get_providers():  # It moves to the CPU if CUDA does not start.
+                raise no_cuda_provider(self._device)
+            self._session = session
         return self._session
 
     def __reduce__(self) -> Any:
