@@ -47,9 +47,12 @@ test-lowest: .venv-lowest/.installed
 	touch $@
 
 # Every kind of op, format and target on the GPU, or on the CPU if there is none. It needs no network.
-gpu: $(VENV)/.dev
-	$(BIN)/pytest -n 4 -m device
-	$(BIN)/python benchmarks/gpu.py --seconds 2
+# If there is no $(VENV) yet and $(PYTHON) has torch, or PYTHON is given, it uses that and installs nothing.
+HAS_OWN_TORCH = $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch') and 'yes' or '')")
+USES_OWN_PYTHON = $(or $(filter command,$(origin PYTHON)),$(if $(wildcard $(VENV)/.dev),,$(HAS_OWN_TORCH)))
+gpu:
+	$(if $(USES_OWN_PYTHON),,$(MAKE) $(VENV)/.dev)
+	$(if $(USES_OWN_PYTHON),$(PYTHON),$(BIN)/python) tests/run_on_gpu.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -111,7 +111,8 @@ def main() -> None:
     if arguments.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("this machine has no CUDA GPU")
     name = torch.cuda.get_device_name(arguments.device) if arguments.device.type == "cuda" else arguments.device
-    print(f"{name}; torch {torch.__version__}")
+    libraries = f", CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}" if torch.version.cuda else ""
+    print(f"{name}; torch {torch.__version__}{libraries}")
     allow_tf32(False)
     scale = arguments.scale or (0.0625 if arguments.device.type == "cpu" else 1)
     settings = arguments.device, scale, arguments.seconds, not arguments.eager_only

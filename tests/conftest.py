@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from on_device import unmet
 from workers import share_workers, start_new_workers, stop_idle_workers
 
 from castplan.process import timing
@@ -48,6 +49,9 @@ def _fewest_timing_rounds():
 @pytest.fixture(scope="session", autouse=True)
 def _onnx_translations_listed_once():
     """Each export to ONNX would parse the source of some 500 translations again, which is half of a small one."""
+    if unmet("onnxscript"):
+        yield
+        return
     from torch.onnx._internal._lazy_import import onnxscript_apis
 
     with pytest.MonkeyPatch.context() as patch:

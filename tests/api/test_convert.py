@@ -200,18 +200,6 @@ def test_the_result_moves_with_the_devices_written_in_its_graph():
     assert module(torch.randn(4, 8)).is_cpu
 
 
-@pytest.mark.device
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize(("start", "end"), [("cpu", "cuda"), ("cuda", "cpu")])
-@pytest.mark.parametrize("target", ["generic", "native"])
-def test_on_cuda_and_between_devices(start, end, target, tmp_path):
-    model, x = with_factories().to(start), torch.randn(4, 8)
-    result = castplan.convert(model, noise(4, 8), target=target if start == "cuda" else "generic")
-    assert result.report.verified_on.startswith(start)
-    assert result.save(tmp_path / "m.pt2").error <= 1e-2
-    assert relative_error(model(x.to(start)), result.module.to(end)(x.to(end))) < 1e-2
-
-
 @pytest.mark.lengthy
 def test_importing_castplan_imports_no_extra():
     code = "import sys, castplan; castplan.convert; sys.exit('transformers' in sys.modules or 'PIL' in sys.modules)"

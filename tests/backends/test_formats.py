@@ -182,16 +182,6 @@ def test_a_pt2_for_a_device_that_is_not_here(tmp_path):
         result.save(tmp_path / "m.pt2", "aoti", device="cuda:7")
 
 
-@pytest.mark.device
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize(("suffix", "format"), [(".pt", None), (".pt2", None), (".pt2", "aoti")])
-@pytest.mark.parametrize(("here", "there"), [("cpu", "cuda"), ("cuda", "cpu")])
-def test_saving_for_the_other_device(here, there, suffix, format, tmp_path):
-    model = Mlp().to(here)
-    saved = castplan.convert(model, noise(4, 16)).save(tmp_path / f"m{suffix}", format, device=there)
-    assert error_of(load(saved.path, format), model.to(there), torch.randn(5, 16, device=there)) < 1e-2
-
-
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_full_disk_or_ctrl_c_leaves_the_old_file_whole(suffix, tmp_path, monkeypatch):
     path = tmp_path / f"m{suffix}"

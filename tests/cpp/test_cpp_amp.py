@@ -13,14 +13,13 @@ import numpy as np
 import pytest
 import torch
 from cpp import python_twins
-from language_models import language_model, prompts_for
 from models import Mlp
 from oracle import relative_error
 from plans import PACKED, PREPACKED, with_kernel
 
 import castplan
 
-pytestmark = pytest.mark.lengthy
+pytestmark = [pytest.mark.lengthy, pytest.mark.xdist_group("cpp")]
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "tests" / "cpp"
@@ -88,6 +87,7 @@ def test_case(amp_test, tmp_path, case, device):
     assert amp_test(case, device) == []
 
 
+@pytest.mark.device
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
 def test_parameters_on_two_gpus(amp_test):
     assert amp_test("two_gpus", "cuda:1") == []
@@ -164,6 +164,8 @@ def test_the_inference_example_runs_a_converted_model(built, tmp_path, name, exp
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="AOTInductor writes C++ for the mask that does not compile")
 def test_the_generation_example_gives_fp32s_tokens(built, tmp_path):
+    from language_models import language_model, prompts_for  # `make gpu` may run where transformers is missing.
+
     model = language_model("gpt2")
     with torch.no_grad():  # Otherwise a random model repeats one token.
         model.transformer.wpe.weight.mul_(5)
