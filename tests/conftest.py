@@ -7,7 +7,7 @@ import torch
 from on_device import unmet
 from workers import share_workers, start_new_workers, stop_idle_workers
 
-from castplan.process import timing
+from castplan.process import timing, timing_cache
 from castplan.worker.process import Worker
 
 
@@ -56,6 +56,16 @@ def _onnx_translations_listed_once():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(onnxscript_apis, "get_torchlib_ops", functools.cache(onnxscript_apis.get_torchlib_ops))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_timings(tmp_path_factory):
+    """Times from a machine that is busy with tests must not outlast them."""
+    folder = tmp_path_factory.mktemp("timings")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing_cache, "timings_folder", lambda: folder)
+        patch.setattr(timing, "_MOST_EXTRA_ROUNDS", 0)
         yield
 
 

@@ -8,6 +8,7 @@ from castplan.base.errors import CastplanError, ToleranceError
 from castplan.base.telemetry import silence_onnx_runtime
 
 if TYPE_CHECKING:
+    from castplan.api.applying import apply
     from castplan.api.conversion import Conversion, convert
     from castplan.contracts.functions import contract
     from castplan.contracts.operators import op_contract
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from castplan.core.plan import Plan
     from castplan.cpp import get_cmake_dir, get_include
     from castplan.eager.auditing import audit
-    from castplan.eager.serving import apply
     from castplan.eager.training.blocks import attach, autocast
     from castplan.eager.training.nonfinite import pin_nonfinite
     from castplan.inputs.samples import Stream
@@ -48,7 +48,7 @@ _HOMES = {
     "Plan": "castplan.core.plan",
     "Report": "castplan.report.report",
     "Stream": "castplan.inputs.samples",
-    "apply": "castplan.eager.serving",
+    "apply": "castplan.api.applying",
     "audit": "castplan.eager.auditing",
     "attach": "castplan.eager.training.blocks",
     "autocast": "castplan.eager.training.blocks",

@@ -149,7 +149,7 @@ def test_a_graph_that_differs_from_the_model():
         ({"keep_fp32": nn.Linear(2, 2)}, "not part of the model"),
         ({"keep_fp32": 3}, "not a selector"),
         ({"keep_fp32": "body", "force_low": "body.0"}, "both select aten::linear in body.0"),
-        ({"dtype": torch.float64}, "dtype must be one of 'auto', 'float16', 'bfloat16', not 'float64'"),
+        ({"dtype": torch.float64}, "dtype must be one of 'auto', 'float16', 'bfloat16', 'int8', 'int4', not 'float64'"),
         ({"tolerance": -1}, "tolerance must be"),
         ({"tolerance": float("nan")}, "tolerance must be"),
         ({"metric": "l1"}, "metric must be one of"),

@@ -166,7 +166,7 @@ def test_bad_usage_is_reported_before_torch_is_imported():
         f"{convert} plan.json": "Cannot tell what plan.json holds",
         f"{convert} p.txt": "needs a preprocessor",
         f"{convert} --weights gone.pt": "no weights file",
-        f"{convert} --dtype int8": "dtype must be",
+        f"{convert} --dtype int3": "dtype must be",
         f"{convert} --metric custom": "--metric must be",
         f"{convert} --tolerance -1": "tolerance must be",
         f"{convert} --io half": "io must be",

@@ -17,7 +17,7 @@ CASES = [
     for kernel in KERNELS.values()
     for precision in kernel.precisions
     for name, geometry in GEOMETRIES.items()
-    if kernel.supports(geometry, precision, torch.device("cpu"))
+    if not precision.integers and kernel.supports(geometry, precision, torch.device("cpu"))
 ]
 
 

@@ -24,7 +24,7 @@ from castplan.api.options import (
     saved_plan,
     tolerance_in,
 )
-from castplan.api.saving import Expected, Saved, save
+from castplan.api.saving import Expected, Saved, check_holds_integers, save
 from castplan.backends.writing.formats import FORMATS
 from castplan.backends.writing.job import case_for
 from castplan.base.characters import one_line
@@ -51,8 +51,8 @@ from castplan.programs.program import Converted
 from castplan.report.explaining import measure_later
 from castplan.report.report import Report
 from castplan.search.gradients import GradientJudge
-from castplan.search.sites import with_tolerance
 from castplan.search.tuner import Tuner
+from castplan.weights.encoder import Encoded
 from castplan.weights.store import writes_to
 
 _TIGHTER = (0.5, 0.25)  # The shares of the tolerance that a repeated search aims at.
@@ -93,7 +93,7 @@ class Conversion:
             raise CastplanError("at() needs a tolerance, a max_size or both.")
         if self._origin is None:
             raise CastplanError("This result is a copy, which has no link to the FP32 model. Convert again.")
-        tolerance = with_tolerance(self.plan, tolerance_in(tolerance)).policy.tolerance  # The policy refuses a bad one.
+        tolerance = self.plan.with_tolerance(tolerance_in(tolerance)).policy.tolerance  # The policy refuses a bad one.
         most_size = bytes_in(max_size)
         with isolated():
             return _searched(self._origin.measured.search_again(tolerance, most_size), self._origin.measured, most_size)
@@ -127,9 +127,15 @@ class Conversion:
             print("\n    ".join(map(one_line, lines)), file=sys.stderr)
         return saved
 
+    def _encoded(self) -> dict[str, Encoded]:
+        assert self._origin is not None
+        return self._origin.measured.encoded_by_name(self.plan)
+
     def to_relax(self) -> Any:
         """A `tvm.IRModule` of plain Relax ops with the weights bound, for the first sample's sizes."""
         from castplan.backends.tvm.file import relax_module
+
+        check_holds_integers("tvm", self.plan)
 
         with isolated():
             source: Any = self._converted.source_for("tvm")
@@ -161,7 +167,7 @@ def with_room_to_save(result: Conversion, save_files: Callable[[Conversion], T])
                 raise miss from None
         note = f"A file missed the tolerance in its own runtime, so the search was repeated for {aim}."
         report = replace(tighter.report, tolerance=tolerance, notes=(*tighter.report.notes, note))
-        result = replace(tighter, plan=with_tolerance(tighter.plan, tolerance), report=report)
+        result = replace(tighter, plan=tighter.plan.with_tolerance(tolerance), report=report)
     return result, save_files(result)
 
 
@@ -197,7 +203,8 @@ def convert(
         samples: Real inputs: one batch (a tensor, a tuple of arguments or a mapping of keyword arguments),
             or a list or other iterable of batches, which is read once. For a model with state, a `Stream` or a list
             of them. None if only `methods` are to be converted.
-        dtype: float16 or bfloat16. "auto" is float16 for `generic`, and the faster one for any other target.
+        dtype: float16 or bfloat16 for that and FP32 alone. "int8" or "int4" for the narrowest integers to use.
+            "auto" is float16 for `generic`, and for any other target whatever its runtime has.
         tolerance: The largest error allowed on any batch. None applies the rules with no search.
         metric: "auto", "l2", "logits", "kl", "top1", "cosine", "absolute", "detections", "spectral", or a function of
             (reference outputs, outputs).

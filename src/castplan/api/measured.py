@@ -15,10 +15,9 @@ from castplan.backends.torch.compiling import try_compiling
 from castplan.base.errors import CastplanError
 from castplan.base.progress import Progress
 from castplan.capture.generation.program import GenerationProgram
-from castplan.core.edits import edits
 from castplan.core.plan import Plan
 from castplan.core.policy import Policy
-from castplan.eager.serving import apply
+from castplan.eager.serving import serve
 from castplan.eager.training.step import evaluating
 from castplan.metrics.distances import check_enough_rows
 from castplan.metrics.outputs import Metric, check_fits, difference, overall, rows_in
@@ -36,6 +35,7 @@ from castplan.search.objectives import output_error
 from castplan.search.observe import Observed
 from castplan.search.training import tune_gradients
 from castplan.search.tuner import Tuner
+from castplan.weights.encoder import Encoded
 from castplan.weights.store import writes_to
 
 _BATCHES_FOR_SAVING = 4
@@ -117,17 +117,21 @@ class MeasuredModel:
             with bench.progress.stage("Compiling"):
                 tuned = try_compiling(tuned, bench)
         program.forget_trials()
-        plan, meaning = tuned.plan, edits(program.graph, tuned.plan)
+        plan, meaning = tuned.plan, observed.edits(tuned.plan)
         converted = tuned.converted or program.converted(meaning, bench.example, observed.reference(0))
         for_page = extras.measure_for_page and not observed.has_episodes and extras.measure_for_page(bench.judge, tuned)
         details = Details(title_of(self._model), op_ranges(program.graph, observed.profile, plan), for_page or None)
         report = report_of(program, meaning, observed.profile, tuned, details)
         return Outcome(self._module(tuned, converted), plan, report, converted, self._expected(tuned.verdict))
 
+    def encoded_by_name(self, plan: Plan) -> dict[str, Encoded]:
+        graph, encoded = self._program.graph, self._observed.edits(plan).encoded
+        return {graph.values[graph.matrices_of(graph.ops[op])[0]].name: weight for op, weight in encoded.items()}
+
     def _module(self, tuned: Tuned, converted: Converted) -> nn.Module:
         program, plan = self._program, tuned.plan
         if isinstance(program, GenerationProgram):  # Only the model's own class has generate().
-            return apply(program.model, plan)
+            return serve(program.model, plan, encoded=self.encoded_by_name(plan))
         # If no plan was faster, a copy of the original model keeps any fused paths that it has.
         is_unchanged = plan.policy.goal.has_kernels and not (plan.lowers_anything or plan.is_device_specific)
         better = tuned.module or (program.original() if is_unchanged else None)

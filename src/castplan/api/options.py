@@ -64,7 +64,7 @@ def saved_plan(plan: Plan | PathLike, asked: Policy, tolerance: float | None) ->
         plan = Plan.load(plan)
     if not isinstance(plan, Plan):
         raise CastplanError(f"plan must be a castplan.Plan or the path of one, not {type(plan).__name__}.")
-    plan.policy.check_fits(asked)
+    plan.check_fits(asked)
     if plan.policy.metric == CUSTOM_METRIC and asked.metric == "auto":
         raise CastplanError("The plan was measured with a metric function, which it cannot store. Pass metric again.")
     policy = replace(
@@ -100,6 +100,8 @@ def check_training(model: object, policy: Policy, loss: object, tolerance: objec
         raise CastplanError(f"gradient_tolerance must be a finite number, 0 or more, or None, not {tolerance!r}.")
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise CastplanError(f"loss= needs the Python nn.Module that is to be trained, not {type(model).__name__}.")
+    if policy.integers:
+        raise CastplanError(f"Training has float schemes alone, so it cannot use {policy.integers}. Leave dtype out.")
     if policy.target != "generic":
         raise CastplanError(f'target="{policy.target}" is for serving. Leave it out to make a plan for training.')
     for name, value in others.items():

@@ -25,6 +25,7 @@ from castplan.worker.process import RunError, Worker, with_operators
 from castplan.worker.session import UnsupportedFileError
 
 _HOLD_PREPARED_WEIGHTS = ("torchscript", "pt2")
+_HOLD_FLOATS_ALONE = ("aoti", "tvm")
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ def save(
     format = folder_format_for(name or plan.policy.goal.format) if generates else format_for(path, name)
     write = format.writer(options, generates)
     check_target(plan.policy.goal, format.name)
+    check_holds_integers(format.name, plan)
     if plan.is_device_specific and format.name not in _HOLD_PREPARED_WEIGHTS:
         raise CastplanError(
             f"A {format.name} file cannot hold weights packed for this CPU. Save it as TorchScript (.pt), or convert "
@@ -97,7 +99,7 @@ def save(
     check_output(format, path, generates)
     with replacing_folder(path) if generates else drafting(path) as draft:
         first = cases([*expected.firsts, *expected.cases])[0]
-        resized = [resized_case(*pair, expected.metric, expected.scales) for pair in source.other_sizes()]
+        resized = [resized_case(*pair, expected.metric, expected.scales, plan) for pair in source.other_sizes()]
         log.info("Writing %s as %s", path, format.name)
         job = Job(source, draft, device, cases(expected.cases) + resized, first, plan)
         written = write(job, **options)
@@ -122,6 +124,14 @@ def save(
     state = {name: tensor.clone() for name, tensor in written.state.items()}
     printed = tuple(map(one_line, notes))
     return Saved(path, format.name, errors, printed, dict(written.load_options), lines, plan, state, files, size)
+
+
+def check_holds_integers(format: str, plan: Plan) -> None:
+    if plan.integer_dtypes and format in _HOLD_FLOATS_ALONE:
+        raise CastplanError(
+            f"The {format} format has float schemes alone, and this result has {plan.integer_dtypes[-1]} weights. "
+            'Convert with dtype="float16", or save as .onnx, .xml, .pt2 or .pt.'
+        )
 
 
 def _verify(

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from castplan.backends.runtimes import Session, runtimes_for
+from castplan.backends.runtimes import Runtime, Session, runtimes_for
 from castplan.backends.writing import job
 from castplan.backends.writing.formats import Format
 from castplan.base.scratch import Scratch
-from castplan.core.edits import edits
 from castplan.core.plan import Plan
 from castplan.inputs.samples import Batch
 from castplan.metrics.outputs import Comparison, compare
@@ -20,8 +19,10 @@ from castplan.search.backend import Bench
 from castplan.search.judge import Judge
 from castplan.search.objectives import Case
 from castplan.worker.process import Worker, with_operators
+from castplan.worker.session import Options
 
-_MOST_BATCHES = 16  # They are all in memory at once. Any others are only emulated.
+# So many batches run in the file, whose inputs are all in memory at once. Any others are only emulated.
+_FEWEST_BATCHES, _MOST_BATCHES, _INPUT_BYTES = 16, 256, 64 << 20
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,13 @@ class Files(Judge):
     def affordable(self, quickly: bool = False) -> list[int]:
         facts = self.observed.facts
         ranked = (sorted(each, key=lambda number: -facts[number].records) for each in self.observed.by_entry.values())
-        return [number for numbers in ranked for number in numbers[:_MOST_BATCHES]]
+        return [number for numbers in ranked for number in numbers[: self._batches_in_a_file]]
+
+    @cached_property
+    def _batches_in_a_file(self) -> int:
+        inputs = () if self.observed.has_episodes else self.observed.batches[0]
+        size = sum(getattr(leaf, "nbytes", 0) for leaf in inputs) or _INPUT_BYTES
+        return min(max(_INPUT_BYTES // size, _FEWEST_BATCHES), _MOST_BATCHES)
 
     def opened(self, plan: Plan, entry: str) -> OpenFile:
         key = plan.digest, entry
@@ -79,6 +86,10 @@ class Files(Judge):
         if key not in self._open:
             self._open[key] = self._opening(self._drafts[key])
         return self._open[key]
+
+    def sample_opened(self, path: Path) -> Session:
+        """A small file, to be timed."""
+        return self._runtime_for(path, {}).open(path, {}, self._worker)
 
     def any_session(self) -> Session | None:
         return next((file.session for file in self._open.values()), None)
@@ -97,7 +108,7 @@ class Files(Judge):
         """Plans that differ only in their kernels get the same one, which a format then exports only once."""
         program, key = self.observed.program, _precisions(plan)
         if key not in self._converted:
-            meaning = edits(program.graph, plan)
+            meaning = self.observed.edits(plan)
             self._converted[key] = program.converted(meaning, self._bench.example, self.observed.reference(0))
         return self._converted[key]
 
@@ -127,7 +138,7 @@ class Files(Judge):
         cases = list(
             filter(None, (job.case_for(source, observed.batches[n], None, metric, n, observed.scales) for n in numbers))
         )
-        resized = [job.resized_case(*pair, metric, observed.scales) for pair in source.other_sizes()]
+        resized = [job.resized_case(*pair, metric, observed.scales, plan) for pair in source.other_sizes()]
 
         folder = Scratch()
         path = folder.path / f"model{'' if generates else format.suffix or ''}"
@@ -136,10 +147,13 @@ class Files(Judge):
         task = job.Job(source, path, observed.program.device, cases + resized, cases[0], plan, observed.reference)
         return _Draft(folder, path, format.writer((), generates)(task))
 
+    def _runtime_for(self, path: Path, options: Options) -> Runtime:
+        return next(runtime for runtime in runtimes_for(self._format.name, path, options) if not runtime.is_simulation)
+
     def _opening(self, draft: _Draft) -> OpenFile:
         _, path, written = draft
         options = {"load_options": dict(written.load_options), "require_device": True, **written.options}
-        runtime = next(each for each in runtimes_for(self._format.name, path, options) if not each.is_simulation)
+        runtime = self._runtime_for(path, options)
         session = runtime.open(written.stand_in or path, options, with_operators(self._worker, written.operators, []))
         errors = (
             case.error(written.outputs(case, case.reference, session.run))
@@ -150,4 +164,4 @@ class Files(Judge):
 
 
 def _precisions(plan: Plan) -> Hashable:
-    return tuple((op.precision, op.scales) for op in plan.ops)
+    return tuple((op.precision, op.scales, op.scheme and op.kernel) for op in plan.ops)

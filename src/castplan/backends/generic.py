@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from castplan.core.costs import byte_costs
+from castplan.core.costs import byte_costs, costs_of_lookups_alone
 from castplan.core.graph import Origin
-from castplan.core.precisions import FP32, WIDENED, Scheme
-from castplan.search.backend import Backend
+from castplan.core.precisions import EXACT, FLOAT16, FP32, WIDENED, Scheme
+from castplan.search.backend import INTEGERS, Backend
+from castplan.search.calibration import Group
 from castplan.search.sites import Family
 
 _FOR_ACTIVATIONS = 0.05  # They take no room in a file, but among weights of one size they favour the op with most work.
@@ -14,6 +15,8 @@ _LARGE = 1 << 20  # An op with so many weights that needs FP32 arithmetic may st
 
 class Generic(Backend):
     def families(self) -> Sequence[Family]:
+        if self.integer_dtypes:
+            return [self._with_integers()]
         planner = self.planner(self.dtypes[0], byte_costs(self.program.graph, self.profile))
         costs = {
             op: {
@@ -22,6 +25,19 @@ class Generic(Backend):
             for op, schemes in self.schemes(planner, is_low=True, widening=WIDENED).items()
         }
         return [Family(planner.policy.dtype, planner, costs, _FOR_ACTIVATIONS)]
+
+    def _with_integers(self) -> Family:
+        """Only weights are rounded, so that the file gives one answer in every runtime."""
+
+        def costs_of(group: Group) -> dict[Scheme, float]:
+            schemes = self.allowed(group, map(Scheme, self.policy.goal.integers))
+            moved = sum(self._bytes(op, EXACT) - 4 * group.shapes[group.names[op]].numel() for op in group.layers)
+            return {scheme: group.bytes_as(scheme.precision) + moved for scheme in schemes}
+
+        planner = self.planner(FLOAT16.name, costs_of_lookups_alone(self.program.graph, self.profile, low_cache=False))
+        offered = self.schemes(planner, is_low=False, widening=WIDENED)
+        costs = {op: {scheme: self._bytes(op, scheme) for scheme in schemes} for op, schemes in offered.items()}
+        return Family(INTEGERS, planner, costs, _FOR_ACTIVATIONS, self.integer_sites(planner, costs_of))
 
     def _may_widen(self, op: int) -> bool:
         """That costs a cast of the weights in each call. Over an episode errors build up, so most ops need it there."""

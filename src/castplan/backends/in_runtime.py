@@ -4,13 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from importlib import import_module
+from itertools import filterfalse
 
 from torch import nn
 
 from castplan.backends.files import Files, OpenFile
 from castplan.backends.runtimes import Session
+from castplan.backends.site_timing import SiteTimer
 from castplan.backends.torch.native import calling_all, typical_batches
-from castplan.backends.torch.op_timing import OpTimer
+from castplan.backends.torch.op_timing import OpTimer, seconds_for_a_cold_byte
 from castplan.backends.writing.formats import FORMATS
 from castplan.base.errors import CastplanError
 from castplan.core.costs import byte_costs, costs_of_lookups_alone
@@ -18,11 +21,14 @@ from castplan.core.edits import edits
 from castplan.core.plan import Plan
 from castplan.core.planner import Planner
 from castplan.core.policy import Policy
-from castplan.core.precisions import FLOAT16, FP32, FULL, UNIFORM, WIDENED, WIDENED_ONCE, Scheme
+from castplan.core.precisions import EXACT, FLOAT16, FLOAT16_WEIGHTS, FP32, FULL, UNIFORM, WIDENED, WIDENED_ONCE, Scheme
 from castplan.core.rules import Kind
 from castplan.inputs.episodes import part_to_time
 from castplan.programs.program import Converted
-from castplan.search.backend import TORCH_NAME, Backend, Bench
+from castplan.search.backend import INTEGERS, TORCH_NAME, Backend, Bench, integer_family
+from castplan.search.calibration import Group
+from castplan.search.integers import worth_measuring
+from castplan.search.shapes import Shapes
 from castplan.search.sites import Family
 from castplan.worker.process import RunError
 from castplan.worker.session import seconds_per_call
@@ -31,7 +37,7 @@ _LOW_WEIGHTS, _WIDENED_ONCE = "float16 weights", "float16 weights, widened as th
 # A runtime that lowers everything by itself computes these in FP32 inside one fused kernel, between low tensors.
 _FUSED_IN_FP32 = frozenset({Kind.SUM, Kind.EXPONENTIAL, Kind.DIVISION, Kind.SOFTMAX, Kind.NORM})
 _WORTH_A_COMPILE = 1.15  # The gain on the heavy ops alone that makes a dtype worth trying in compiled code.
-_TIMING_SECONDS, _TIMING_ROUNDS = 3.0, 6
+_TIMING_SECONDS, _TIMING_ROUNDS = 2.5, 3
 _SECOND_LOOK = 6
 # The ops are weighed against each other by their work, at these nominal rates. The race then times whole files.
 _FLOPS_A_SECOND, _BYTES_A_SECOND, _LOW_SPEED = 1e11, 1e10, 2
@@ -70,11 +76,13 @@ class InRuntime(Backend):
                 f"{dtype} kernels" if self._computes_in(dtype) else f"{dtype} weights, with FP32 arithmetic on this CPU"
             )
             yield self._family(name, self.planner(dtype, byte_costs(graph, self.profile)), is_low=True)
+        if self.integer_dtypes and (family := self._with_integers()).integers:
+            yield family
 
     def entrants(self, family: Family, plan: Plan) -> Mapping[str, Plan]:
         """Weights that stay low in memory are faster on a few rows, and ones that are widened once on many."""
         if family.name != _LOW_WEIGHTS or WIDENED_ONCE not in self.policy.goal.kernels:
-            return {family.name: plan}
+            return super().entrants(family, plan)
         once = tuple(replace(op, kernel=WIDENED_ONCE) if op.kernel == WIDENED else op for op in plan.ops)
         return {_LOW_WEIGHTS: plan, _WIDENED_ONCE: replace(plan, ops=once)}
 
@@ -114,15 +122,46 @@ class InRuntime(Backend):
     def keep_only(self, plans: Sequence[Plan]) -> None:
         self._files.keep_only(plans)
 
-    def _family(self, name: str, planner: Planner, is_low: bool) -> Family:
+    def _family(self, name: str, planner: Planner, is_low: bool, widening: str = WIDENED) -> Family:
         def seconds(op: int, scheme: Scheme) -> float:
             reading = 4 * self.weights_read_by(op) / _BYTES_A_SECOND
             in_fp32 = (1 + self.profile.flops[op]) / self.profile.runs / _FLOPS_A_SECOND + reading
             return in_fp32 if scheme.precision.arithmetic == FP32 else in_fp32 / _LOW_SPEED
 
-        offered = self.schemes(planner, is_low, WIDENED if WIDENED in self.policy.goal.kernels else None)
+        offered = self.schemes(planner, is_low, widening if widening in self.policy.goal.kernels else None)
         costs = {op: {scheme: seconds(op, scheme) for scheme in schemes} for op, schemes in offered.items()}
         return Family(name, planner, costs, 1 / _BYTES_A_SECOND)
+
+    def _with_integers(self) -> Family:
+        """The layers that stay floats have FP32 arithmetic, and the way of widening that suits them all best."""
+        goal, clock = self.policy.goal, self.bench.clock
+        runtime = import_module(f"castplan.backends.{FORMATS[str(goal.format)].backend}.integers")
+        self.notes += filter(None, map(runtime.why_missing, runtime.FOR_LINEAR_LAYERS))
+        floats = [Scheme(FLOAT16_WEIGHTS, kernel) for kernel in runtime.WIDENING]
+        shapes = Shapes(self.judge.observed, seconds_for_a_cold_byte(self.profile, clock))
+        timer, times = SiteTimer(runtime, self._files.sample_opened, clock), dict[Group, dict[Scheme, float]]()
+
+        def costs_of(group: Group) -> dict[Scheme, float]:
+            offered = runtime.FOR_CONVOLUTIONS if group.is_convolution else runtime.FOR_LINEAR_LAYERS
+            if not (schemes := self.allowed(group, filterfalse(runtime.why_missing, offered))):
+                return {}
+            seconds = times[group] = shapes.seconds(group, [*floats, *schemes], timer.seconds)
+            advance()
+            return worth_measuring(
+                {scheme: seconds[scheme] for scheme in schemes}, min(map(seconds.__getitem__, floats))
+            )
+
+        planner = self.planner(
+            FLOAT16.name, costs_of_lookups_alone(self.program.graph, self.profile, goal.reads_low_cache)
+        )
+        with self.bench.progress.stage("timing kernels") as advance:
+            sites = self.integer_sites(planner, costs_of)
+        widened = min(floats, key=lambda scheme: sum(seconds[scheme] for seconds in times.values()))
+        costs = dict(self._family(INTEGERS, planner, is_low=False, widening=widened.kernel).costs)
+        for group, seconds in times.items():
+            in_fp32 = max(seconds[floats[-1]], seconds[widened]) / len(group.layers)
+            costs |= {op: {EXACT: in_fp32, widened: seconds[widened] / len(group.layers)} for op in group.layers}
+        return integer_family(planner, costs, 1 / _BYTES_A_SECOND, sites)
 
     @cached_property
     def _fast_dtypes(self) -> list[str]:

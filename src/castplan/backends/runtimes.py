@@ -119,6 +119,9 @@ class Session:
         """The seconds that one call takes. A few calls are timed inside the worker, so the pipes do not count."""
         return self._use("time", method, *batch)
 
+    def least_time(self, batch: Batch) -> float:
+        return self._use("least_time", "forward", *batch)
+
     def close(self) -> None:
         self._worker.ask("close", self._number)
 

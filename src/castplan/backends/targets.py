@@ -10,6 +10,7 @@ from castplan.core.planner import adopt
 from castplan.core.policy import Policy
 from castplan.programs.program import OpFailure
 from castplan.search.backend import Backend, Bench, Tuned
+from castplan.search.culprits import culprits
 from castplan.search.trials import verify
 
 
@@ -31,8 +32,9 @@ def check_saved(saved: Plan, bench: Bench) -> Tuned:
     if verdict.error > plan.policy.limit:
         raise ToleranceError(
             f"The plan's error on these samples is {figure(verdict.error)}, above the tolerance "
-            f"{figure(plan.policy.limit)}. {again}"
+            f"{figure(plan.policy.limit)}.{culprits(plan, bench, verdict)} {again}"
         )
+    held_out = bench.judge.observed.calibration.unseen if plan.integer_dtypes else ()
     same_weights = saved.fingerprints.weights == plan.fingerprints.weights
     note = "The plan was made for other values of the weights. It was verified on these, but its reasons may be old."
-    return Tuned(plan, verdict, held_out=(), notes=() if same_weights else (note,))
+    return Tuned(plan, verdict, held_out=held_out, notes=() if same_weights else (note,))

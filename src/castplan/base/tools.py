@@ -54,10 +54,13 @@ def arm_runtime() -> Tool:
     return Tool("TVM's runtime for AArch64", folder if is_whole else None, "castplan fetch-tvm-runtime")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "castplan"
+
+
 def runtime_folder() -> Path:
     """Named after the installed versions of TVM, which the runtime must match."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "castplan" / "-".join(["tvm-aarch64", *map(installed_version, RUNTIME_FILES)])
+    return cache_folder() / "-".join(["tvm-aarch64", *map(installed_version, RUNTIME_FILES)])
 
 
 def installed_version(package: str) -> str:

@@ -31,6 +31,10 @@ class EpisodicProgram:
     def layers(self) -> Collection[int]:
         return self._calls.layers
 
+    @property
+    def encodable(self) -> Collection[int]:
+        return self._calls.encodable
+
     def entry_of(self, inputs: Any) -> str:
         return self._calls.entry_of(inputs.first)
 

@@ -37,7 +37,7 @@ Samples = Annotated[
         "the model's arguments; a .npy is one argument. hf: models also take text (one sample a line), images and WAV.",
     ),
 ]
-Dtype = Annotated[str, typer.Option(help="auto, float16 or bfloat16.")]
+Dtype = Annotated[str, typer.Option(help="auto, float16 or bfloat16, or the narrowest integers to use: int8 or int4.")]
 Tolerance = Annotated[
     str | None, typer.Option(help="The largest error allowed, or none for no search.  [default: 1e-2]")
 ]

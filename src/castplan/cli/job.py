@@ -67,7 +67,7 @@ def job_for(
         **{name: options[name] for name in ("dtype", "tolerance", "target", "io", "cpu") if name in options}
     )
     if plan is not None:
-        plan.policy.check_fits(policy)
+        plan.check_fits(policy)
         options["plan"], policy = plan, plan.policy
     for output in outputs:
         check_target(policy.goal, output.format.name)

@@ -5,9 +5,9 @@ The frontends and eager mode only place these edits.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from castplan.base.errors import CastplanError
 from castplan.core.graph import Graph, Operand, Origin
@@ -36,6 +36,7 @@ class Edits:
     homes: Mapping[int, str]  # The dtype in which each root is kept.
     scaled_weights: Mapping[int, Read]  # The roots that one op alone reads, and that can be stored as it reads them.
     results: Mapping[int, str]  # The dtype in which the cache's outputs are given, whatever `io` says.
+    encoded: Mapping[int, Any] = field(default_factory=dict)  # For each op with an integer scheme, its weight.
 
 
 def edits(graph: Graph, plan: Plan) -> Edits:
@@ -93,7 +94,8 @@ def reads_for(roles: tuple[Role, ...], precision: Precision, scales: tuple[float
 
 def keeps_own_weights(decision: Decision) -> bool:
     """Whether the op's kernel rounds the FP32 weights itself, so that it has no say in how they are stored."""
-    return decision.kernel not in PLAIN and decision.precision.weights != decision.precision.arithmetic
+    precision = decision.precision
+    return bool(precision.integers) or (decision.kernel not in PLAIN and precision.weights != precision.arithmetic)
 
 
 def may_be_stored_low(graph: Graph, root: int, io: str) -> bool:

@@ -185,6 +185,10 @@ class Graph:
     def weights_of(self, op: Op) -> list[Operand]:
         return [operand for operand in op.operands if self.origin(operand.value) is Origin.WEIGHT]
 
+    def matrices_of(self, op: Op) -> list[int]:
+        """The roots of the weights that it multiplies by or looks up, which leaves out a bias."""
+        return [self.values[operand.value].root for operand in self.weights_of(op) if operand.role.is_data]
+
     def reads_of(self, root: int) -> list[tuple[int, Operand]]:
         """The ops that read this root or any view of it, and how."""
         return [read for alias in self.aliases[root] for read in self.readers[alias]]

@@ -21,7 +21,9 @@ class Part:
             {number: mapping[value] for number, value in enumerate(self.values) if value in mapping}
             for mapping in (whole.homes, whole.scaled_weights, whole.results)
         )
-        return Edits(replace(whole.plan, ops=whole.plan.ops[own]), whole.reads[own], homes, scaled, results)  # type: ignore[arg-type]
+        encoded = {op - self.ops.start: weight for op, weight in whole.encoded.items() if op in self.ops}
+        plan = replace(whole.plan, ops=whole.plan.ops[own])
+        return Edits(plan, whole.reads[own], homes, scaled, results, encoded)  # type: ignore[arg-type]
 
 
 def joined(graphs: Sequence[Graph]) -> tuple[Graph, list[Part]]:

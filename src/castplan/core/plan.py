@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,12 +14,12 @@ from castplan.base.files import PathLike, replacing
 from castplan.core import plan_file
 from castplan.core.graph import OpKey
 from castplan.core.policy import Policy
-from castplan.core.precisions import DEFAULT, FP32, FULL, PLAIN, SPELLINGS, Precision
+from castplan.core.precisions import DEFAULT, FP32, FULL, INTEGER_DTYPES, PLAIN, SPELLINGS, Precision
 
 
 @dataclass(frozen=True)
 class Decision:
-    """One op's precision. `dtype` and `kernel` spell it as a plan file does, and `precision` names it."""
+    """One op's precision. `dtype`, `scheme` and `kernel` spell it as a plan file does, and `precision` names it."""
 
     key: OpKey
     dtype: str
@@ -29,12 +29,14 @@ class Decision:
     source: str = ""
     # Powers of two for the two factors of a low matmul or convolution. Its result is scaled back in FP32.
     scales: tuple[float, float] = (1.0, 1.0)
+    scheme: str = ""  # The name of its precision, if that has integers. Its operands and result are FP32 then.
 
     @property
     def precision(self) -> Precision:
-        if (self.kernel, self.dtype) not in SPELLINGS:
-            raise CastplanError(f"The plan gives {self.key} the kernel {self.kernel!r}, which has no {self.dtype}.")
-        return SPELLINGS[self.kernel, self.dtype]
+        spelling = self.scheme or self.dtype
+        if (self.kernel, spelling) not in SPELLINGS:
+            raise CastplanError(f"The plan gives {self.key} the kernel {self.kernel!r}, which has no {spelling}.")
+        return SPELLINGS[self.kernel, spelling]
 
     @property
     def rescaled(self) -> bool:
@@ -61,12 +63,30 @@ class Plan:
     policy: Policy
     fingerprints: Fingerprints
     ops: tuple[Decision, ...]  # In the order of the graph.
-    weights: Mapping[str, str]  # Each weight's dtype, which follows from `ops`.
+    weights: Mapping[str, str]  # Each weight's dtype or integer scheme, which follows from `ops`.
     cache: str | None = None  # The dtype of the key-value cache, in a plan for generation.
 
     @property
     def lowers_anything(self) -> bool:
         return any(decision.lowered for decision in self.ops)
+
+    @property
+    def integer_dtypes(self) -> list[str]:
+        """Those that its weights have, the widest first."""
+        used = {decision.precision.weights for decision in self.ops if decision.scheme}
+        return [dtype for dtype in INTEGER_DTYPES if dtype in used]
+
+    def with_tolerance(self, tolerance: float | None) -> "Plan":
+        return replace(self, policy=replace(self.policy, tolerance=tolerance))
+
+    def check_fits(self, asked: Policy) -> None:
+        """Refuses options that contradict this plan, which is applied as it is."""
+        self.policy.check_fits(asked)
+        if unwanted := [dtype for dtype in self.integer_dtypes if dtype not in asked.allowed_integers(INTEGER_DTYPES)]:
+            raise CastplanError(
+                f"dtype={asked.integers or asked.dtype!r} conflicts with the plan, which has {unwanted[-1]} weights. "
+                "A plan is applied as it is: leave out one or the other."
+            )
 
     @property
     def is_device_specific(self) -> bool:
@@ -76,16 +96,24 @@ class Plan:
     @cached_property
     def digest(self) -> bytes:
         """It is equal for plans of one graph that mean the same, whatever their reasons are."""
-        return hashlib.sha256(repr([(op.dtype, op.kernel, op.scales) for op in self.ops]).encode()).digest()
+        return hashlib.sha256(repr([(op.dtype, op.scheme, op.kernel, op.scales) for op in self.ops]).encode()).digest()
 
     def __repr__(self) -> str:
         lowered = sum(decision.lowered for decision in self.ops)
-        return f"<Plan: {self.policy.target}, {self.policy.dtype}, {lowered} of {len(self.ops)} ops lowered>"
+        dtypes = ", ".join([self.policy.dtype, *self.integer_dtypes])
+        return f"<Plan: {self.policy.target}, {dtypes}, {lowered} of {len(self.ops)} ops lowered>"
 
     def to_json(self) -> str:
         ops = [
             plan_file.Op(
-                *op.key, op.dtype, op.scales if op.rescaled else UNSET, op.kernel, op.rule, op.reason, op.source
+                *op.key,
+                op.dtype,
+                op.scheme,
+                op.scales if op.rescaled else UNSET,
+                op.kernel,
+                op.rule,
+                op.reason,
+                op.source,
             )
             for op in self.ops
         ]
@@ -105,7 +133,7 @@ class Plan:
         except CastplanError as error:
             raise CastplanError(f"Cannot load the plan {path}: {error}") from None
         ops = (
-            Decision(op.key, op.dtype, op.kernel, op.rule, op.reason, op.source, op.scales or (1.0, 1.0))
+            Decision(op.key, op.dtype, op.kernel, op.rule, op.reason, op.source, op.scales or (1.0, 1.0), op.scheme)
             for op in data.ops
         )
         return Plan(policy, Fingerprints(*astuple(data.fingerprints)), tuple(ops), data.weights, data.cache)

@@ -32,6 +32,7 @@ class Op(_Strict):
     op: str
     ordinal: int
     dtype: str
+    scheme: str = ""
     scales: tuple[float, float] | msgspec.UnsetType = msgspec.UNSET
     kernel: str = DEFAULT
     rule: str = ""
@@ -52,6 +53,7 @@ class _Policy(_Strict):
     target: str
     io: str
     cpu: str | None = None
+    integers: str | None = None
 
 
 class _Fingerprints(_Strict):
@@ -84,7 +86,7 @@ def encode(
         return "\n" + ",\n".join(f"    {line}" for line in lines) + "\n  " if lines else ""
 
     stored = [f"{json.dumps(name)}: {json.dumps(dtype)}" for name, dtype in weights.items()]
-    options = {name: value for name, value in asdict(policy).items() if name != "cpu" or value}
+    options = {name: value for name, value in asdict(policy).items() if name not in ("cpu", "integers") or value}
     cache_line = f'  "cache": "{cache}",\n' if cache else ""
     return (
         "{\n"
@@ -117,15 +119,19 @@ def decode(content: bytes) -> tuple[Policy, File]:
     if data.cache is not None:
         _check_one_of(data.cache, "the dtype of the cache", dtypes)
     known = policy.goal.kernels if data.version < 3 else dict.fromkeys((*policy.goal.kernels, WIDENED))
+    schemes = [precision.name for precision in policy.goal.integers]
     for op in data.ops:
         _check_one_of(op.dtype, f"the dtype of {op.key}", dtypes)
-        kernels = [kernel for kernel in known if (kernel, op.dtype) in SPELLINGS]
+        if op.scheme:
+            _check_one_of(op.scheme, f"the scheme of {op.key}", ["", *schemes])
+            _check_one_of(op.dtype, f"the dtype of {op.key}, which has an integer scheme,", [FP32])
+        kernels = [kernel for kernel in known if (kernel, op.scheme or op.dtype) in SPELLINGS]
         _check_one_of(op.kernel, f"the kernel of {op.key}", kernels)
         if not all(2.0**-60 <= scale <= 2.0**60 and math.frexp(scale)[0] == 0.5 for scale in op.scales or ()):
             raise CastplanError(f"the scales of {op.key} must be two powers of two, such as [1, 0.125]. {_RESTORE}")
         op.scales = msgspec.UNSET if op.dtype == FP32 else op.scales  # An op that was edited to FP32 needs none.
     for name, dtype in data.weights.items():
-        _check_one_of(dtype, f"the dtype of weight {name}", dtypes)
+        _check_one_of(dtype, f"the dtype of weight {name}", (*dtypes, *schemes))
     return policy, data
 
 

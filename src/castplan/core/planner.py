@@ -60,7 +60,12 @@ class Planner:
 
         decisions = []
         for index, op in enumerate(self.graph.ops):
-            if variables[index] not in low:
+            if (scheme := fallbacks.get(index, EXACT)).precision.integers:
+                rule, text = (pins or {}).get(index, ("", ""))
+                decisions.append(
+                    Decision(op.key, FP32, scheme.kernel, rule, text, op.source, scheme=scheme.precision.name)
+                )
+            elif variables[index] not in low:
                 reason, (precision, kernel) = held.get(index) or self._why_not_low(index), fallbacks.get(index, EXACT)
                 kernel = DEFAULT if reason.rule in _ASKED_FOR else kernel
                 decisions.append(Decision(op.key, precision.arithmetic, kernel, reason.rule, reason.text, op.source))
@@ -192,6 +197,9 @@ def assemble(graph: Graph, policy: Policy, fingerprints: Fingerprints, decisions
     meaning = edits(graph, plan)
     dtypes = {**meaning.homes, **{root: read.dtype for root, read in meaning.scaled_weights.items()}}
     weights = {graph.values[root].name: dtype for root, dtype in dtypes.items() if graph.origin(root) is Origin.WEIGHT}
+    for op, decision in zip(graph.ops, decisions, strict=True):
+        if decision.scheme:
+            weights |= {graph.values[root].name: decision.scheme for root in graph.matrices_of(op)}
     return replace(plan, weights=weights)
 
 

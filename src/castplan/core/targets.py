@@ -3,7 +3,20 @@
 from dataclasses import dataclass
 
 from castplan.base.errors import CastplanError
-from castplan.core.precisions import DEFAULT, KERNEL_PRECISIONS, PLAIN, WIDENED, WIDENING
+from castplan.core.precisions import (
+    DEFAULT,
+    INT4_BY_GROUP,
+    INT4_ROWS,
+    INT4_WEIGHTS,
+    INT8_BY_GROUP,
+    INT8_ROWS_BY_GROUP,
+    INT8_WEIGHTS,
+    KERNEL_PRECISIONS,
+    OF_BYTES,
+    PLAIN,
+    WIDENED,
+    Precision,
+)
 
 
 @dataclass(frozen=True)
@@ -13,6 +26,7 @@ class Target:
     # that it can, for the smallest model.
     is_timed: bool
     kernels: tuple[str, ...]  # The kernels that its plans may name.
+    integers: tuple[Precision, ...] = ()  # The integer schemes that they may name.
     folding_growth: float = 0.002  # The share by which constant folding may add to the weights.
     # A target for a runtime other than torch is tuned on files of this format, and saves as nothing else.
     format: str | None = None
@@ -29,19 +43,29 @@ class Target:
         return any(kernel not in PLAIN for kernel in self.kernels)
 
 
-_IN_TORCH = tuple(kernel for kernel in KERNEL_PRECISIONS if kernel not in WIDENING)
+_IN_TORCH = tuple(kernel for kernel in KERNEL_PRECISIONS if kernel == DEFAULT or kernel not in PLAIN)
+FOR_TABLES = (INT8_WEIGHTS, INT4_WEIGHTS)  # A table that no layer reads has no input to round.
+_IN_RUNTIMES = (*FOR_TABLES, *OF_BYTES, INT8_BY_GROUP, INT4_BY_GROUP)
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("generic", is_timed=False, kernels=(DEFAULT,)),
-        Target("native", is_timed=True, kernels=_IN_TORCH, folding_growth=0.1, smaller_may_lose=0.97),
+        Target("generic", is_timed=False, kernels=(DEFAULT,), integers=(*FOR_TABLES, INT4_ROWS)),
+        Target(
+            "native",
+            is_timed=True,
+            kernels=_IN_TORCH,
+            integers=(*FOR_TABLES, *OF_BYTES),
+            folding_growth=0.1,
+            smaller_may_lose=0.97,
+        ),
         # Freezing folds a cast into its weight, so a package gains nothing from widened ones.
         Target("aoti", True, (DEFAULT,), format="aoti", runtime="AOTInductor"),
         Target(
             "onnxruntime",
             True,
             (DEFAULT, WIDENED),
+            _IN_RUNTIMES,
             format="onnx",
             runtime="ONNX Runtime",
             takes_cpu=True,
@@ -50,6 +74,7 @@ TARGETS = {
             "openvino",
             True,
             PLAIN,
+            (*_IN_RUNTIMES, INT8_ROWS_BY_GROUP),
             format="openvino",
             runtime="OpenVINO",
             lowers_by_itself=True,

@@ -40,6 +40,9 @@ class Checkpoint:
                 raise CastplanError(f"The model ties {name} to {other}, but they differ in {self._path}. {remedy}")
         return tensor
 
+    def find(self, name: str) -> torch.Tensor | None:
+        return self._tensor(name) if name in self._files else None
+
     def digest(self, parameters: Mapping[str, torch.Tensor]) -> str | None:
         """What a plan's fingerprint would be for these parameters, once they are read from here."""
         tied = defaultdict(list)

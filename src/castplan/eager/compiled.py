@@ -1,5 +1,6 @@
 """A served model's weights as `torch.compile` sees them. A packed one stays behind an operator of its own."""
 
+import itertools
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from castplan.process._compat import plain_tensors, pytree
 
+HANDLES = itertools.count()
 BY_HANDLE: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 _LIBRARY = torch.library.Library("castplan_served", "FRAGMENT")
@@ -28,6 +30,16 @@ def linear_layer(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     return None
 
 
+def needs_no_values(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a weight that runs its own layer can stay behind its operator in this call."""
+    is_layer = linear_layer(function, args, kwargs) is not None or function is functional.embedding
+    return is_layer or function == torch.Tensor.dtype.__get__ or _is_metadata(function)  # type: ignore[attr-defined]
+
+
+def _is_metadata(function: Any) -> bool:
+    return function in _METADATA_CALLS or any(function == getattr(torch.Tensor, name).__get__ for name in _METADATA)
+
+
 def on_weights(cls: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Stands in for the `__torch_function__` of `cls` while code is traced."""
 
@@ -36,7 +48,7 @@ def on_weights(cls: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> An
 
     if function == torch.Tensor.dtype.__get__:  # type: ignore[attr-defined]
         return torch.float32
-    if function in _METADATA_CALLS or any(function == getattr(torch.Tensor, name).__get__ for name in _METADATA):
+    if _is_metadata(function):
         with plain_tensors():
             return function(*args, **kwargs)
     layer = linear_layer(function, args, kwargs)

@@ -11,11 +11,11 @@ from castplan.base.errors import CastplanError
 from castplan.models.overrides import Override
 
 
-def guard_save_pretrained(model: nn.Module) -> None:
+def guard_save_pretrained(model: nn.Module, has_integers: bool) -> None:
     modeling = sys.modules.get("transformers.modeling_utils")
     for module in model.modules():
         if modeling and isinstance(module, modeling.PreTrainedModel):
-            _SavingPretrained(module)
+            (_RefusingToSave if has_integers else _SavingPretrained)(module)
 
 
 class _SavingPretrained(Override):
@@ -34,6 +34,18 @@ class _SavingPretrained(Override):
         if Path(save_directory, "config.json").is_file() and kwargs.get("is_main_process", True):
             config.save_pretrained(save_directory)
         return result
+
+
+class _RefusingToSave(Override):
+    """`from_pretrained` would not know the integers' names, and would fill those layers with random weights."""
+
+    method = "save_pretrained"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise CastplanError(
+            "transformers cannot load integer weights. Save them with safetensors.torch.save_model(served, path), and "
+            "load them with castplan.apply(model, plan, weights=path)."
+        )
 
 
 def _mark_as_fp32(config: Any) -> None:

@@ -1,7 +1,7 @@
-"""`apply`: a plan on the original Python class, with low weights."""
+"""A plan on the original Python class, with low weights."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from castplan.eager._compat import untraced
 from castplan.eager.checkpoints import Checkpoint
 from castplan.eager.first_calls import Standard, check_before_graph
 from castplan.eager.fitting import fitted, parameters_of
+from castplan.eager.integer_storing import guard_integers, integer_names, integer_weights
 from castplan.eager.pretrained import guard_save_pretrained
 from castplan.eager.standing import Standing
 from castplan.eager.steps import PlanMode, Steps, heavy_decisions, steps_for
@@ -34,22 +35,19 @@ from castplan.process._compat import autocast_disabled, autocast_is_on, has_func
 from castplan.process.devices import refuse_casts
 from castplan.process.tf32 import fp32_while_serving
 from castplan.process.tracing import keep_this_graph_in_fp32, traceable_autocast_off
+from castplan.weights.encoder import Encoded
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def apply(model: Model, plan: Plan | PathLike, *, inplace: bool = False, weights: PathLike | None = None) -> Model:
-    """The model, of the same class, with low weights and its heavy ops run as the plan says. It is for inference.
-
-    If the weights are not those that the plan was measured on, the first call is checked against FP32.
-
-    Args:
-        model: The FP32 model that the plan was made for. It may be on the meta device, to be loaded afterwards.
-        plan: A `Plan` or its path.
-        inplace: Change and return `model` itself, instead of a copy.
-        weights: A safetensors file, or a folder of them, to read the weights from, one at a time. They may be
-            FP32, or saved from a served model.
-    """
+def serve(
+    model: Model,
+    plan: Plan | PathLike,
+    inplace: bool = False,
+    weights: PathLike | None = None,
+    encoded: Mapping[str, Encoded] | None = None,
+) -> Model:
+    """What `castplan.apply` does. `encoded` has the plan's integer weights, unless the checkpoint does."""
     plan = fitted(plan, model, "castplan.apply")
     slots = slots_for(model, plan, heavy_decisions(model, plan))
     checkpoint = None if weights is None else Checkpoint(weights)
@@ -57,10 +55,12 @@ def apply(model: Model, plan: Plan | PathLike, *, inplace: bool = False, weights
     _check(model, plan, slots, may_be_rounded=is_measured or checkpoint is not None)
     with torch.inference_mode(False), torch.no_grad():
         # Whatever can fail comes before the first change to the model.
+        names_of_integers = integer_names(model, plan)
+        new = integer_weights(model, plan, encoded or {}, checkpoint)
         if checkpoint is None:
-            new = _from_model(model, slots, inplace, is_measured)
+            new |= _from_model(model, slots, inplace, is_measured)
         else:
-            new = _from_checkpoint(model, slots, checkpoint, is_measured)
+            new |= _from_checkpoint(model, slots, checkpoint, is_measured, new.keys())
         served = model if inplace else _copy_with(model, new)
         for name, tensor in new.items():
             path, _, attribute = name.rpartition(".")
@@ -80,8 +80,9 @@ def apply(model: Model, plan: Plan | PathLike, *, inplace: bool = False, weights
     for standing in standings:
         standing.take_stamp()
     guard_weights([Places(served, slot) for slot in slots])
+    guard_integers(served, names_of_integers.values())
     _NoCasts(served)
-    guard_save_pretrained(served)
+    guard_save_pretrained(served, has_integers=bool(names_of_integers))
     return served
 
 
@@ -101,7 +102,7 @@ def _check(model: nn.Module, plan: Plan, slots: list[Slot], may_be_rounded: bool
             raise CastplanError("The model already follows a plan. Apply the new one to the FP32 model.")
         if isinstance(module, torch.jit.ScriptModule):
             raise CastplanError(f"{path} is TorchScript, which apply cannot change. Use castplan.convert's module.")
-    needed = {(KERNELS[op.kernel], op.precision) for op in plan.ops if keeps_own_weights(op)}
+    needed = {(KERNELS[op.kernel], op.precision) for op in plan.ops if keeps_own_weights(op) and not op.scheme}
     for slot in slots:
         weight = model.get_parameter(slot.names[0])
         for kernel, precision in needed if slot.is_packed and not weight.is_meta else ():
@@ -127,7 +128,7 @@ def _from_model(model: nn.Module, slots: list[Slot], inplace: bool, is_measured:
 
 
 def _from_checkpoint(
-    model: nn.Module, slots: list[Slot], checkpoint: Checkpoint, is_measured: bool
+    model: nn.Module, slots: list[Slot], checkpoint: Checkpoint, is_measured: bool, others_read: Collection[str]
 ) -> dict[str, torch.Tensor]:
     saved = model.state_dict(keep_vars=True)
 
@@ -140,6 +141,8 @@ def _from_checkpoint(
         new |= dict.fromkeys(slot.names, slot.converted(value, is_measured))
     others = defaultdict(list)
     for name, tensor in _tensors_of(model).items():
+        if name in others_read:
+            continue
         if name in saved and name not in new:
             others[tensor].append(name)
         elif tensor.is_meta and name not in saved:

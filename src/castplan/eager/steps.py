@@ -52,10 +52,11 @@ Steps = Mapping[str, Step]
 
 
 def heavy_decisions(model: nn.Module, plan: Plan) -> dict[nn.Module, list[Decision]]:
+    """Those with integers are left out, since such a weight runs its layer itself."""
     modules = {plain_path(path): module for path, module in model.named_modules(remove_duplicate=False)}
     found = defaultdict(list)
     for decision in plan.ops:
-        if decision.key.module in modules and kind_of(decision.key.name).is_heavy:
+        if decision.key.module in modules and kind_of(decision.key.name).is_heavy and not decision.scheme:
             found[modules[decision.key.module]].append(decision)
     return dict(found)
 

@@ -13,7 +13,7 @@ from castplan.contracts.pins import pinned_modules
 from castplan.contracts.terms import LOW
 from castplan.core.edits import keeps_own_weights
 from castplan.core.plan import Decision, Plan
-from castplan.core.precisions import FP32
+from castplan.core.precisions import FP32, INTEGER_PRECISIONS
 from castplan.core.rules import Kind
 from castplan.eager.remainders import remainder_of
 from castplan.eager.weights import PlannedWeight, Use, as_stored, value_of
@@ -114,8 +114,10 @@ def _planned_slots(model: nn.Module, plan: Plan) -> Iterator[Slot]:
             tied[weight].append(name)
     for names in tied.values():
         first, *apart = [name for name in names if name in plan.weights] or names[:1]
-        yield Slot([name for name in names if name not in apart], getattr(torch, plan.weights.get(first, FP32)))
-        yield from (Slot([name], getattr(torch, plan.weights[name])) for name in apart)
+        for own in ([name for name in names if name not in apart], *([name] for name in apart)):
+            dtype = plan.weights.get(first if first in own else own[0], FP32)
+            if dtype not in INTEGER_PRECISIONS:
+                yield Slot(own, getattr(torch, dtype))
 
 
 def _weights_read_by(module: nn.Module, prefix: str, decisions: Mapping[nn.Module, list[Decision]]) -> Iterator[str]:

@@ -4,7 +4,6 @@ Model code adapts to its weights: it casts activations to `weight.dtype`, clamps
 mask constants from `finfo`. The plan was measured on none of that.
 """
 
-import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,7 +35,6 @@ _STORAGE = frozenset("dtype nbytes itemsize element_size data_ptr untyped_storag
 _KNOWN_WITHOUT_VALUES = (_METADATA - {"stride", "is_contiguous"}) | {"dtype", "nbytes", "itemsize", "element_size"}
 _READS = {getattr(torch, name): Read(name) for name in UNIFORM}
 _REPACKING = threading.RLock()
-_handles = itertools.count()
 _VIEWS = frozenset(["T", "mT", "t", "transpose", "chunk", "split"])
 _LOOKUPS = frozenset(["embedding", "index_select", "__getitem__"])
 
@@ -87,7 +85,7 @@ class PlannedWeight(nn.Parameter):
         cls, stored: torch.Tensor, scale: float = 1.0, use: Use | None = None, remainder: torch.Tensor | None = None
     ) -> "PlannedWeight":
         weight: Any = super().__new__(cls, stored, requires_grad=False)
-        weight.scale, weight.use, weight.lost_digits, weight.handle = scale, use, remainder, next(_handles)
+        weight.scale, weight.use, weight.lost_digits, weight.handle = scale, use, remainder, next(compiled.HANDLES)
         weight._packs, weight._only_copy, weight._is_read_plainly = {}, None, False
         weight.plain = None if use else stored.detach()
         BY_HANDLE[weight.handle] = weight

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from castplan.fx import batch_norm, nodes
 from castplan.fx._compat import schema_of
 from castplan.fx.clean import Cleaned, remove_dead_code
 from castplan.fx.describe import Index
+from castplan.fx.integers import IntegerLayers
 from castplan.fx.simplify import simplify
 from castplan.ops.casting import cast, read_as, scaled_back
 from castplan.weights.store import Weight
@@ -37,7 +39,7 @@ class Rewriter:
         self, cleaned: Cleaned, graph: Graph, index: Index, foldable: Sequence[batch_norm.Foldable], edits: Edits
     ) -> None:
         self.cleaned, self.graph, self.index, self.plan, self.reads = cleaned, graph, index, edits.plan, edits.reads
-        self.homes, self.results = dict(edits.homes), edits.results
+        self.homes, self.results, self._edits = dict(edits.homes), edits.results, edits
         self.folds = {fold.layer: fold for fold in foldable if self._may_fold(fold)}
         self.folded_away = {node for fold in self.folds.values() for node in (fold.norm, fold.result)}
         for fold in self.folds.values():
@@ -45,6 +47,7 @@ class Rewriter:
 
     def rewrite(self) -> Rewritten:
         block = _Block(self)
+        self.integers = IntegerLayers(self.cleaned, self.graph, self.index, self._edits, block.target)
         weights = {block.add_placeholder(node): node for node in self.cleaned.weights}
         for node in self.cleaned.inputs:
             block.add_placeholder(node)
@@ -55,9 +58,11 @@ class Rewriter:
         dtypes |= {position: self.results[value] for position, value in enumerate(values) if value in self.results}
         block.copy(self.cleaned.graph, dtypes)
         remaining = {node: weights[node] for node in block.target.find_nodes(op="placeholder") if node in weights}
+        encoded = self.integers.weights
         return Rewritten(
             block.target,
-            {
+            {node: (encoded[node], encoded[node].tensor.dtype) for node in block.target.nodes if node in encoded}
+            | {
                 new: (self.cleaned.weights[old], self._dtype(old) or nodes.example_of(old).dtype)
                 for new, old in remaining.items()
             },
@@ -115,7 +120,8 @@ class _Block:
                 self._copies[node] = self._attribute(node.meta[nodes.ATTRIBUTE])
             elif node.op == "call_function":
                 self._copies[node] = self._settled(node, self._call(node))
-                if node in self.rewriter.index.ops and node in self.rewriter.index.values:
+                is_as_it_was = node not in self.rewriter.integers.shaping_norms
+                if node in self.rewriter.index.ops and node in self.rewriter.index.values and is_as_it_was:
                     self._copies[node].meta[nodes.VALUE] = self.rewriter.index.values[node]
         simplify(self.target)
         remove_dead_code(self.target)
@@ -155,7 +161,9 @@ class _Block:
                 return self._copies[source]  # The kernel that will take this node's place brings its own.
             return self._read(source, reads[value, argument])
 
-        if fold := self.rewriter.folds.get(node):
+        if decision.scheme:
+            copied = self.rewriter.integers.emit(node, number, partial(self._read, read=Read(FP32)))
+        elif fold := self.rewriter.folds.get(node):
             folded = batch_norm.folded(fold.layer, fold.norm, self._copies.__getitem__, self._emit)
             parameters = [each if decision.dtype == FP32 else cast(self._emit, each, decision.dtype) for each in folded]
             if decision.kernel in WIDENING:
@@ -164,6 +172,8 @@ class _Block:
             copied = self._emit(node.target, *arguments, **{k: v for k, v in node.kwargs.items() if k != "bias"})
         else:
             args, kwargs = nodes.map_arguments(node, read)
+            if node in self.rewriter.integers.shaping_norms:
+                args = self.rewriter.integers.with_shaping(node, args)
             copied = self._emit(node.target, *args, **kwargs)
             if (op.results and op.kind is Kind.FILL) or nodes.arguments_of(node).get("dtype") == torch.float32:
                 _set_dtype(copied, getattr(torch, decision.dtype))

@@ -35,10 +35,13 @@ class Spool(Sequence[T]):
     def __init__(self, items: Iterable[T]) -> None:
         self._items: list[T | _OnDisk] = []
         self._file: IO[bytes] | None = None
-        size = 0
+        self.nbytes = 0
         for item in items:
-            size += sum(leaf.nbytes for leaf in pytree.tree_leaves(item) if _is_plain(leaf))
-            self._items.append(self._write(item) if self._items and size > BYTES_IN_MEMORY else item)
+            self.append(item)
+
+    def append(self, item: T) -> None:
+        self.nbytes += sum(leaf.nbytes for leaf in pytree.tree_leaves(item) if _is_plain(leaf))
+        self._items.append(self._write(item) if self._items and self.nbytes > BYTES_IN_MEMORY else item)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -60,7 +63,7 @@ class Spool(Sequence[T]):
             if self._file is None:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
-            start, length = self._file.tell(), self._file.write(data.getbuffer())
+            start, length = self._file.seek(0, io.SEEK_END), self._file.write(data.getbuffer())
             self._file.flush()
         except OSError as error:
             raise CastplanError(

@@ -9,11 +9,15 @@ from torch import fx
 from torch.fx.proxy import GraphAppendingTracer
 
 from castplan.core.graph import plain_name
+from castplan.core.precisions import Inputs
 from castplan.fx import nodes
 from castplan.fx.clean import Cleaned, remove_dead_code
 from castplan.fx.describe import Index
+from castplan.fx.simplify import untouchable
 from castplan.kernels.kernel import Epilogue, Kernel
+from castplan.kernels.onednn_int8 import OneDnnInt8
 from castplan.ops.layers import Layer, layer_of
+from castplan.weights.layers import integer_linear, integers_of
 
 
 def find_layers(cleaned: Cleaned, index: Index) -> dict[int, Layer]:
@@ -75,6 +79,38 @@ def place_kernels(
         chain[-1].replace_all_uses_with(fused)
         for each in reversed(chain):
             graph.erase_node(each)
+    remove_dead_code(graph)
+    return list(placeholders)
+
+
+def place_integer_kernels(graph: fx.Graph, prepare: Callable[[fx.Node], Any]) -> list[Any]:
+    """The same for the layers that multiply bytes. `prepare` is given the node of the stored integers."""
+    first_input = next(node for node in graph.find_nodes(op="placeholder") if node.name.startswith("input_"))
+    kernel, tracer = OneDnnInt8(), GraphAppendingTracer(graph)
+    placeholders: dict[Any, fx.Node] = {}
+    rounded: dict[Any, Any] = {}
+    private = untouchable(graph)
+    for node in graph.find_nodes(op="call_function", target=integer_linear):
+        arguments: Any = node.args
+        x, stored, scales, bias, scheme, planned = arguments
+        if planned != kernel.name:
+            continue
+        if (prepared := prepare(stored)) not in placeholders:
+            with graph.inserting_before(first_input):
+                placeholders[prepared] = graph.placeholder(f"prepared_integers_{len(placeholders)}")
+        integers = integers_of(scheme)
+        fuses = partial(kernel.fuses, ()) if integers.inputs is Inputs.FIXED else lambda _: False
+        chain, epilogue = _fusable(node, (), fuses)
+        if (x, scheme) not in rounded or nodes.base_of(x) in private:
+            with graph.inserting_before(node):
+                rounded[x, scheme] = kernel.as_bytes(fx.Proxy(x, tracer), integers)
+        weight, scales, bias = (part and fx.Proxy(part, tracer) for part in (placeholders[prepared], scales, bias))
+        with graph.inserting_before(chain[-1]):
+            fused = kernel.product(rounded[x, scheme], weight, scales, bias, epilogue).node
+        fused.meta = {**chain[-1].meta, nodes.OP: node.meta[nodes.OP], "is_wrapped": False}
+        chain[-1].replace_all_uses_with(fused)
+        for replaced in reversed(chain):
+            graph.erase_node(replaced)
     remove_dead_code(graph)
     return list(placeholders)
 

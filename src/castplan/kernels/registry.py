@@ -23,7 +23,9 @@ _BY_OPERATOR = {operator: kernel for kernel in KERNELS.values() for operator in 
 
 
 def available(geometry: Geometry, device: torch.device) -> list[tuple[Kernel, Precision]]:
-    pairs = ((kernel, precision) for kernel in KERNELS.values() for precision in kernel.precisions)
+    pairs = (
+        (kernel, precision) for kernel in KERNELS.values() for precision in kernel.precisions if not precision.integers
+    )
     return [(kernel, precision) for kernel, precision in pairs if kernel.supports(geometry, precision, device)]
 
 

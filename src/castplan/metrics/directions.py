@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from castplan.inputs.episodes import Steps
 from castplan.metrics.outputs import Metric, logits_among, named_outputs
 
 _MOVED = 0.35  # The probability that small errors of logits move, as a share of their spread under the softmax.
@@ -16,16 +17,19 @@ def directions_for(
     outputs: Any, metric: Metric, scales: Mapping[str, float], random: torch.Generator
 ) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each float output with its direction. There are none for a metric that is not smooth in the outputs."""
+    if isinstance(outputs, Steps):
+        pairs = (pair for step in outputs for pair in directions_for(step, metric, scales, random))
+        return [(output, direction / math.sqrt(len(outputs))) for output, direction in pairs]
     named = [(name, leaf) for name, leaf in named_outputs(outputs) if isinstance(leaf, torch.Tensor)]
     logits = logits_among([name for name, _ in named], metric)
-    pairs = []
+    found = []
     for name, output in named if metric in _WITH_DIRECTIONS else ():
         if output.is_floating_point() and output.numel():
             noise = torch.randn(output.shape, generator=random).to(output)
             values = torch.atleast_1d(output.detach())
             direction = _direction(values, noise.view_as(values), str(metric), name in logits, scales.get(name, 0.0))
-            pairs.append((output, direction.nan_to_num(0, 0, 0).view_as(output)))
-    return pairs
+            found.append((output, direction.nan_to_num(0, 0, 0).view_as(output)))
+    return found
 
 
 def _direction(values: torch.Tensor, noise: torch.Tensor, metric: str, are_logits: bool, scale: float) -> torch.Tensor:

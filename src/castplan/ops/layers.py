@@ -3,8 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
+from castplan.programs.program import Call
+
 # A convolution's padding, stride, dilation and groups. A linear layer has none.
 Geometry = tuple[Any, ...]
+
+LOOKUP = "aten::embedding"
 
 _ARGUMENTS = {
     "aten::linear": ("activation", "weight", "bias"),
@@ -36,6 +42,19 @@ def layer_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Layer
         return None
     pairs = (_pair(given[each]) for each in ("padding", "stride", "dilation"))
     return Layer(*operands, False, (*pairs, given.get("groups", 1)))
+
+
+def layer_in(name: str, call: Call) -> Layer | None:
+    """A lookup counts too, with its indices for the activation."""
+    if name == LOOKUP:
+        return Layer(call.args[1], call.args[0], None, False, ())
+    return call.layer or layer_of(name, call.args, call.kwargs)
+
+
+def as_rows(tensor: torch.Tensor, layer: Layer) -> torch.Tensor:
+    """The layer's input or result, with a row for each token or pixel."""
+    channels_last = tensor.movedim(1, -1) if layer.geometry else tensor
+    return channels_last.reshape(-1, channels_last.shape[-1])
 
 
 def _pair(sizes: Any) -> tuple[int, int]:

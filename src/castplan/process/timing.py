@@ -2,13 +2,16 @@
 
 import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 from typing import TypeVar
 
 import torch
 
+from castplan.process import timing_cache
+
 Name = TypeVar("Name", bound=Hashable)
+_MOST_EXTRA_ROUNDS, _SAME_TIME = 4, 1.15
 
 
 def seconds_for(function: Callable[[], object], device: torch.device) -> float:
@@ -65,6 +68,20 @@ class Clock:
     ) -> dict[Name, float]:
         """The same for work that is timed elsewhere, such as in another process."""
         return medians(in_rounds(timers, seconds, rounds))
+
+    def least_of(self, timers: Mapping[Name, Callable[[], float]]) -> dict[Name, float]:
+        """For times that will be kept, so the rounds go on until each timer has shown its best twice."""
+        times = in_rounds(timers, 0, 2)
+        for _ in range(_MOST_EXTRA_ROUNDS):
+            if all(second <= _SAME_TIME * best for best, second, *_ in map(sorted, times.values())):
+                break
+            times = {name: [*times[name], timer()] for name, timer in timers.items()}
+        return {name: min(own) for name, own in times.items()}
+
+    def remembered(
+        self, key: object, names: Collection[str], measure: Callable[[], Mapping[str, float]]
+    ) -> Mapping[str, float]:
+        return timing_cache.remembered(key, names, measure)
 
     def fast_dtypes(self, ask: Callable[[], list[str]]) -> list[str]:
         """The low dtypes that a runtime says it computes in on this machine."""

@@ -25,12 +25,16 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     result: Any
     flops: int | None = None  # It is given by a frontend whose ops are not torch's.
+    layer: Any = None  # So is this, for an op that is one.
 
 
 class Probe:
     """Watches a run."""
 
     is_timing = False  # Whether it needs an episode's calls as they are really made, one for each step.
+
+    def on_inputs(self, inputs: Mapping[str, Any]) -> None:
+        """Called before each call in FP32, with its flat inputs by name."""
 
     def on_value(self, value: int, tensor: torch.Tensor) -> None:
         """Called each time a value of the graph is made."""
@@ -126,6 +130,10 @@ class Program(Protocol):
     @property
     def layers(self) -> Collection[int]:
         """The ops that a kernel could take over."""
+
+    @property
+    def encodable(self) -> Collection[int]:
+        """The layers and lookups that it can run on integer weights."""
 
     def entry_of(self, inputs: Inputs) -> str: ...
 

@@ -35,9 +35,9 @@ class Ablation:
 
     def errors_by_op(self) -> tuple[dict[int, float], dict[int, float]]:
         """Each op's error on the first batch, under the plan and with everything low that can be."""
-        drift = Drift(self._program, self._observed.batches[0])
+        drift, edits = Drift(self._program, self._observed.batches[0]), self._observed.edits
         all_low = self._without(op for op in self._held if not self._why_untried(op))
-        return drift.errors(self._plan, emulate=True), drift.errors(all_low, emulate=True)
+        return drift.errors(edits(self._plan), emulate=True), drift.errors(edits(all_low), emulate=True)
 
     def prevented(self, progress: Progress) -> list[Prevented]:
         """One op at a time while the trials last, pins first. The rest are tried together, by rule."""

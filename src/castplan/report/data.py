@@ -55,6 +55,8 @@ class ReportData:
     frontier: tuple[Point, ...] = ()  # What other tolerances would give, from the least error to the most.
     predicted_error: float | None = None  # What the ops' own measurements gave, before the whole was run.
     rows: int | None = None  # For `top1`, how many rows the error is a share of.
+    integer_flops: Mapping[str, int] = field(default_factory=dict)  # By scheme. `lowered_flops` includes them.
+    integer_ops: tuple[Decision, ...] = ()
 
     @property
     def lowered_share(self) -> float:
@@ -72,6 +74,7 @@ class ReportData:
         data |= {"lowered_share": self.lowered_share, "weight_ratio": self.weight_ratio}
         data["fp32_ops"] = [_described(op) for op in self.fp32_ops]
         data["rescaled_ops"] = [_described(op) | {"scales": op.scales} for op in self.rescaled_ops]
+        data["integer_ops"] = [_described(op) | {"scheme": op.scheme} for op in self.integer_ops]
         return as_json_data(data)
 
 

@@ -14,7 +14,7 @@ from castplan.base.log import caught
 from castplan.base.progress import Progress
 from castplan.capture import low_models
 from castplan.capture.model import capture, finder_of
-from castplan.core.plan import Plan
+from castplan.core.edits import Edits
 from castplan.eager.training.step import evaluating
 from castplan.inputs.samples import Batch
 from castplan.metrics.outputs import Metric
@@ -49,7 +49,8 @@ def measure_later(
     extreme = sorted(numbers, key=lambda number: -observed.facts[number].records)[:_EXTREME_BATCHES]
     batches = [observed.program.call(_Arguments(), observed.batches[n])() for n in dict.fromkeys((worst, *extreme))]
     find_model = finder_of(model)
-    measure = partial(_measure, find_model, batches, dynamic_shapes, tuned.plan, metric, observed.scales, progress)
+    edits = observed.edits(tuned.plan)
+    measure = partial(_measure, find_model, batches, dynamic_shapes, edits, metric, observed.scales, progress)
     return partial(_in_eval_mode, find_model, measure) if tuned.gradients else measure
 
 
@@ -65,12 +66,12 @@ def _measure(
     find_model: Callable[[], Any],
     batches: Sequence[Batch],
     dynamic_shapes: Any,
-    plan: Plan,
+    edits: Edits,
     metric: Metric,
     scales: dict[str, float],
     progress: bool | None,
 ) -> Measured | NotMeasured:
-    bars = Progress(progress)
+    plan, bars = edits.plan, Progress(progress)
     with isolated():
         try:
             if (model := find_model()) is None:
@@ -85,6 +86,7 @@ def _measure(
             return NotMeasured("The FP32 model has changed since it was converted.")
         observed = Observed(captured.program, captured.batches, bars)
         observed.scales = scales  # Those of all the samples, as in the report's own error.
+        observed.encoded = edits.encoded
         # These come first, so that their low weights are gone before the plan's are made.
         is_torch = captured.program.is_torch
         baselines = measure_baselines(model, batches, observed, plan.policy.dtype, metric, bars) if is_torch else {}

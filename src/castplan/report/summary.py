@@ -1,6 +1,7 @@
 """Gathers the measurements into a report."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from castplan.base.errors import first_few
@@ -8,7 +9,7 @@ from castplan.core.edits import Edits
 from castplan.core.graph import Graph, Origin, Profile
 from castplan.core.plan import Plan
 from castplan.core.policy import CUSTOM_METRIC
-from castplan.core.precisions import FP32
+from castplan.core.precisions import FLOAT16_WEIGHTS, FP32
 from castplan.core.rules import Kind
 from castplan.metrics.outputs import Comparison, OutputError, overall
 from castplan.process.tf32 import GPU_NOTE
@@ -27,6 +28,9 @@ def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, de
     outputs = output_reports(verdict.comparisons)
     metric = metric_used(plan.policy.metric, outputs)
     lowered = [op for op, decision in enumerate(plan.ops) if decision.lowered]
+    integer_flops: Counter[str] = Counter()
+    for op in filter(lambda op: plan.ops[op].scheme and profile.flops.get(op), lowered):
+        integer_flops[plan.ops[op].scheme] += profile.flops[op]
     notes = [*program.notes, *tuned.notes]
     if unseen := sum(decision.rule == "unseen" for decision in plan.ops):
         notes.append(f"No sample took a branch, so {unseen} ops stay FP32. Add a sample that takes it.")
@@ -41,7 +45,7 @@ def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, de
         error=verdict.error,
         tolerance=plan.policy.tolerance,
         metric=metric,
-        dtype=plan.policy.dtype,
+        dtype=" and ".join(plan.integer_dtypes) or plan.policy.dtype,
         target=plan.policy.target,
         outputs=outputs,
         batches=len(verdict.comparisons),
@@ -53,7 +57,7 @@ def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, de
         fp32_weight_bytes=program.weight_bytes(None),
         heavy_flops=sum(profile.flops.values()),
         lowered_flops=sum(profile.flops.get(op, 0) for op in lowered),
-        packed_flops=sum(profile.flops.get(op, 0) for op in lowered if plan.ops[op].precision.arithmetic == FP32),
+        packed_flops=sum(profile.flops.get(op, 0) for op in lowered if plan.ops[op].precision is FLOAT16_WEIGHTS),
         lowered_ops=len(lowered),
         fp32_ops=tuple(decision for decision in plan.ops if not decision.lowered),
         rescaled_ops=tuple(decision for decision in plan.ops if decision.rescaled),
@@ -69,6 +73,8 @@ def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, de
         frontier=tuned.frontier,
         predicted_error=tuned.predicted_error,
         rows=sum(comparison.rows for comparison in verdict.comparisons) or None,
+        integer_flops=dict(integer_flops.most_common()),
+        integer_ops=tuple(decision for decision in plan.ops if decision.scheme),
     )
 
 

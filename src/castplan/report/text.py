@@ -63,6 +63,9 @@ def facts(report: ReportData) -> list[tuple[str, str]]:
         ("Weights", weights),
         *labelled("Cache", [report.cache] if report.cache else []),
         ("Heavy FLOPs", share),
+        *labelled(
+            "Integers", [f"{flops / report.heavy_flops:.1%} {name}" for name, flops in report.integer_flops.items()]
+        ),
         *labelled("Speed", _speed_lines(report)),
         ("Verified", checked),
         *labelled("Outputs", output_lines(report.outputs)),

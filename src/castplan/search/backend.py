@@ -1,6 +1,6 @@
 """What the search needs to know of a target, and what it gives back."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,22 +8,28 @@ from typing import Any
 
 from torch import nn
 
+from castplan.base.errors import CastplanError
 from castplan.base.progress import Progress
 from castplan.core.costs import Costs, costs_of_no_gain
 from castplan.core.plan import Plan
 from castplan.core.planner import Planner
 from castplan.core.policy import Policy
-from castplan.core.precisions import EXACT, FLOAT16, FLOAT16_WEIGHTS, LOW_FORMATS, UNIFORM, Scheme
+from castplan.core.precisions import EXACT, FLOAT16, FLOAT16_WEIGHTS, INTEGER_DTYPES, LOW_FORMATS, UNIFORM, Scheme
+from castplan.core.targets import FOR_TABLES
 from castplan.metrics.gradients import GradientReport
 from castplan.metrics.outputs import Metric
 from castplan.process.timing import Clock
 from castplan.programs.program import Converted, Inputs
+from castplan.search.calibration import Group
 from castplan.search.frontier import Point
+from castplan.search.integers import NEAR_TIE, IntegerSite
 from castplan.search.judge import Judge, Verdict
 from castplan.search.sites import Family
 
 FP32_NAME = "FP32"
 TORCH_NAME = "torch"
+INTEGERS = "integers"  # The name of their family.
+_WORTH_INTEGERS = 1 << 16  # With fewer weights, rounding the input takes longer than the product could save.
 
 
 @dataclass(frozen=True)
@@ -68,11 +74,54 @@ class Backend:
         self.program, self.profile = bench.judge.observed.program, bench.judge.observed.profile
         self.dtypes = list(LOW_FORMATS) if policy.dtype == "auto" else [policy.dtype]
         self.notes: list[str] = []  # They hold for every result.
+        self._sizes: dict[bytes, int] = {}
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Around all that asks the judge or the clock."""
         yield
+
+    def integer_sites(self, planner: Planner, costs_of: Callable[[Group], Mapping[Scheme, float]]) -> list[IntegerSite]:
+        """`costs_of` is asked about each group of layers. A table by itself costs only its bytes."""
+        calibration, sites = self.judge.observed.calibration, []
+        for group in calibration.groups:
+            is_free = all(planner.may_round_weights(op, FLOAT16) and op not in planner.forced for op in group.names)
+            if is_free and (self.policy.integers or group.elements >= _WORTH_INTEGERS):
+                for_a_table = dict.fromkeys(self.allowed(group, map(Scheme, FOR_TABLES)), 0.0)
+                sites.append(IntegerSite(group, costs_of(group) if group.layers else for_a_table, calibration))
+        return [site for site in sites if site.costs]
+
+    def allowed(self, group: Group, schemes: Iterable[Scheme]) -> list[Scheme]:
+        return [
+            scheme
+            for scheme in schemes
+            if scheme.precision.weights in self.integer_dtypes and group.takes(scheme.precision)
+        ]
+
+    @cached_property
+    def integer_dtypes(self) -> Sequence[str]:
+        """Those that may be used. It is empty if the model has nothing to use them for."""
+        policy, program = self.policy, self.program
+        allowed = policy.allowed_integers(INTEGER_DTYPES if policy.goal.is_timed else ())
+        if policy.integers and not program.encodable:
+            raise CastplanError(
+                f"The model has no layer that can have {policy.integers} weights. Those are the linear layers, 2-D "
+                "convolutions and tables of a Python model, a .pt2 or an ONNX file, but not of TorchScript. Leave "
+                "dtype out."
+            )
+        is_large = policy.integers or sum(map(self.weights_read_by, program.encodable)) >= _WORTH_INTEGERS
+        is_for_this_cpu = not policy.goal.is_timed or (program.device.type == "cpu" and not policy.cpu)
+        if policy.integers and not is_for_this_cpu:
+            raise CastplanError(
+                f"The integer kernels are for CPUs, and the model is on {program.device}. Leave dtype out, or move the "
+                'model. target="generic" gives integer weights on any device.'
+            )
+        return allowed if policy.goal.integers and is_large and is_for_this_cpu else ()
+
+    def size_of(self, plan: Plan) -> int:
+        if plan.digest not in self._sizes:
+            self._sizes[plan.digest] = self.program.weight_bytes(self.judge.observed.edits(plan))
+        return self._sizes[plan.digest]
 
     def families(self) -> Iterable[Family]:
         """From the most exact to the least."""
@@ -84,6 +133,8 @@ class Backend:
 
     def entrants(self, family: Family, plan: Plan) -> Mapping[str, Plan]:
         """The plan under its name in the race, and any others that have its errors."""
+        if family.name == INTEGERS and self.policy.goal.is_timed:
+            return {" and ".join(plan.integer_dtypes): plan} if plan.integer_dtypes else {}
         return {family.name: plan}
 
     def stock_plans(self) -> Mapping[str, Plan]:
@@ -125,3 +176,15 @@ class Backend:
             return [EXACT, *widened, *([Scheme(UNIFORM[planner.policy.dtype])] if is_low else [])]
 
         return {op: schemes_of(op) for op in self.profile.flops if self.program.graph.ops[op].rule.is_heavy}
+
+
+def integer_family(
+    planner: Planner, costs: Mapping[int, Mapping[Scheme, float]], byte_cost: float, sites: Sequence[IntegerSite]
+) -> Family:
+    """For a timed target."""
+
+    def gains(site: IntegerSite) -> bool:
+        return min(site.costs.values()) <= NEAR_TIE * sum(min(costs[op].values()) for op in site.group.layers)
+
+    is_wanted = planner.policy.integers or any(gains(site) for site in sites if site.group.layers)
+    return Family(INTEGERS, planner, costs, byte_cost, sites, is_for_size_alone=not is_wanted)

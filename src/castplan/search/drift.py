@@ -5,8 +5,7 @@ from collections.abc import Collection
 import torch
 
 from castplan.base.log import tolerating
-from castplan.core.edits import edits
-from castplan.core.plan import Plan
+from castplan.core.edits import Edits
 from castplan.metrics.outputs import compare
 from castplan.programs.program import Inputs, OpFailure, Probe, Program
 
@@ -21,11 +20,11 @@ class Drift:
         self._reference = _Excerpts(program.graph.producers)
         program.observe(inputs, self._reference)
 
-    def errors(self, plan: Plan, emulate: bool) -> dict[int, float]:
+    def errors(self, edits: Edits, emulate: bool) -> dict[int, float]:
         """The relative L2 error of each op's result."""
         graph, probe = self._program.graph, _Excerpts(self._reference.values)
         with tolerating("The ops before the failure still show how it came about.", OpFailure):
-            self._program.runner(edits(graph, plan), emulate, probe)(self._inputs, None)
+            self._program.runner(edits, emulate, probe)(self._inputs, None)
         return {
             graph.producers[value]: compare(self._reference.values[value], excerpt, "l2").error
             for value, excerpt in probe.values.items()

@@ -1,17 +1,15 @@
 """One family's search, from the measurements of its parts to a plan that is verified and has its reasons."""
 
 import math
-from collections.abc import Mapping
 
 from castplan.base.errors import ToleranceError, figure
-from castplan.core.edits import edits
 from castplan.core.plan import Plan
 from castplan.core.ranges import Reason
 from castplan.search.backend import Backend, Tuned
 from castplan.search.frontier import Point
 from castplan.search.observe import Observed
 from castplan.search.searching import Search
-from castplan.search.sites import MEASURED, Family, Rounding, Sites
+from castplan.search.sites import MEASURED, Family, Sensitivity, Sites
 from castplan.search.solving import Choice, cost_of, frontier, least, size_of, solve, total
 from castplan.search.trials import PlanTrials
 
@@ -25,12 +23,14 @@ _SIZE_ROUNDS = 4  # The sizes of the sites leave out folding and padding, so a p
 class FamilySearch:
     """It keeps what it has measured, for any later tolerance or size."""
 
-    def __init__(self, family: Family, backend: Backend, errors: Mapping[Rounding, float] | None) -> None:
+    def __init__(self, family: Family, backend: Backend, sensitivity: Sensitivity | None) -> None:
         self.family, self._backend, self._sites = family, backend, Sites(family)
-        self._observed, self._is_measured = backend.judge.observed, errors is not None
+        self._observed, self._is_measured = backend.judge.observed, sensitivity is not None
         self._trials = PlanTrials(self._sites, backend.judge, backend.bench.progress)
         budget = _number_of_trials(self._observed, backend.effort)
-        self._search = Search(self._sites.options(errors), self._trials, budget, self._is_measured)
+        self._search = Search(
+            self._sites.options(sensitivity), self._trials, budget, self._is_measured, bool(family.integers)
+        )
         self._choice = self._search.careful  # The last one that was found.
 
     def within(self, tolerance: float | None, most_size: float = math.inf) -> Tuned | None:
@@ -88,7 +88,7 @@ class FamilySearch:
                 trials.excess(choice)
                 search.calibrate(choice, trials.additive(trials.verdict.error))
             return choice
-        choice = search.find(trials.additive(trials.limit), room, self._backend.checks)
+        choice = search.find(trials.additive(trials.first_aim), room, self._backend.checks)
         if choice is None and room == math.inf:
             raise self._out_of_reach(trials.verdict.error)
         return choice
@@ -106,7 +106,11 @@ class FamilySearch:
                 f"The samples may use only {_share(trials.usable)} of the tolerance, so that new inputs hold it too. "
                 "More samples, or larger batches, need less room."
             )
-        held_out = tuple(number for number in range(len(self._observed.batches)) if number not in trials.batches)
+        if self.family.integers and len(self._observed.batches) == 1:
+            notes.append(
+                "One batch cannot both shape integers and judge them, so they are plainly rounded. Give several."
+            )
+        held_out = tuple(number for number in trials.unseen if number not in trials.batches)
         predicted = self._search.first_predictions.get(choice) if self._is_measured else None
         plan = trials.plan(choice, self._reasons(choice))
         return Tuned(plan, trials.verdict, held_out, tuple(notes), predicted and trials.plain(predicted))
@@ -140,8 +144,7 @@ class FamilySearch:
         return 1 / max(1 - (1 - 1 / measured) * (exact - own) / (exact - raced), own / exact / 2)
 
     def _bytes(self, choice: Choice) -> int:
-        program = self._observed.program
-        return program.weight_bytes(edits(program.graph, self._trials.plan(choice)))
+        return self._backend.size_of(self._trials.plan(choice))
 
     def _bytes_outside_sites(self) -> int:
         in_sites = total(self._search.sites, self._search.careful, size_of)

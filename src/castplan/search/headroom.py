@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from castplan.metrics.outputs import Comparison, OutputError, overall, power_of
 
@@ -29,6 +30,28 @@ def error_to_expect(comparisons: Sequence[Comparison], metric: str) -> float:
     if all(undecided := [comparison.if_undecided for comparison in comparisons]):
         expected = min(expected, _seldom_exceeded(undecided, _usual_spread([output.numbers for output in worst])))
     return max(error, expected)
+
+
+def least_headroom(batches: int, metric: str) -> float:
+    """The ratio of `error_to_expect` to the error, if so many batches all have the same one."""
+    return _seldom_exceeded([1.0] * batches, _LEAST_SPREAD * 2 / power_of(metric))
+
+
+def as_if_unseen(by_batch: Mapping[int, Comparison], unseen: Collection[int]) -> list[Comparison]:
+    """Calibration flatters the batches that it saw, so their errors are raised to the level of the others'."""
+    new, old = (
+        [
+            comparison.error
+            for number, comparison in by_batch.items()
+            if (number in unseen) == is_new and comparison.error
+        ]
+        for is_new in (True, False)
+    )
+    ratio = max(statistics.geometric_mean(new) / statistics.geometric_mean(old), 1) if new and old else 1
+    return [
+        comparison if number in unseen else replace(comparison, error=comparison.error * ratio)
+        for number, comparison in by_batch.items()
+    ]
 
 
 def _seldom_exceeded(errors: Sequence[float], usual_spread: float) -> float:

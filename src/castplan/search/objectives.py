@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
-from castplan.core.edits import edits
 from castplan.core.plan import Plan
 from castplan.metrics.outputs import Comparison, Metric, compare
 from castplan.search.observe import Observed
@@ -21,7 +20,7 @@ Objective = Callable[[Plan], Callable[[Case], Comparison]]
 
 def output_error(observed: Observed, metric: Metric, plan: Plan) -> Callable[[Case], Comparison]:
     """How far the outputs are from FP32's, in torch."""
-    runner = cache(partial(observed.program.runner, edits(observed.program.graph, plan)))
+    runner = cache(partial(observed.program.runner, observed.edits(plan)))
 
     def measure(case: Case) -> Comparison:
         outputs = runner(case.is_emulated)(observed.batches[case.batch], case.batch if case.is_trial else None)

@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -12,15 +12,20 @@ import torch
 
 from castplan.base.errors import CastplanError
 from castplan.base.progress import Progress
+from castplan.core.edits import Edits, edits
 from castplan.core.graph import Graph, Origin, Profile
+from castplan.core.plan import Plan
 from castplan.core.rules import Kind
 from castplan.inputs.episodes import Episode, calls_in
+from castplan.inputs.spool import Spool
 from castplan.metrics.outputs import difference, floors_of, named_outputs, scales_of
 from castplan.ops.flops import flops_of
 from castplan.process.state import SAME
 from castplan.programs.program import Call, Inputs, OpFailure, Probe, Program, graph_differs
+from castplan.search.calibration import Calibration
+from castplan.weights.encoder import Encoded
 
-_KEPT_OUTPUT_BYTES = 32 << 20  # Beyond this, references are computed again when they are needed.
+_KEPT_OUTPUT_BYTES = 1 << 30  # Beyond this much on disk, references are computed again when they are needed.
 _RECENT_OUTPUTS = 5  # This is enough for the batches of a search.
 
 
@@ -38,19 +43,23 @@ class Observed:
     def __init__(self, program: Program, batches: Sequence[Inputs], progress: Progress) -> None:
         self.program = program
         self.batches = batches
+        self.encoded: Mapping[int, Encoded] = {}  # Integer weights from other samples, to use in place of its own.
+        self._progress = progress
         self.has_episodes = isinstance(batches[0], Episode)
-        self._references: dict[int, Any] = {}
-        self._recomputed = lru_cache(_RECENT_OUTPUTS)(lambda number: program.reference(batches[number]))
+        self._references: Spool[Any] = Spool(())
+        kept = self._references
+        self._recent = lru_cache(_RECENT_OUTPUTS)(
+            lambda number: kept[number] if number < len(kept) else program.reference(batches[number])
+        )
         probe = RangeProbe(program.graph)
         convolutions = [i for i, op in enumerate(program.graph.ops) if op.rule is Kind.CONVOLUTION]
-        totals, kept_bytes, kinds, sizes = [(0, 0, 0)], 0, [], []
+        totals, kinds, sizes = [(0, 0, 0)], [], []
         with progress.stage("Observing FP32", len(batches)) as advance:
             for number in range(len(batches)):
                 probe.batch = number
                 outputs = self._checked_run(number, probe)
-                kept_bytes += sum(getattr(leaf, "nbytes", 0) for _, leaf in named_outputs(outputs))
-                if kept_bytes <= _KEPT_OUTPUT_BYTES or number == 0:
-                    self._references[number] = outputs
+                if self._references.nbytes <= _KEPT_OUTPUT_BYTES:
+                    self._references.append(outputs)
                 totals.append((probe.flops.total(), sum(probe.flops[op] for op in convolutions), probe.activations))
                 sizes.append({} if self.has_episodes else scales_of([outputs]))
                 kinds.append((program.entry_of(inputs := batches[number]), calls_in(inputs)))
@@ -67,15 +76,24 @@ class Observed:
             name: [n for n, each in enumerate(self.facts) if each.entry == name] for name in program.entries
         }
 
+    @cached_property
+    def calibration(self) -> Calibration:
+        return Calibration(self.program, self.batches, self._progress)
+
+    def edits(self, plan: Plan) -> Edits:
+        """What the plan means, with its integer weights encoded."""
+        meaning = edits(self.program.graph, plan)
+        return (
+            replace(meaning, encoded=self.encoded or self.calibration.encoded(plan)) if plan.integer_dtypes else meaning
+        )
+
     def typical(self, among: Collection[int] | None = None) -> list[int]:
         """For each entry, the number of a batch of median work."""
         chosen = ([n for n in numbers if among is None or n in among] for numbers in self.by_entry.values())
         return [sorted(each, key=lambda number: self.facts[number].flops)[len(each) // 2] for each in chosen if each]
 
     def reference(self, number: int) -> Any:
-        if number in self._references:
-            return self._references[number]
-        return self._recomputed(number)
+        return self._recent(number)
 
     def _checked_run(self, number: int, probe: Probe) -> Any:
         try:

@@ -38,9 +38,14 @@ class Trials(Protocol):
 
 
 class Search:
-    def __init__(self, sites: Measurements, trials: Trials, budget: int, is_measured: bool = False) -> None:
-        """Unless `is_measured`, the errors are only proportions, and up to `budget` trials find the real ones."""
-        self._trials, self._budget = trials, budget
+    def __init__(
+        self, sites: Measurements, trials: Trials, budget: int, is_measured: bool = False, is_coarse: bool = False
+    ) -> None:
+        """Unless `is_measured`, the errors are only proportions, and up to `budget` trials find the real ones.
+
+        `is_coarse` is for options that are dear to try, and whose errors within a site keep their proportions.
+        """
+        self._trials, self._budget, self._is_coarse = trials, budget, is_coarse
         self._guesses = [[option.error for option in options] for options in sites]
         scale = 1 if is_measured else _FAINT
         self.sites = [[option._replace(error=option.error * scale) for option in options] for options in sites]
@@ -92,7 +97,7 @@ class Search:
     def _within(self, aim: float, most_size: float) -> Choice | None:
         passed: list[Choice] = []
         tried: set[Choice] = set()
-        is_new = not self._is_calibrated or total(self.sites, self.boldest, error_of) <= aim
+        is_new = not (self._is_calibrated or self._is_coarse) or total(self.sites, self.boldest, error_of) <= aim
         choice = solve(self.sites, math.inf if is_new and aim else aim, most_size)
         for _ in range(_MOST_TRIES):
             if choice is None or choice in tried or len(passed) > _MOST_RETRIES:
@@ -159,8 +164,17 @@ class Search:
         for (site, number), weight in zip(group, weights, strict=True):
             own = _HOPELESS * unit if error == math.inf else max(error * weight / sum(weights), _FAINT)
             self.sites[site][number] = self.sites[site][number]._replace(error=own)
+            if self._is_coarse and error < math.inf:
+                self._infer_others(site, own / weight)
         self._hopeless |= set(group) if error == math.inf else set()
         self._unmeasured -= set(group) if len(group) == 1 else set()
+
+    def _infer_others(self, site: int, ratio: float) -> None:
+        """What one option has shown of a site holds for the rest."""
+        for number, option in enumerate(self.sites[site]):
+            if (site, number) not in self._hopeless:
+                self.sites[site][number] = option._replace(error=self._guesses[site][number] * ratio)
+                self._unmeasured.discard((site, number))
 
     def _error_alone(self, parts: Collection[Part]) -> float:
         self._budget -= 1

@@ -5,7 +5,8 @@ outputs gives the effect of every value at once. The method is that of arXiv 250
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -14,25 +15,32 @@ import torch
 from castplan.base.log import caught
 from castplan.core.graph import Graph, Origin
 from castplan.core.precisions import LOW_FORMATS
+from castplan.core.rules import Kind
 from castplan.metrics.directions import directions_for
 from castplan.metrics.outputs import Metric
-from castplan.programs.program import Differentiable, OpFailure, Probe
+from castplan.ops.layers import Layer, as_rows, layer_in
+from castplan.programs.program import Call, Differentiable, OpFailure, Probe
+from castplan.search.integers import Influence, in_proportion
 from castplan.search.observe import Observed
-from castplan.search.sites import Rounding
+from castplan.search.sites import Rounding, Sensitivity
+from castplan.weights.channels import evenly
 
 _DIRECTIONS = 4  # Each value's effect is then known to about a third, and their sum far better.
 _MOST_ELEMENTS = 1 << 28  # A backward pass keeps a batch's activations, and these come to a gigabyte.
+_ROWS_KEPT = 64
 _ELEMENTS_ROUNDED = 4096  # So many show how well a format holds a tensor.
 
 
-def rounding_errors(observed: Observed, metric: Metric, batch: int) -> dict[Rounding, float] | None:
-    """Each rounding's share of the squared error, or None if gradients cannot tell it."""
+def sensitivity_of(observed: Observed, metric: Metric, batch: int, with_layers: bool) -> Sensitivity | None:
+    """None if gradients cannot tell it."""
     program, facts = observed.program, observed.facts
     if facts[batch].elements > _MOST_ELEMENTS:
         batch = min(range(len(facts)), key=lambda number: facts[number].elements)
-    if not isinstance(program, Differentiable) or facts[batch].elements > _MOST_ELEMENTS:
+    # One batch has the gradients of one entry alone. Over an episode, trials tell floats' errors better.
+    is_telling = len(program.entries) == 1 and (with_layers or not observed.has_episodes)
+    if not isinstance(program, Differentiable) or facts[batch].elements > _MOST_ELEMENTS or not is_telling:
         return None
-    probe, random = _Effects(program.graph), torch.Generator().manual_seed(0)
+    probe, random = _Effects(program.graph, program.encodable if with_layers else ()), torch.Generator().manual_seed(0)
     try:
         with torch.enable_grad():
             outputs = program.with_gradients(observed.batches[batch], probe)
@@ -48,11 +56,27 @@ def rounding_errors(observed: Observed, metric: Metric, batch: int) -> dict[Roun
     finally:
         probe.release()
     errors = {rounding: share * probe.squares[rounding.value] / _DIRECTIONS for rounding, share in probe.shares.items()}
-    return errors if 0 < sum(errors.values()) < math.inf else None
+    return Sensitivity(errors, probe.influences()) if 0 < sum(errors.values()) < math.inf else None
+
+
+class _LayerCall:
+    """Adds up the squares of the gradients of one call's result."""
+
+    def __init__(self, layer: Layer, read: torch.Tensor) -> None:
+        self.layer, self.read = layer._replace(activation=None, weight=None, bias=None), read
+        self.by_row: Any = None
+        self.by_output: Any = 0
+
+    def on_gradient(self, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            squares = as_rows(gradient, self.layer).square().nan_to_num_(0, 0, 0)
+            self.by_row = squares.sum(1) + (0 if self.by_row is None else self.by_row)
+            self.by_output = squares.sum(0) + self.by_output
 
 
 class _Effects(Probe):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, layers: Collection[int]) -> None:
+        self._layers, self._calls = set(layers), defaultdict[int, list[_LayerCall]](list)
         self.squares: Counter[Any] = Counter()  # For each value, the square of what scaling its elements would do.
         self.shares: dict[Rounding, float] = {}  # The square of each rounding's relative error.
         self._graph, self._hooks = graph, list[Any]()
@@ -72,6 +96,28 @@ class _Effects(Probe):
         else:
             kept = numbers.clone() if graph.values[value].root in graph.writers else numbers
             self._hooks.append(tensor.register_hook(partial(self._on_gradient, value, kept)))
+
+    def on_op(self, op: int, call: Call) -> None:
+        layer = layer_in(self._graph.ops[op].key.name, call) if op in self._layers else None
+        if layer and call.result.requires_grad and call.result.numel():
+            read = call.result if self._graph.ops[op].rule is Kind.LOOKUP else layer.activation
+            self._calls[op].append(seen := _LayerCall(layer, read.detach()))
+            self._hooks.append(call.result.register_hook(seen.on_gradient))
+
+    def influences(self) -> dict[int, Influence]:
+        found = {}
+        for op, calls in self._calls.items():
+            if reached := [call for call in calls if call.by_row is not None]:
+                rows = torch.cat([as_rows(call.read, call.layer) for call in reached])
+                by_row = torch.cat([call.by_row for call in reached]).cpu()
+                # A filter's result has other pixels than its input.
+                chosen = (
+                    evenly(rows, _ROWS_KEPT) if calls[0].layer.geometry else rows[in_proportion(by_row, _ROWS_KEPT)]
+                )
+                found[op] = Influence(
+                    chosen.cpu(), torch.stack([call.by_output for call in reached]).sum(0).cpu() / _DIRECTIONS
+                )
+        return found
 
     def release(self) -> None:
         """The hooks and the tensors refer to each other, and would otherwise wait for the next collection."""

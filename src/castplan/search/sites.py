@@ -1,7 +1,7 @@
 """Turns what a backend offers into the sites of a search, and a choice back into a plan."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from networkx.utils import UnionFind
@@ -12,11 +12,13 @@ from castplan.core.planner import Planner
 from castplan.core.precisions import EXACT, FLOAT16, FP32, FULL, LOW_FORMATS, UNIFORM, Precision, Scheme
 from castplan.core.ranges import Reason
 from castplan.core.rules import Kind, Role
+from castplan.search.integers import NEAR_TIE, Influence, IntegerSite
 from castplan.search.solving import Choice, Option
 
 MEASURED = "measured"
 # Times that differ by less than this are a tie, which goes to the smaller weights and then to the more digits.
 _FOR_FP32_WEIGHTS, _FOR_EACH_LOSS_OF_DIGITS = 1.07, 1.03
+_FOR_INTEGERS = 1 / NEAR_TIE
 _FOR_A_TABLE = 0.07  # A table's size costs no time, so in a timed search it weighs as much as a tie.
 _UNEXPLAINED = Reason(MEASURED, "its rounding takes too much of the tolerance")
 _NO_REASON = Reason("", "")
@@ -31,11 +33,18 @@ class Family:
     planner: Planner
     costs: Mapping[int, Mapping[Scheme, float]]  # For each heavy op, what each of its schemes costs in one call.
     byte_cost: float  # What it costs to move a byte, in the same unit.
+    integers: Sequence[IntegerSite] = ()
+    is_for_size_alone: bool = False  # Whether it is known to be no faster, and so is tried only under a size limit.
 
 
 class Rounding(NamedTuple):
     value: int
     format: str
+
+
+class Sensitivity(NamedTuple):
+    roundings: Mapping[Rounding, float]  # Each one's share of the squared error.
+    influences: Mapping[int, Influence]  # For the layers that may have integers.
 
 
 class Sites:
@@ -46,17 +55,20 @@ class Sites:
         cheapest = {op: self._fallback(op, FULL, may_round=True) for op in family.costs}
         boldest = self.planner.plan({}, cheapest)
         self._low = frozenset(op for op, decision in enumerate(boldest.ops) if decision.precision is self._main)
-        self.ops = self._groups((self._low | family.costs.keys()) - self.planner.forced)
+        self._integers = {op: site for site in family.integers for op in site.group.names}
+        self.ops = self._groups((self._low | family.costs.keys() | self._integers.keys()) - self.planner.forced)
         self.schemes = [self._schemes_of(ops) for ops in self.ops]  # For each site and option, each op's scheme.
 
-    def options(self, errors: Mapping[Rounding, float] | None) -> list[list[Option]]:
-        """With no `errors`, each option has a guess that goes by how much it rounds."""
+    def options(self, sensitivity: Sensitivity | None) -> list[list[Option]]:
+        """With no `sensitivity`, each option has a guess that goes by how much it rounds."""
 
         def error(schemes: Mapping[int, Scheme]) -> float:
+            if found := self._in_integers(schemes):
+                return found[0].error(found[1].precision, sensitivity and sensitivity.influences)
             roundings = self._roundings(schemes)
-            if errors is None:
+            if sensitivity is None:
                 return sum(LOW_FORMATS[rounding.format].exact_up_to ** -2 for rounding in roundings)
-            return sum(errors.get(rounding, 0.0) for rounding in roundings)
+            return sum(sensitivity.roundings.get(rounding, 0.0) for rounding in roundings)
 
         return [
             [Option(_name_of(schemes), error(schemes), self._cost(schemes), self._size(schemes)) for schemes in site]
@@ -73,7 +85,8 @@ class Sites:
             if chosen[op].precision is not self._main and (op in self._low or site in reasons)
         }
         switched = {op for op in pins if chosen[op].precision.arithmetic != FP32}  # They have the other low dtype.
-        pins |= {op: _NO_REASON for op in switched if pins[op] is _UNEXPLAINED}
+        is_explained = (op for op in pins if op in switched or chosen[op].precision.integers)
+        pins |= {op: _NO_REASON for op in is_explained if pins[op] is _UNEXPLAINED}
         heavy = {op: reason for op, reason in pins.items() if op in self.family.costs}
         fallbacks = self._fallbacks(chosen)
         # Many light ops follow a pinned neighbour anyway, and they keep that as their reason.
@@ -91,8 +104,21 @@ class Sites:
 
     def seconds(self, choice: Choice) -> float:
         """What the heavy ops take, for a family whose costs are times."""
-        chosen = self._chosen(choice)
-        return sum(costs[chosen[op]] for op, costs in self.family.costs.items() if op in chosen)
+
+        def seconds(schemes: Mapping[int, Scheme]) -> float:
+            if found := self._in_integers(schemes):
+                return found[0].costs[found[1]]
+            return sum(self.family.costs[op][scheme] for op, scheme in schemes.items() if op in self.family.costs)
+
+        return sum(seconds(self.schemes[site][number]) for site, number in enumerate(choice))
+
+    def _in_integers(self, schemes: Mapping[int, Scheme]) -> tuple[IntegerSite, Scheme] | None:
+        """For an option that has integers: its site, and its scheme as the site's costs name it."""
+        op = next(iter(schemes))
+        if not schemes[op].precision.integers:
+            return None
+        site = self._integers[op]
+        return site, schemes[next(iter(site.group.layers), op)]
 
     def _chosen(self, choice: Choice) -> dict[int, Scheme]:
         return {op: scheme for site, number in enumerate(choice) for op, scheme in self.schemes[site][number].items()}
@@ -102,7 +128,7 @@ class Sites:
         return {
             op: self._fallback(op, FULL, may_round=True) if scheme.precision is self._main else scheme
             for op, scheme in chosen.items()
-            if op in self.family.costs
+            if op in self.family.costs or scheme.precision.integers
         }
 
     def _fallback(self, op: int, precision: Precision, may_round: bool = False) -> Scheme:
@@ -121,7 +147,7 @@ class Sites:
             if op in self.family.costs or self.graph.ops[op].rule is Kind.LOOKUP:
                 weights = (operand for operand in self.graph.weights_of(self.graph.ops[op]) if operand.role.is_data)
                 groups.union(op, *(("weight", self.graph.values[operand.value].root) for operand in weights))
-        for tied in self.planner.ties:
+        for tied in (*self.planner.ties, *(site.group.names for site in self.family.integers)):
             groups.union(*(op for op in tied if op in ops))
         return sorted(sorted(op for op in group if op in ops) for group in groups.to_sets())
 
@@ -137,6 +163,9 @@ class Sites:
         for precision in dict.fromkeys((FULL, *offered, self._main)):
             if (schemes := {op: scheme_for(op, precision) for op in ops}) not in options:
                 options.append(schemes)
+        site = self._integers.get(ops[0])
+        for scheme in site.costs if site and site.group.names.keys() == set(ops) else ():
+            options.append({op: scheme if site and op in site.group.layers else Scheme(scheme.precision) for op in ops})
         return options
 
     def _cost(self, schemes: Mapping[int, Scheme]) -> float:
@@ -148,9 +177,15 @@ class Sites:
             node, profile = self.graph.ops[op], self.planner.profile
             made = sum(profile.elements.get(value, 0) for value in node.results) / profile.runs
             stored = sum(profile.weights.get(root, 0) for root in self._weights_of([op]))
-            share = _FOR_A_TABLE if self.planner.policy.goal.is_timed else 1 / self.family.byte_cost
-            return self.family.byte_cost * 2 * (made + 1 + share * stored)
+            return 2 * (self.family.byte_cost * (made + 1) + for_a_stored_byte * stored)
 
+        is_timed = self.planner.policy.goal.is_timed
+        for_a_stored_byte = _FOR_A_TABLE * self.family.byte_cost if is_timed else 1
+        if found := self._in_integers(schemes):
+            site, scheme = found
+            if site.group.layers:
+                return site.costs[scheme] * (_FOR_INTEGERS if is_timed else 1)
+            return for_a_stored_byte * (site.group.bytes_as(scheme.precision) - 2 * site.group.elements)
         return sum(cost(op, scheme) for op, scheme in schemes.items())
 
     def _biased(self, op: int, scheme: Scheme) -> float:
@@ -167,10 +202,13 @@ class Sites:
         """A weight is stored low only if all its readers take it in one format."""
 
         def size(root: int) -> int:
+            if found and self.graph.values[root].name in found[0].group.shapes:
+                return 0
             formats = {_stored_as(read, schemes.get(op, EXACT).precision) for op, read in self.graph.reads_of(root)}
             return self.planner.profile.weights.get(root, 0) * (2 if len(formats) == 1 and FP32 not in formats else 4)
 
-        return sum(map(size, self._weights_of(schemes)))
+        found = self._in_integers(schemes)
+        return sum(map(size, self._weights_of(schemes))) + (found[0].group.bytes_as(found[1].precision) if found else 0)
 
     def _weights_of(self, ops: Collection[int]) -> set[int]:
         return {
@@ -217,7 +255,3 @@ def with_ties_settled(graph: Graph, op: int, scheme: Scheme, seconds: float) -> 
 def _name_of(schemes: Mapping[int, Scheme]) -> str:
     precisions = [scheme.precision for scheme in schemes.values()]
     return next((precision for precision in reversed(precisions) if precision is not FULL), FULL).name
-
-
-def with_tolerance(plan: Plan, tolerance: float | None) -> Plan:
-    return replace(plan, policy=replace(plan.policy, tolerance=tolerance))

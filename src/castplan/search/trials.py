@@ -1,7 +1,7 @@
 """Runs a search's choices as plans: quickly on a few samples, and then for real on all."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from castplan.base.errors import CastplanError, figure
 from castplan.base.log import caught, log
@@ -11,15 +11,16 @@ from castplan.core.precisions import FP32
 from castplan.core.ranges import Reason
 from castplan.metrics.outputs import Comparison, overall, power_of
 from castplan.programs.program import OpFailure
-from castplan.search.headroom import error_to_expect
+from castplan.search.headroom import as_if_unseen, error_to_expect, least_headroom
 from castplan.search.judge import Judge, Verdict
-from castplan.search.sites import Sites, with_tolerance
+from castplan.search.sites import Sites
 from castplan.search.solving import Choice
 
 _SEARCH_BATCHES = 4
 _MOST_FOR_SPREAD = 32
 # Real kernels can exceed emulation by 15%, so emulation settles the matter only below this share of the tolerance.
 _CLEAR = 0.75
+_FAR_WITHIN = 0.2  # Other batches are not worth emulating for a trial that uses less of the tolerance.
 # Real streams are longer than the samples, so their worst step is worse, and most so in low arithmetic.
 _SHARE_FOR_LOW_STEPS, _SHARE_FOR_STEPS = 0.5, 0.75
 
@@ -40,6 +41,11 @@ class PlanTrials:
         by_extremes = sorted(range(len(facts)), key=lambda number: -facts[number].records)
         self._is_pooled = policy.metric == "top1"  # Moved rows are rare, so a few batches say nothing of their share.
         self.batches = by_extremes[: min(len(facts) if self._is_pooled else _SEARCH_BATCHES, len(facts) - held_out)]
+        self.unseen: Sequence[int] = range(len(facts))  # The batches that no integers were calibrated on.
+        if sites.family.integers:
+            self.unseen = judge.observed.calibration.unseen
+            seen = [number for number in by_extremes if number not in self.unseen]
+            self.batches = seen[: len(self.batches)] or self.batches
         self._worst = self.batches[0]
         self.floor = 0.0  # The error that no choice can remove.
         if sites.planner.forced:
@@ -49,8 +55,15 @@ class PlanTrials:
     def limit(self) -> float:
         return math.inf if self.tolerance is None else self.tolerance
 
+    @property
+    def first_aim(self) -> float:
+        """Integers nearly always use up the tolerance, so their search leaves from the start what new data needs."""
+        if not self._sites.family.integers or self._is_pooled or self.floor:
+            return self.limit
+        return self.limit / least_headroom(len(self._judge.observed.batches), self._sites.planner.policy.metric)
+
     def plan(self, choice: Choice, reasons: Mapping[int, Reason] | None = None) -> Plan:
-        return with_tolerance(self._sites.plan(choice, reasons or {}, self._broken), self.tolerance)
+        return self._sites.plan(choice, reasons or {}, self._broken).with_tolerance(self.tolerance)
 
     def additive(self, error: float) -> float:
         return max(error**self._power - self.floor**self._power, 0.0) if error < math.inf else error
@@ -69,11 +82,12 @@ class PlanTrials:
 
     def excess(self, choice: Choice) -> float:
         count = len(self._judge.observed.batches)
-        if self._judge.has_dear_runs and any(choice):  # Emulation finds most misses, with no file to write.
+        # Emulation finds most misses, with no file to write.
+        if self._judge.has_dear_runs and any(choice) and self.plain(self.error(choice)) > _FAR_WITHIN * self.limit:
             numbers = sorted({*self.batches, *range(min(count, _MOST_FOR_SPREAD))})
-            emulated = self._run(lambda: self.plan(choice), numbers)
+            emulated = dict(zip(numbers, self._run(lambda: self.plan(choice), numbers), strict=True))
             if (excess := self._excess(choice, emulated)) > 1:
-                self._add_worst(dict(zip(numbers, emulated, strict=True)))
+                self._add_worst(emulated)
                 return excess
         while True:
             try:
@@ -82,23 +96,22 @@ class PlanTrials:
             except OpFailure as failure:
                 self._note_broken(failure)
         log.info("%r has error %s on all the batches.", self.plan(choice), figure(self.verdict.error))
-        if (excess := self._excess(choice, self.verdict.comparisons)) > 1:
-            is_seen = self._add_worst(dict(enumerate(self.verdict.comparisons)))
+        if (excess := self._excess(choice, comparisons := dict(enumerate(self.verdict.comparisons)))) > 1:
+            is_seen = self._add_worst(comparisons)
             # Real kernels have missed where emulation passed, so they take its place if they are quick enough.
             self._emulate &= not (
                 is_seen and self.verdict.error > self.limit and self._judge.can_search_on_real_kernels
             )
         return excess
 
-    def _excess(self, choice: Choice, comparisons: Collection[Comparison]) -> float:
+    def _excess(self, choice: Choice, by_batch: Mapping[int, Comparison]) -> float:
         """Headroom is asked only for the part of the error that a choice can change."""
-        error = overall(list(comparisons))
+        error = overall(comparisons := list(by_batch.values()))
         if not any(choice) or error == math.inf or self.limit == math.inf:
             return math.inf if error > self.limit else 0.0
         own = max(error - self.floor, 0.0)
-        expected = error + (error_to_expect(list(comparisons), self._sites.planner.policy.metric) - error) * (
-            own / error if error else 1
-        )
+        on_new_data = error_to_expect(as_if_unseen(by_batch, self.unseen), self._sites.planner.policy.metric)
+        expected = error + (on_new_data - error) * (own / error if error else 1)
         if any(comparison.steps for comparison in comparisons) and not self._sites.planner.forced:
             is_low = any(op.dtype != FP32 for op in map(self.plan(choice).ops.__getitem__, self._sites.family.costs))
             expected = max(expected, error / (_SHARE_FOR_LOW_STEPS if is_low else _SHARE_FOR_STEPS))

@@ -9,7 +9,6 @@ from functools import cached_property
 from castplan.base.errors import CastplanError, ToleranceError, figure
 from castplan.base.log import caught, log
 from castplan.base.sizes import size
-from castplan.core.edits import edits
 from castplan.core.plan import Plan
 from castplan.core.policy import Policy
 from castplan.programs.program import OpFailure
@@ -17,14 +16,16 @@ from castplan.search.backend import FP32_NAME, TORCH_NAME, Backend, Tuned
 from castplan.search.family import FamilySearch, out_of_reach
 from castplan.search.frontier import Point, unbeaten
 from castplan.search.headroom import error_to_expect
-from castplan.search.sensitivity import rounding_errors
-from castplan.search.sites import Family, Rounding, with_tolerance
+from castplan.search.sensitivity import sensitivity_of
+from castplan.search.sites import Family, Sensitivity
 from castplan.search.trials import verify
 from castplan.worker.process import RunError
 from castplan.worker.session import UnsupportedFileError
 
 GAIN = 1.03  # A less exact plan of the same size must be this many times as fast as the one in hand.
 _SMALLER = 0.9  # A plan that has this share of another's bytes or less wins a near-tie with it.
+_INTEGERS_MAY_LOSE = 0.98  # They run other code than floats do, so a loss is no noise.
+_SAME_KERNELS = 0.02  # The order of a sum changes an error by less.
 _SAME_ERROR = 1.1  # Kernels for one precision differ by less.
 _OUT_OF_THE_RACE = (ToleranceError, UnsupportedFileError, RunError, OpFailure)
 
@@ -44,7 +45,6 @@ class Tuner:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._is_timed = backend, backend.policy.goal.is_timed
         self._searches: list[FamilySearch] = []
-        self._sizes: dict[bytes, int] = {}
         self._times: dict[Hashable, Mapping[str, float]] = {}
 
     @staticmethod
@@ -63,7 +63,9 @@ class Tuner:
                 self._enter_candidates(found, tolerance, most_size)
                 if self._is_timed and found.plans.keys().isdisjoint((FP32_NAME, backend.twin_of_fp32)):
                     found.plans = {FP32_NAME: self._fp32(tolerance)} | found.plans
-                fitting = {name: tuned for name, tuned in found.plans.items() if self._size(tuned.plan) <= most_size}
+                fitting = {
+                    name: tuned for name, tuned in found.plans.items() if self._backend.size_of(tuned.plan) <= most_size
+                }
                 if not fitting:
                     raise self._too_small(tolerance, most_size)
             seconds = self._raced(found.plans, fitting) if self._is_timed else {}
@@ -100,7 +102,7 @@ class Tuner:
         """A family is asked for only when those before it are searched, since their files can tell what is worth it."""
         yield from tuple(self._searches)
         for family in self._families:
-            self._searches.append(FamilySearch(family, self._backend, self._errors))
+            self._searches.append(FamilySearch(family, self._backend, self._sensitivity))
             yield self._searches[-1]
 
     @cached_property
@@ -108,14 +110,14 @@ class Tuner:
         return iter(self._backend.families())
 
     @cached_property
-    def _errors(self) -> Mapping[Rounding, float] | None:
+    def _sensitivity(self) -> Sensitivity | None:
         observed = self._backend.judge.observed
         extreme = max(range(len(observed.facts)), key=lambda number: observed.facts[number].records)
-        return rounding_errors(observed, self._backend.bench.metric, extreme)
+        return sensitivity_of(observed, self._backend.bench.metric, extreme, bool(self._backend.integer_dtypes))
 
     def _fp32(self, tolerance: float | None) -> Tuned:
         """What every other plan must beat in the race."""
-        plan = with_tolerance(self._backend.fp32_plan, tolerance)
+        plan = self._backend.fp32_plan.with_tolerance(tolerance)
         verdict = verify(plan, self._backend.judge, self._backend.bench.progress)
         if verdict.error > plan.policy.limit:
             raise out_of_reach(self._backend, verdict.error, plan.policy.limit)
@@ -124,13 +126,18 @@ class Tuner:
     def _enter_candidates(self, found: _Field, tolerance: float | None, most_size: float) -> None:
         backend = self._backend
         for search in self._each_search():
+            if search.family.is_for_size_alone and most_size == math.inf:
+                found.notes.append(
+                    f"No layer is faster with {search.family.name} here. They are used to meet a max_size."
+                )
+                continue
             with self._unless_it_fails(search.family.name, found):
                 if tuned := search.within(tolerance, most_size):
                     self._enter(found, search, tuned)
             backend.keep_only([tuned.plan for tuned in found.plans.values()])
         for name, plan in backend.stock_plans().items():
             with self._unless_it_fails(name, found):
-                found.plans[name] = self._checked(with_tolerance(plan, tolerance), None)
+                found.plans[name] = self._checked(plan.with_tolerance(tolerance))
 
     def _enter(self, found: _Field, search: FamilySearch, tuned: Tuned) -> None:
         if self._is_timed and search.is_thwarted(tuned.plan):
@@ -138,7 +145,7 @@ class Tuner:
         known = {self._backend.fp32_plan.digest} if self._is_timed else set()
         for name, plan in self._backend.entrants(search.family, tuned.plan).items():
             if plan.digest not in known.union(other.plan.digest for other in found.plans.values()):
-                found.plans[name] = tuned if plan.digest == tuned.plan.digest else self._checked(plan, tuned)
+                found.plans[name] = tuned if plan.digest == tuned.plan.digest else self._with_other_kernels(plan, tuned)
                 found.sources[name] = search
 
     @contextmanager
@@ -152,16 +159,26 @@ class Tuner:
             caught("The candidate with %s is out.", name)
             found.notes.append(f"The candidate with {name} is not used. {error}")
 
-    def _checked(self, plan: Plan, like: Tuned | None) -> Tuned:
+    def _checked(self, plan: Plan) -> Tuned:
         """A plan that no search shaped. It must hold in torch too, since the result's module follows it there."""
         judge, limit = self._backend.judge, plan.policy.limit
-        emulated = judge.verdict(plan, lambda: None, ()).error if like is None else 0.0
-        if emulated > limit:
+        if (emulated := judge.verdict(plan, lambda: None, ()).error) > limit:
             raise ToleranceError(f"Its error is {figure(emulated)} in torch.")
         verdict = verify(plan, judge, self._backend.bench.progress)
-        if (verdict.error if like else error_to_expect(verdict.comparisons, plan.policy.metric)) > limit:
+        if error_to_expect(verdict.comparisons, plan.policy.metric) > limit:
             raise ToleranceError(f"Its error is {figure(verdict.error)}, which leaves no room for new data.")
-        return replace(like, plan=plan, verdict=verdict) if like else Tuned(plan, verdict, held_out=())
+        return Tuned(plan, verdict, held_out=())
+
+    def _with_other_kernels(self, plan: Plan, like: Tuned) -> Tuned:
+        """A plan that rounds as a verified one does. The worst batch shows if its kernels give the same."""
+        judge, known = self._backend.judge, like.verdict.comparisons
+        worst = max(like.verdict.real, key=lambda number: known[number].error, default=0)
+        if math.isclose(judge.trial(plan, [worst], emulate=False)[0].error, known[worst].error, rel_tol=_SAME_KERNELS):
+            return replace(like, plan=plan)
+        verdict = verify(plan, judge, self._backend.bench.progress)
+        if verdict.error > plan.policy.limit:
+            raise ToleranceError(f"Its error is {figure(verdict.error)}.")
+        return replace(like, plan=plan, verdict=verdict)
 
     def _raced(self, found: Mapping[str, Tuned], fitting: Mapping[str, Tuned]) -> Mapping[str, float]:
         plans = {name: tuned.plan for name, tuned in found.items()}
@@ -178,9 +195,10 @@ class Tuner:
         """The fastest, unless one that is clearly smaller, or else more exact, is nearly as fast."""
         fastest = min(seconds[name] for name in found)
         may_lose = self._backend.policy.goal.smaller_may_lose
-        tied = [name for name in found if fastest >= may_lose * seconds[name]]
-        smallest = min(self._size(found[name].plan) for name in tied)
-        tied = [name for name in tied if _SMALLER * self._size(found[name].plan) <= smallest]
+        shares = {name: _INTEGERS_MAY_LOSE if tuned.plan.integer_dtypes else may_lose for name, tuned in found.items()}
+        tied = [name for name in found if fastest >= shares[name] * seconds[name]]
+        smallest = min(self._backend.size_of(found[name].plan) for name in tied)
+        tied = [name for name in tied if _SMALLER * self._backend.size_of(found[name].plan) <= smallest]
         chosen = tied[0]
         for name in tied:
             is_as_exact = chosen != FP32_NAME and found[name].verdict.error <= _SAME_ERROR * found[chosen].verdict.error
@@ -201,7 +219,9 @@ class Tuner:
             for search in self._searches
             for point in search.points(speedup_of(search), has_won=sources.get(chosen) is search)
         )
-        return unbeaten(Point(tuned.verdict.error, speedup, self._size(tuned.plan), is_verified=True), points)
+        return unbeaten(
+            Point(tuned.verdict.error, speedup, self._backend.size_of(tuned.plan), is_verified=True), points
+        )
 
     def _too_small(self, tolerance: float | None, most_size: float) -> CastplanError:
         program = self._backend.program
@@ -220,9 +240,3 @@ class Tuner:
             f"and the least error at that size is {figure(error)}. Raise max_size or the tolerance, or pass "
             "tolerance=None for that least error."
         )
-
-    def _size(self, plan: Plan) -> int:
-        if plan.digest not in self._sizes:
-            program = self._backend.program
-            self._sizes[plan.digest] = program.weight_bytes(edits(program.graph, plan))
-        return self._sizes[plan.digest]

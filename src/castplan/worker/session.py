@@ -10,6 +10,7 @@ from ..base.errors import CastplanError
 Options = dict[str, Any]
 Input = tuple[str, str | None, bool]  # its name or "", its dtype's name if that is declared, and whether it is optional
 
+_SHORT_ROUND = 0.03
 _LONG_CALL = 0.3  # Waking threads and refilling caches is a negligible part of this many seconds.
 
 
@@ -60,6 +61,19 @@ class BaseSession:
 
     def time(self, *call: Any) -> float:
         return seconds_per_call(self.bind(*call))
+
+    def least_time(self, *call: Any) -> float:
+        return least_seconds(self.bind(*call))
+
+
+def least_seconds(function: Callable[[], object]) -> float:
+    """For a short call. The first calls outlast the spinning of other threads, and only the best counts."""
+    times, deadline = list[float](), time.perf_counter() + _SHORT_ROUND
+    while len(times) < 3 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
 def seconds_per_call(function: Callable[[], object], calls: int = 3) -> float:

@@ -26,6 +26,7 @@ from castplan.fx.portable import Exportable, nodes_of
 from castplan.fx.replacing import with_ops_replaced
 from castplan.fx.stateless import Stateless
 from castplan.metrics.outputs import named_outputs
+from castplan.onnxlib.integers import Spelling
 from castplan.onnxlib.transposes import part_transposes_from_matmuls
 
 _TRANSLATIONS: dict[Any, Any] = {
@@ -43,6 +44,7 @@ def build(
     source: Exportable,
     program: ExportedProgram,
     low_inside: Collection[str],
+    spelling: type[Spelling],
     matched: Collection[int] = (),
     translations: Mapping[Any, Any] | None = None,
 ) -> ir.Model:
@@ -76,6 +78,7 @@ def build(
     for back, tensor in enumerate(reversed(list(source.state.values())) if isinstance(source, Stateless) else (), 1):
         model.graph.inputs[-back].shape = ir.Shape(tensor.shape)
     enforce_sizes(model.graph, source.interface, source.assumed_since(program, guards_before), matched)
+    spelling(model).spell_out()
     _name(model, inputs, outputs)
     return model
 

@@ -13,6 +13,7 @@ import torch
 from castplan.backends.onnxruntime.build import build, clear_origins, exported_for_onnx
 from castplan.backends.onnxruntime.calling import calling_notes, flat, leaves_like
 from castplan.backends.onnxruntime.half_sums import widen_harmful_sums
+from castplan.backends.onnxruntime.integers import ForOnnxRuntime
 from castplan.backends.onnxruntime.scores import harmed_by_low_scores, low_attention
 from castplan.backends.writing.job import Job, Written
 from castplan.backends.writing.noise import verified_without_noise
@@ -21,11 +22,13 @@ from castplan.backends.writing.state import passing_state, with_state
 from castplan.base.errors import CastplanError, summary
 from castplan.base.log import tolerating
 from castplan.base.onnx_providers import providers_for
+from castplan.core.plan import Plan
 from castplan.core.precisions import FLOAT16
 from castplan.fx.portable import Exportable
 from castplan.inputs.arrays import as_array
 from castplan.inputs.samples import Batch
 from castplan.onnxlib.files import write_model
+from castplan.onnxlib.integers import Spelling
 from castplan.process._compat import pytree
 from castplan.programs.onnx_source import OnnxSource
 
@@ -45,6 +48,7 @@ def write(job: Job[Any]) -> Written:
 def _write(given: Job[Any]) -> Written:
     if isinstance(given.source, OnnxSource):
         model = _with_opset_for_its_dtypes(given.source.model.clone())
+        _spelling_for(given.plan)(model).spell_out()
         clear_origins(model)
         args, kwargs = given.first.batch
         notes = _safe_on_arm(given, model, lambda: args, kwargs)
@@ -77,6 +81,10 @@ def _written(job: Job[Any], model: ir.Model, notes: Sequence[str], is_checked: b
         ],
         advice=ADVICE,
     )
+
+
+def _spelling_for(plan: Plan) -> type[Spelling]:
+    return ForOnnxRuntime if plan.policy.goal.is_timed else Spelling
 
 
 def _is_valid(path: Path) -> bool:
@@ -134,7 +142,7 @@ def build_for(
         f"{len(harmed)} of {len(attention)} low attention ops compute in FP32 in this file, because their scores "
         "would overflow or lose too much by rounding."
     )
-    model = build(source, program, attention - harmed, **options)
+    model = build(source, program, attention - harmed, _spelling_for(job.plan), **options)
     return model, [*([note] if harmed else []), *_safe_on_arm(job, model, lambda: flat(source, batches()[0]).args, {})]
 
 

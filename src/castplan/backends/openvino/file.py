@@ -15,6 +15,7 @@ from castplan.backends.onnxruntime.calling import calling_notes, flat, leaves_li
 from castplan.backends.onnxruntime.scores import low_attention
 from castplan.backends.openvino.anchor import anchor_in_fp32
 from castplan.backends.openvino.index_checks import check_indices
+from castplan.backends.openvino.integers import ForOpenVino
 from castplan.backends.openvino.marks import keep_attention_in_parts, save_marked
 from castplan.backends.openvino.retype import Planned, retype_to_fp32
 from castplan.backends.openvino.translate import translate
@@ -23,7 +24,7 @@ from castplan.backends.writing.noise import verified_without_noise
 from castplan.backends.writing.reuse import built_once
 from castplan.backends.writing.state import passing_state, with_state
 from castplan.core.plan import Plan
-from castplan.core.precisions import WIDENED_ONCE
+from castplan.core.precisions import INPUT_GROUP, WIDENED_ONCE, Inputs
 from castplan.fx.portable import Exportable
 from castplan.programs.onnx_source import OnnxSource
 
@@ -43,7 +44,7 @@ def write(job: Job[Any]) -> Written:
 
 def _write(given: Job[Any]) -> Written:
     if isinstance(given.source, OnnxSource):
-        model = given.source.model.clone()
+        ForOpenVino(model := given.source.model.clone()).spell_out()
         return _written(given, model, retype_to_fp32(model), [])
     job = passing_state(given)
     source, planned = built_once(job, _build)
@@ -74,6 +75,10 @@ def _written(job: Job[Any], source: ir.Model, planned: Planned, notes: Sequence[
 def save_as_planned(model: Any, planned: Planned, plan: Plan, path: Path) -> None:
     """Adds all that makes OpenVINO follow the plan and notice a bad index, with no load options."""
     check_indices(model)
+    if inputs := {op.precision.integers.inputs for op in plan.ops if op.precision.integers}:
+        # With VNNI it would by default round the inputs of all the layers that have integer weights.
+        group = INPUT_GROUP if Inputs.BY_GROUP in inputs else 0
+        model.set_rt_info(str(group), ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
     if ir.DataType.BFLOAT16 not in planned.values():
         anchor_in_fp32(model)
     save_marked(model, planned, path, widens_once=any(op.kernel == WIDENED_ONCE for op in plan.ops))
@@ -90,4 +95,4 @@ def build_for(source: Exportable, plan: Plan, **options: Any) -> ir.Model:
     # a plan that was tuned in OpenVINO has measured it.
     is_tuned_here = plan.policy.goal.format == "openvino"
     low_inside = {node.name for node in program.graph.nodes} if is_tuned_here else low_attention(program)
-    return build(source, program, low_inside, **options)
+    return build(source, program, low_inside, ForOpenVino, **options)

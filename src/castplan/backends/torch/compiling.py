@@ -8,7 +8,6 @@ from torch import nn
 
 from castplan.backends.torch.native import TIMING_SECONDS, typical_batches
 from castplan.base.errors import CastplanError, figure, summary
-from castplan.core.edits import edits
 from castplan.core.planner import assemble
 from castplan.core.precisions import DEFAULT
 from castplan.metrics.outputs import compare
@@ -39,7 +38,7 @@ def try_compiling(tuned: Tuned, bench: Bench) -> Tuned:
     program, plan = observed.program, tuned.plan
     # Inductor does its own packing, and cannot look into ours.
     plain = assemble(program.graph, plan.policy, plan.fingerprints, [replace(op, kernel=DEFAULT) for op in plan.ops])
-    module = program.build(edits(program.graph, plain))
+    module = program.build(observed.edits(plain))
     if isinstance(module, torch.jit.ScriptModule) or program.graph.has_state:
         raise CastplanError("compile=True is not for TorchScript, or a model that changes its buffers. Leave it out.")
     if tuple(program.entries) != ("forward",):
@@ -65,7 +64,7 @@ def try_compiling(tuned: Tuned, bench: Bench) -> Tuned:
     [inputs] = typical_batches(observed)
     calls = {
         COMPILED: program.call(compiled, inputs),
-        "plain": program.call(program.build(edits(program.graph, plan)), inputs),
+        "plain": program.call(program.build(observed.edits(plan)), inputs),
     }
     seconds = bench.clock.compare(calls, TIMING_SECONDS, rounds=7)
     gain = seconds["plain"] / seconds[COMPILED]

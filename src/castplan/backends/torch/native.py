@@ -2,26 +2,28 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from torch import nn
 
-from castplan.backends.torch.op_timing import OpTimer, cast_seconds, seconds_for_a_byte
+from castplan.backends.torch import integers
+from castplan.backends.torch.op_timing import OpTimer, cast_seconds, seconds_for_a_cold_byte
 from castplan.core.costs import Costs, costs_of_no_gain, time_costs
-from castplan.core.edits import edits
 from castplan.core.plan import Plan
 from castplan.core.precisions import DEFAULT, FLOAT16, FLOAT16_WEIGHTS, FP32, FULL, UNIFORM, Precision, Scheme
 from castplan.kernels.registry import KERNELS
 from castplan.process.state import seeded
 from castplan.programs.program import Inputs, Program
-from castplan.search.backend import FP32_NAME, Backend
+from castplan.search.backend import FP32_NAME, INTEGERS, Backend, integer_family
+from castplan.search.calibration import Group
+from castplan.search.integers import worth_measuring
 from castplan.search.observe import Observed
+from castplan.search.shapes import Shapes
 from castplan.search.sites import Family, with_ties_settled
 
 TIMING_SECONDS = 1.5
 _SECOND_LOOK = 3
 _PACKED, _PREPACKED = "packed float16 weights", "prepacked FP32 weights"
-_CACHE_BYTES = 32 << 20  # The weights of a larger model come from memory in every call, but a timed op's do not.
 _DECODING = 0.6  # The share of FP32's time that a decoding step takes with packed weights, since it waits for them.
 
 
@@ -37,9 +39,13 @@ class Native(Backend):
             family = self._family(f"{dtype} kernels", dtype)
             if any(family.planner.plan().ops[op].dtype != FP32 for op in times.keys() - family.planner.forced):
                 families.append(family)
+        if self.integer_dtypes and (family := self._with_integers()).integers:
+            families.append(family)
         return families
 
     def entrants(self, family: Family, plan: Plan) -> Mapping[str, Plan]:
+        if family.name == INTEGERS:
+            return super().entrants(family, plan)
         dtypes = sorted({plan.ops[op].dtype for op in family.costs} - {FP32})
         has_low_weights = any(decision.precision is FLOAT16_WEIGHTS for decision in plan.ops)
         name = f"{' and '.join(dtypes)} kernels" if dtypes else _PACKED if has_low_weights else _PREPACKED
@@ -48,11 +54,12 @@ class Native(Backend):
     def seconds(self, plans: Mapping[str, Plan], is_second_look: bool) -> Mapping[str, float]:
         if len(plans) == 1:
             return {FP32_NAME: 1.0}
-        program, batches = self.program, typical_batches(self.judge.observed)
+        program, observed = self.program, self.judge.observed
+        batches = typical_batches(observed)
         # With nothing lowered the result is a copy of the Python model, so that is the one to beat.
         original = None if plans[FP32_NAME].lowers_anything else program.original(borrows_weights=True)
         modules = {
-            name: original if name == FP32_NAME and original is not None else program.build(edits(program.graph, plan))
+            name: original if name == FP32_NAME and original is not None else program.build(observed.edits(plan))
             for name, plan in plans.items()
         }
         with seeded(program.device):
@@ -87,9 +94,7 @@ class Native(Backend):
     @cached_property
     def _times(self) -> dict[int, dict[Precision, float]]:
         """Each op's time inside the whole model."""
-        graph, timer, weights = self.program.graph, self._timer, self.profile.weights
-        is_cold = self.program.device.type == "cpu" and 4 * sum(weights.values()) > _CACHE_BYTES
-        for_a_byte = seconds_for_a_byte(self.bench.clock) if is_cold else 0.0
+        graph, timer, for_a_byte = self.program.graph, self._timer, self._seconds_for_a_byte
 
         def seconds(op: int, precision: Precision) -> float:
             elements = self.weights_read_by(op)
@@ -101,6 +106,24 @@ class Native(Backend):
             return min(alone / allowance, _DECODING * seconds(op, FULL) if graph.cache else math.inf)
 
         return {op: {precision: seconds(op, precision) for precision in times} for op, times in timer.seconds.items()}
+
+    @cached_property
+    def _seconds_for_a_byte(self) -> float:
+        return seconds_for_a_cold_byte(self.profile, self.bench.clock)
+
+    def _with_integers(self) -> Family:
+        floats, shapes = self._family(INTEGERS, None), Shapes(self.judge.observed, self._seconds_for_a_byte)
+
+        def costs_of(group: Group) -> dict[Scheme, float]:
+            schemes = self.allowed(group, integers.available(self.program.device))
+            if group.is_convolution or not schemes or not group.layers.keys() <= floats.costs.keys():
+                return {}
+            seconds = shapes.seconds(group, schemes, partial(integers.seconds, self.bench.clock))
+            return worth_measuring(seconds, sum(min(floats.costs[op].values()) for op in group.layers))
+
+        return integer_family(
+            floats.planner, floats.costs, floats.byte_cost, self.integer_sites(floats.planner, costs_of)
+        )
 
     def _family(self, name: str, dtype: str | None) -> Family:
         """With no `dtype`, all arithmetic is FP32. Among bfloat16, single ops may have float16."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from castplan.base.log import caught, log
+from castplan.core.graph import Profile
 from castplan.core.precisions import DEFAULT, FULL, KERNEL_PRECISIONS, Precision
 from castplan.core.rules import Kind
 from castplan.kernels.kernel import Epilogue, Kernel
@@ -26,6 +27,7 @@ _STRIKES = 3  # After this many hopeless ops of one name, their precision is no 
 _LAYOUT_BONUS = 2
 _LARGE_CAST = 1 << 18
 _BEYOND_CACHES = 1 << 25
+_CACHE_BYTES = 32 << 20
 _FEW_ROWS = 64
 
 Times = dict[tuple[str, Precision], float]
@@ -119,8 +121,10 @@ def cast_seconds(dtype: str, clock: Clock) -> tuple[float, float]:
     return seconds[1], max(seconds[large] - seconds[1], 0) / large
 
 
-def seconds_for_a_byte(clock: Clock) -> float:
-    """That of reading it from memory, and not from a cache."""
+def seconds_for_a_cold_byte(profile: Profile, clock: Clock) -> float:
+    """The weights of a large model come from memory in every call, but those of an op that is timed alone do not."""
+    if clock.device.type != "cpu" or 4 * sum(profile.weights.values()) <= _CACHE_BYTES:
+        return 0.0
     large = torch.ones(_BEYOND_CACHES, device=clock.device)
     return clock.compare({0: large.sum}, _SECONDS_PER_OP, rounds=3)[0] / large.nbytes
 

@@ -20,7 +20,7 @@ def checked_classes(node: fx.Node) -> Callable[..., Any] | None:
 
     def one_hot(classes: Tensor, num_classes: Any) -> Tensor:
         known = torch.arange(num_classes, device=classes.device)
-        checked = aten.embedding.default(known[:, None], _beyond_if_negative(classes, num_classes))
+        checked = aten.embedding.default(known[:, None], beyond_if_negative(classes, num_classes))
         return (checked == known).long()
 
     is_counted = node.target is aten.one_hot.default and nodes.arguments_of(node).get("num_classes", -1) != -1
@@ -32,21 +32,21 @@ def without_negative_indices(node: fx.Node, operator: Callable[..., Any]) -> Cal
     name = plain_name(nodes.name_of(node)) if nodes.name_of(node).startswith("aten::") else ""
 
     def in_a_table(table: Tensor, indices: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return operator(table, _beyond_if_negative(indices, table.shape[0]), *args, **kwargs)
+        return operator(table, beyond_if_negative(indices, table.shape[0]), *args, **kwargs)
 
     def along_a_dimension(x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return operator(x, dim, _beyond_if_negative(index, x.shape[dim] if x.dim() else 1), *args, **kwargs)
+        return operator(x, dim, beyond_if_negative(index, x.shape[dim] if x.dim() else 1), *args, **kwargs)
 
     if name in _TABLES:
-        return None if _is_counted_up(node.args[1]) else in_a_table
-    return along_a_dimension if name in _ALONG_A_DIMENSION and not _is_counted_up(node.args[2]) else None
+        return None if is_counted_up(node.args[1]) else in_a_table
+    return along_a_dimension if name in _ALONG_A_DIMENSION and not is_counted_up(node.args[2]) else None
 
 
-def _beyond_if_negative(indices: Tensor, size: Any) -> Tensor:
+def beyond_if_negative(indices: Tensor, size: Any) -> Tensor:
     return indices.masked_fill(indices < 0, size)
 
 
-def _is_counted_up(indices: Any) -> bool:
+def is_counted_up(indices: Any) -> bool:
     """Positions come from `arange(length)`, and need no check."""
     source = nodes.base_of(indices)
     return source.target is aten.arange.default

@@ -16,6 +16,8 @@ from castplan.process._compat import pytree
 from castplan.programs.program import FileSource
 
 S = TypeVar("S")
+# Once one input rounds the other way, two runtimes' errors have nothing in common, and a single token's vary widely.
+_ROOM_FOR_INTEGERS = 2.5
 
 
 @dataclass(frozen=True)
@@ -31,18 +33,21 @@ class Case:
     play: Callable[[Callable[[Batch], Any]], Steps] | None = None
     is_sample: bool = True  # If not, it is a sample at other sizes, and its reference is the converted module's.
     scales: Mapping[str, float] | None = None  # An output that is smaller than its scale is judged against that.
+    room: float = 1.0  # Its error is divided by this.
 
     def compare(self, outputs: Any) -> Comparison:
         """`outputs` may be in any containers, or a flat list, if its leaves are in the reference's order."""
-        return compare(self.reference, outputs, self.metric, self.scales)
+        comparison = compare(self.reference, outputs, self.metric, self.scales)
+        return replace(comparison, error=comparison.error / self.room)
 
     def error(self, outputs: Any) -> float:
         return self.compare(outputs).error
 
 
-def resized_case(batch: Batch, reference: Any, metric: Metric, scales: Mapping[str, float] | None) -> Case:
+def resized_case(batch: Batch, reference: Any, metric: Metric, scales: Mapping[str, float] | None, plan: Plan) -> Case:
     """A made-up input has too few rows to count those whose top class moves, so their divergence is judged."""
-    return Case(batch, reference, "kl" if metric == "top1" else metric, is_sample=False, scales=scales)
+    room = _ROOM_FOR_INTEGERS if plan.integer_dtypes else 1.0
+    return Case(batch, reference, "kl" if metric == "top1" else metric, is_sample=False, scales=scales, room=room)
 
 
 def case_for(

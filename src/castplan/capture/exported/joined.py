@@ -55,6 +55,10 @@ class JoinedProgram:
     def layers(self) -> Collection[int]:
         return {self.parts[name].ops[op] for name, each in self.programs.items() for op in each.layers}
 
+    @cached_property
+    def encodable(self) -> Collection[int]:
+        return {self.parts[name].ops[op] for name, program in self.programs.items() for op in program.encodable}
+
     def entry_of(self, inputs: Inputs) -> str:
         return inputs[0]
 
@@ -71,6 +75,9 @@ class JoinedProgram:
         part = self.parts[inputs[0]]
         with _numbered_as_joined(part):
             return self.programs[inputs[0]].observe(inputs[1:], probe and _Renumbering(probe, part))
+
+    def with_gradients(self, inputs: Inputs, probe: Probe) -> Any:
+        return self.programs[inputs[0]].with_gradients(inputs[1:], _Renumbering(probe, self.parts[inputs[0]]))
 
     def reference(self, inputs: Inputs) -> Any:
         return self.programs[inputs[0]].reference(inputs[1:])
@@ -189,6 +196,9 @@ class _Derived:
 class _Renumbering(Probe):
     def __init__(self, probe: Probe, part: Part) -> None:
         self._probe, self._part = probe, part
+
+    def on_inputs(self, inputs: Mapping[str, Any]) -> None:
+        self._probe.on_inputs(inputs)
 
     def on_value(self, value: int, tensor: torch.Tensor) -> None:
         self._probe.on_value(self._part.values[value], tensor)

@@ -14,13 +14,20 @@ from castplan.capture.exported.masks import level_masks
 from castplan.core.edits import Edits, keeps_own_weights
 from castplan.core.graph import Graph
 from castplan.core.plan import Plan
+from castplan.core.precisions import PREPACKED_INT8
 from castplan.fx import batch_norm, nodes
 from castplan.fx.clean import Cleaned
 from castplan.fx.constants import Folder, Stored
 from castplan.fx.describe import Index
 from castplan.fx.rewrite import Rewriter
 from castplan.kernels.kernel import Kernel
-from castplan.kernels.placing import find_layers, keep_output_layouts, place_kernels, same_shape_sums
+from castplan.kernels.placing import (
+    find_layers,
+    keep_output_layouts,
+    place_integer_kernels,
+    place_kernels,
+    same_shape_sums,
+)
 from castplan.kernels.registry import KERNELS, PreparedWeight
 from castplan.ops.layers import Layer
 from castplan.weights.store import Copies, Weight, memory_of
@@ -73,7 +80,9 @@ class Lowering:
         weights = self._folder.fold(graph, rewritten.weights, edits.plan.policy.goal.folding_growth)
         if kernels:
             sums = same_shape_sums(self._cleaned, self._index)
-            packs = place_kernels(graph, kernels, sums, partial(self._pack, edits.plan, weights))
+            in_floats = {op: kernel for op, kernel in kernels.items() if op not in edits.encoded}
+            packs = place_kernels(graph, in_floats, sums, partial(self._pack, edits.plan, weights))
+            packs += place_integer_kernels(graph, lambda stored: self._integer_pack(weights[stored][0]))
             outputs: Any = self._cleaned.graph.output_node().args[0]
             keep_output_layouts(graph, list(map(nodes.example_of, outputs)))
         self._low_copies.keep_only((weight.tensor, dtype) for weight, dtype in weights.values())
@@ -110,6 +119,12 @@ class Lowering:
                 f'{kernel.needs}. Convert without the plan on this device, or use target="generic".'
             )
         return kernel
+
+    def _integer_pack(self, weight: Weight) -> Pack:
+        name = weight.names[0]
+        if name not in self._packs:
+            self._packs[name] = Pack(name, name, PreparedWeight(PREPACKED_INT8, weight.tensor, None, ()))
+        return self._packs[name]
 
     def _pack(self, plan: Plan, weights: Mapping[fx.Node, Stored], op: int, layer: Layer) -> Pack:
         kernel = KERNELS[plan.ops[op].kernel]

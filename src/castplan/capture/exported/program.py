@@ -34,6 +34,7 @@ from castplan.inputs.interface import Interface
 from castplan.inputs.resizing import without_ones
 from castplan.inputs.samples import Batch
 from castplan.models.python_model import class_names, copy_of, fingerprints_of, preserved
+from castplan.ops.layers import LOOKUP
 from castplan.process.state import seeded
 from castplan.programs.program import Inputs, Probe, Run
 from castplan.weights.store import Kind, Weight, check_no_overlap, identity, weights_of
@@ -101,6 +102,12 @@ class CapturedProgram:
     def layers(self) -> Collection[int]:
         return self._lowering.layers
 
+    @property
+    def encodable(self) -> Collection[int]:
+        ops, top_level = self._index.ops, self._cleaned.graph.nodes
+        lookups = (node for node in top_level if node in ops and nodes.name_of(node) == LOOKUP)
+        return {*self.layers, *(ops[node] for node in lookups if node.args[0] not in self._written)}
+
     def take_low_inputs(self) -> None:
         self._takes_low_inputs = True
         slots = (replace(slot, any_float=slot.dtype == torch.float32) for slot in self.interface.slots)
@@ -130,6 +137,8 @@ class CapturedProgram:
                 self._turn = None
 
     def observe(self, inputs: Inputs, probe: Probe | None = None) -> Any:
+        if probe:
+            probe.on_inputs(dict(zip(self.interface.names, inputs, strict=True)))
         weights = [self._for_one_run(weight, weight.tensor.dtype) for weight in self.weights]
         return self._run(Executor(self._cleaned.graph, self._index, probe).run, weights, inputs)
 
@@ -253,9 +262,9 @@ class CapturedProgram:
 
 
 def _needing_gradient(value: Any) -> Any:
-    """An alias, so that the user's tensor is not marked."""
+    """An alias, so that the user's tensor is not marked. What an earlier call of an episode made keeps its history."""
     is_fp32 = isinstance(value, torch.Tensor) and value.dtype == torch.float32
-    return value.detach().requires_grad_() if is_fp32 else value
+    return value.detach().requires_grad_() if is_fp32 and value.grad_fn is None else value
 
 
 def _named_apart(weights: Mapping[str, Weight], model: nn.Module) -> Mapping[str, Weight]:

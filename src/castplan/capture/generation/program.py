@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from castplan.core.edits import Edits
 from castplan.fx.generating import Generating, Origin
 from castplan.models.checkpoints import NoTokenizerError, checkpoint_of, without_subfolder
 from castplan.programs.generation import DECODER, GENERATE, Continued, Layout, as_steps
-from castplan.programs.program import Inputs
+from castplan.programs.program import Inputs, Probe
 
 
 class GenerationProgram(EpisodicProgram):
@@ -40,6 +40,9 @@ class GenerationProgram(EpisodicProgram):
 
     def reference(self, inputs: Any) -> Any:
         return as_steps(inputs.run.logits)
+
+    def with_gradients(self, inputs: Any, probe: Probe) -> Any:
+        return inputs.play(partial(self._joined.with_gradients, probe=probe), quickly=True)
 
     def converted(self, edits: Edits, example: Inputs, outputs: Any) -> Generating:
         methods = self._joined.converted(edits, example, outputs)

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
@@ -15,11 +16,13 @@ from torch import nn
 
 from castplan.capture.onnx.calling import results_of
 from castplan.capture.onnx.describe import OP, VALUE, describe
+from castplan.capture.onnx.integers import is_layer, layer_at
 from castplan.capture.onnx.module import OnnxModule, module_for
 from castplan.capture.onnx.rewrite import Rewriter, Stored
 from castplan.core.edits import Edits
 from castplan.core.plan import Fingerprints
 from castplan.inputs.arrays import as_tensor
+from castplan.onnxlib.integers import OLDEST_OPSET, Spelling
 from castplan.onnxlib.interpreter import Interpreter, NodeFailure, described
 from castplan.onnxlib.kernels import Kernels, signature_of
 from castplan.onnxlib.noise import with_fixed_noise
@@ -55,6 +58,11 @@ class OnnxProgram:
         shapes = hashlib.sha256(repr([(value.name, value.const_value.shape.numpy()) for value in weights]).encode())
         return Fingerprints(shapes.hexdigest()[:16], self.graph.fingerprint, values.hexdigest()[:16])
 
+    @cached_property
+    def encodable(self) -> Collection[int]:
+        is_new_enough = self._model.opset_imports.get("", 0) >= OLDEST_OPSET
+        return {node.meta[OP] for node in self._model.graph if is_new_enough and OP in node.meta and is_layer(node)}
+
     def entry_of(self, inputs: Inputs) -> str:
         return "forward"
 
@@ -69,20 +77,23 @@ class OnnxProgram:
         return nullcontext()  # An ONNX model has no state of its own.
 
     def observe(self, inputs: Inputs, probe: Probe | None = None) -> Any:
+        if probe:
+            probe.on_inputs(dict(zip(self._names, inputs, strict=True)))
         return self._run(self._fp32, probe, inputs, None)
 
     def reference(self, inputs: Inputs) -> Any:
         return self._original(*inputs)
 
     def runner(self, edits: Edits, emulate: bool, probe: Probe | None = None) -> Run:
-        return partial(self._run, with_fixed_noise(self._rewritten(edits)), probe)
+        return partial(self._run, with_fixed_noise(_in_standard_ops(self._rewritten(edits))), probe)
 
     def build(self, edits: Edits) -> OnnxModule:
-        return module_for(self._rewritten(edits), self._original.calling.file, self._names)
+        return module_for(_in_standard_ops(self._rewritten(edits)), self._original.calling.file, self._names)
 
     def converted(self, edits: Edits, example: Inputs, outputs: Any) -> OnnxSource:
         module = self.build(edits)
-        return OnnxSource(module, module.model, module.calling.names, module.calling.feeds, self._files)
+        model = self._rewritten(edits) if edits.encoded else module.model
+        return OnnxSource(module, model, module.calling.names, module.calling.feeds, self._files)
 
     def call(self, module: nn.Module, inputs: Inputs) -> Callable[[], Any]:
         return partial(module, *inputs)
@@ -123,6 +134,11 @@ class OnnxProgram:
         return results_of([value.name for value in model.graph.outputs], outputs)
 
 
+def _in_standard_ops(model: ir.Model) -> ir.Model:
+    Spelling(model).spell_out()
+    return model
+
+
 def _weights_in(model: ir.Model) -> list[Any]:
     return [value for graph in model.graphs() for value in graph.initializers.values()]
 
@@ -139,11 +155,21 @@ def _show(
     shown.update(weights)
     for value, array in {**weights, **results}.items():
         if VALUE in value.meta and isinstance(array, numpy.ndarray | numpy.generic):
-            is_plain = array.dtype == numpy.float32 and array.flags.writeable
-            as_torch = torch.from_numpy if is_plain else as_tensor
-            probe.on_value(value.meta[VALUE], as_torch(numpy.asarray(array)))
+            probe.on_value(value.meta[VALUE], _shared(array))
     if node is not None and OP in node.meta:
-        probe.on_op(node.meta[OP], Call(tuple, (), {}, None, _flops(node, inputs, next(iter(results.values())))))
+        layer = layer_at(node, list(map(_shared, inputs[:2]))) if is_layer(node) else None
+        probe.on_op(node.meta[OP], Call(tuple, (), {}, None, _flops(node, inputs, next(iter(results.values()))), layer))
+
+
+def _shared(array: Any) -> torch.Tensor:
+    """A probe only reads it, so a weight needs no copy, although its array may not be written."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        return (
+            torch.from_numpy(numpy.asarray(array))
+            if array.dtype in (numpy.float32, numpy.int64)
+            else as_tensor(numpy.asarray(array))
+        )
 
 
 def _flops(node: ir.Node, inputs: Sequence[Any], result: Any) -> int:

@@ -10,11 +10,13 @@ import torch
 
 from castplan.capture.onnx import kinds
 from castplan.capture.onnx.describe import OP, VALUE, VIEW, is_number, subgraphs_of
+from castplan.capture.onnx.integers import IntegerNodes
 from castplan.core.edits import Edits, Read, reads_for
 from castplan.core.graph import Graph
 from castplan.core.precisions import FP32, LOW_FORMATS
 from castplan.core.rules import Kind
 from castplan.inputs.arrays import as_array
+from castplan.onnxlib.integers import DOMAIN
 from castplan.onnxlib.transposes import part_transposes_from_matmuls
 
 _TYPES = {FP32: ir.DataType.FLOAT, "float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
@@ -28,6 +30,7 @@ class Rewriter:
     ) -> None:
         self.model, self._graph, self._edits, self._known = model.clone(), graph, edits, known
         self.stored: Stored = {}
+        self._integers = IntegerNodes(self.model.graph, self._name)
         self._made: dict[Hashable, ir.Value] = {}
         values = (value for each in model.graphs() for value in (*each.inputs, *each.initializers.values()))
         results = (value for node in model.graph.all_nodes() for value in node.outputs)
@@ -79,6 +82,10 @@ class Rewriter:
 
     def _op(self, node: ir.Node) -> None:
         decision, kind = self._edits.plan.ops[node.meta[OP]], self._graph.ops[node.meta[OP]].kind
+        if decision.scheme:
+            self.model.opset_imports[DOMAIN] = 1
+            encoded = self._edits.encoded[node.meta[OP]]
+            return self._integers.replace(node, decision, encoded, lambda value: self._read(value, Read(FP32), node))
         signature = kinds.signature_of(node, self.model.opset_imports[node.domain])
         present = [(n, each) for n, each in enumerate(node.inputs) if each and (VALUE in each.meta or is_number(each))]
         reads = reads_for(tuple(signature.roles[n] for n, _ in present), decision.precision, decision.scales)

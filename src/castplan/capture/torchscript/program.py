@@ -32,6 +32,7 @@ class ScriptProgram:
     """Implements `Program`. Inputs are a method's name and then its arguments."""
 
     layers: Collection[int] = ()
+    encodable: Collection[int] = ()
     is_torch = True
 
     def __init__(

@@ -87,6 +87,8 @@ def planned(model: nn.Module, plan: Plan | PathLike, caller: str) -> tuple[Plan,
     known = _known.get(model) if modules else None
     if known is None or known.plan is not plan or known.outline != outline:
         fit = fitted(plan, model, caller)
+        if fit.integer_dtypes:
+            raise CastplanError(f"{caller} has float schemes alone, and the plan has integers. Make one with loss=.")
         check_master_weights(weights, caller)
         orders = orders_for(model, fit)
         known = _Known(plan if isinstance(plan, Plan) else fit, outline, fit, [orders[each] for each in modules])

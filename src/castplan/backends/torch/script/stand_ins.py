@@ -82,7 +82,8 @@ class StandIns:
 def _result_like(number: int, operands: list[torch.Tensor], shape: list[int], *geometry: Any) -> torch.Tensor:
     activation, weight = operands[0], operands[0].new_empty(shape)
     if weight.dim() == 2:
-        return activation.new_empty((*activation.shape[:-1], shape[0]))
+        dtype = activation.dtype if activation.is_floating_point() else torch.float32
+        return activation.new_empty((*activation.shape[:-1], shape[0]), dtype=dtype)
     padding, stride, dilation, groups = (*geometry, 1)[:4]  # The dispatcher leaves out an argument at its default.
     return activation.new_empty(functional.conv2d(activation, weight, None, stride, padding, dilation, groups).shape)
 
