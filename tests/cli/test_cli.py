@@ -96,7 +96,7 @@ def test_an_unreachable_tolerance_exits_with_1(run):
         ("factories:Mlp --samples factories.py", "Cannot tell what"),
         ("factories:Mlp --samples a.npz --keep-fp32 haed", 'Did you mean "head"'),
         ("factories:Mlp --samples a.npz --tolerance tiny", "--tolerance must be"),
-        ("factories:Mlp --samples a.npz --dtype int8", "dtype must be"),
+        ("factories:Mlp --samples a.npz --dtype int3", "dtype must be"),
         ("factories:Mlp --samples a.npz --plan cut.npz", "Cannot load the plan"),
         ("factories:Mlp --samples a.npz -o m.bin", "Cannot tell a format"),
         ("factories:Mlp --samples a.npz -o none/m.pt2", "does not exist"),
@@ -135,6 +135,7 @@ def test_the_demo_shows_half_breaking_and_ends_with_a_file_that_holds(tmp_path, 
     assert rows[".half()"][0] == rows["autocast float16"][0] == "NaN"
     assert float(rows["castplan's file"][0]) < 1e-2
     assert rows["castplan's file"][1] == "0%"
+    assert float(rows["castplan at 1.0e-4"][0]) < 1e-4
     names = {"torch": torch}
     exec(out.splitlines()[-1].strip(), names)
     assert names["model"](1000 * torch.randn(3, 512)).isfinite().all()
@@ -156,6 +157,12 @@ def test_doctor_measures_and_says_what_to_install(run, monkeypatch):
 )
 def test_the_advice_follows_the_measurements(float16, bfloat16, packed, words):
     gains = {"float16": float16, "bfloat16": bfloat16, "packed float16": packed}
+    assert words in advice_for({kernel: {"linear, many rows": gain} for kernel, gain in gains.items()})
+
+
+@pytest.mark.parametrize(("int8", "bfloat16", "words"), [(3, 0.3, "int8"), (2, 3, "bfloat16"), (1, 0.3, "nothing was")])
+def test_the_advice_names_integers_where_they_are_the_fastest(int8, bfloat16, words):
+    gains = {"float16": 0.1, "bfloat16": bfloat16, "int8 by token": int8}
     assert words in advice_for({kernel: {"linear, many rows": gain} for kernel, gain in gains.items()})
 
 

@@ -22,8 +22,9 @@ _RATE = 8000
 _NOTES = 12
 _WIDTH = 1536
 _STEPS = 100
-_ROWS = 8
+_ROWS, _BATCHES = 128, 4
 _HAS_TORCHSCRIPT = sys.version_info < (3, 14)  # Torch does not support it from there on.
+_TIGHTER = 1e-4  # A result for this tolerance shows what less error costs.
 _FILE = "castplan's file"
 
 
@@ -68,7 +69,7 @@ def run() -> None:
     torch.manual_seed(0)
     print("Training a model that names the musical note in raw 16-bit sound.\n")
     model = _trained()
-    samples = [_recordings(_ROWS)[0] for _ in range(4)]
+    samples = [_recordings(_ROWS)[0] for _ in range(_BATCHES)]
     result = convert(model, samples, target="native" if _HAS_TORCHSCRIPT else "generic")
     print(result.report)
     with redirect_stderr(StringIO()):  # The last lines below say how to load it.
@@ -83,13 +84,17 @@ def run() -> None:
         warnings.simplefilter("ignore")  # Torch calls TorchScript deprecated.
         loaded = torch.jit.load(saved.path) if _HAS_TORCHSCRIPT else torch.export.load(saved.path).module()
         options = stock_options(model, [torch.float16]) | {_FILE: Option(loaded)}
-    unseen = [Batch((_recordings(_ROWS)[0],), {}) for _ in range(32)]
+    tighter = result.at(tolerance=_TIGHTER)
+    options[f"castplan at {figure(_TIGHTER)}"] = Option(tighter.module)
+    unseen = [Batch((_recordings(_ROWS)[0],), {}) for _ in range(_BATCHES)]
     rows = measure(options, unseen, {"error": "l2", "notes changed": wrong_notes}, seconds=1)
-    rows[-1] = replace(rows[-1], weight_bytes=saved.path.stat().st_size)  # A loaded file hides its packed weights.
+    # A module hides its packed weights.
+    own = rows[-2] = replace(rows[-2], weight_bytes=saved.path.stat().st_size)
+    rows[-1] = replace(rows[-1], weight_bytes=tighter.report.weight_bytes)
     print(f"\nOn {_ROWS * len(unseen)} new recordings, measured just now:\n")
     print(render(rows, percentages=["notes changed"]))
     print(
-        f"\nThe file has an error of {figure(rows[-1].errors['error'])}, and {rows[-1].speedups[1]:.2f} times the "
+        f"\nThe file has an error of {figure(own.errors['error'])}, and {own.speedups[1]:.2f} times the "
         "speed of FP32. It needs neither castplan nor the model's code:\n"
         f"\n    model = torch.jit.load({str(saved.path)!r})"
     )

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 import torch
 from torch.nn import functional
 
+from castplan.backends.torch import integers
 from castplan.backends.torch.op_timing import kernel_call
 from castplan.backends.writing.formats import FORMATS
 from castplan.base.log import caught
@@ -24,6 +25,7 @@ from castplan.kernels.registry import KERNELS
 from castplan.ops.layers import Layer
 from castplan.process.timing import interleaved, medians
 from castplan.report.text import table
+from castplan.search.shapes import LayerShape, Workload
 
 _WORTHWHILE = 1.15  # A smaller gain is within the noise of so short a measurement.
 _SECONDS = 0.25  # Each workload is timed for this long.
@@ -72,7 +74,7 @@ def run(as_json: bool) -> str:
         lines += ["", f"GPU: {_why_no_gpu()}"]
     lines += ["", "For the fastest file on machines like this one, name the runtime that will load it:"]
     lines += table([(f"--target {each.name}", each.runtime) for each in TARGETS.values() if each.is_timed])
-    lines += ["For the smallest file, or for other machines: --target generic --dtype float16.", ""]
+    lines += ["For the smallest file, or for other machines: --target generic, with --dtype float16, int8 or int4.", ""]
     lines += table([(n.name, n.purpose, "ok" if n.is_present else f"missing: {n.install_command}") for n in needs], "")
     return "\n".join(lines)
 
@@ -107,11 +109,15 @@ def _examined(device: torch.device) -> Device:
         _CONVOLUTION: (functional.conv2d, noise(scale**2, 64 * scale, 28, 28), noise(64 * scale, 64 * scale, 3, 3)),
     }
     kernels = ["float16", "bfloat16", *([_PACKED] if _PACKING.supports((), FLOAT16_WEIGHTS, device) else [])]
-    speedups: dict[str, dict[str, float | None]] = {kernel: {} for kernel in kernels}
+    in_bytes = {scheme.precision.name: scheme for scheme in integers.available(device)}
+    speedups: dict[str, dict[str, float | None]] = {kernel: {} for kernel in (*kernels, *in_bytes)}
     for workload, (function, x, weight) in workloads.items():
         calls = {kernel: call for kernel in ("float32", *kernels) if (call := _call(kernel, function, x, weight))}
+        if weight.dim() == 2:
+            layer = Workload(tuple(x.shape), (LayerShape(tuple(weight.shape), ()),))
+            calls |= {name: integers.call_of(layer, scheme) for name, scheme in in_bytes.items()}
         seconds = medians(interleaved(calls, device, _SECONDS, fewest_rounds=3))
-        for kernel in kernels:
+        for kernel in speedups:
             speedups[kernel][workload] = seconds["float32"] / seconds[kernel] if kernel in seconds else None
     return Device(str(device), description, speedups, advice_for(speedups))
 
@@ -134,6 +140,12 @@ def _call(
 def advice_for(speedups: Mapping[str, Mapping[str, float | None]]) -> str:
     """Arithmetic shows with many rows. With few, reading the weights is all that takes time."""
     gains = {kernel: speedups[kernel][_MANY_ROWS] or 0.0 for kernel in ("float16", "bfloat16")}
+    in_bytes = max((own[_MANY_ROWS] or 0.0 for kernel, own in speedups.items() if "int8" in kernel), default=0.0)
+    if in_bytes >= max(_WORTHWHILE, *gains.values()):
+        return (
+            "--target native, with --dtype auto. On many rows its int8 arithmetic is the fastest, and is used "
+            "where the tolerance allows."
+        )
     # float16 has three more bits, so it wins a tie.
     if gains["float16"] >= max(_WORTHWHILE, gains["bfloat16"] / _WORTHWHILE):
         return "--target native --dtype float16. Its float16 arithmetic is fast, so a generic result gains too."
