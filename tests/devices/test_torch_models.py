@@ -290,7 +290,7 @@ def test_a_served_rnn_gives_cudnn_one_block_of_weights(kind, options):
     for module in (result.module, copy.deepcopy(result.module), served, in_place, moved):
         with torch.inference_mode():
             assert error_of(module, model, x) < options.get("tolerance", 1e-2)
-        assert blocks_of(module) == 1 or DEVICE.type == "cpu"
+        assert blocks_of(module) == 1 or not watch(module, x).count("_cudnn_rnn")
 
 
 def test_an_rnn_is_timed_and_saved_with_one_block_of_weights(tmp_path):

@@ -274,4 +274,6 @@ class _NoCasts(Override):
 
     def __call__(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         refuse_casts(convert, next((weight.device for weight in self.module.parameters()), torch.device("cpu")))
-        return self.__wrapped__(convert, recurse)
+        moved = self.__wrapped__(convert, recurse)
+        flatten_recurrent_layers(self.module)
+        return moved

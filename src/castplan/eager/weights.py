@@ -24,8 +24,8 @@ from castplan.eager.packs import Packed, pack
 from castplan.eager.remainders import restored
 from castplan.kernels.registry import KERNELS
 from castplan.ops.casting import read_as, run_now
-from castplan.process._compat import is_sole_user, plain_tensors, version_of
-from castplan.process.recurrent import with_weights_in_one_block
+from castplan.process._compat import is_sole_user, plain_tensors, recurrent_weights_of, version_of
+from castplan.process.recurrent import flatten, layout_of, with_weights_in_one_block
 
 _METADATA = frozenset(
     "shape ndim device layout requires_grad grad grad_fn is_leaf is_cuda is_cpu is_meta is_sparse is_nested size dim "
@@ -265,13 +265,19 @@ def planned_linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None, is_t
 
 
 def flatten_recurrent_layers(model: nn.Module) -> None:
-    """Puts each RNN's new weights into the one block of memory that cuDNN wants."""
+    """Puts each RNN's new weights into the one block of memory that cuDNN wants. torch's own way skips bfloat16."""
     for layer in (module for module in model.modules() if isinstance(module, nn.RNNBase)):
+        weights = recurrent_weights_of(layer)
+        if not all(isinstance(weight, nn.Parameter) for weight in weights):
+            continue  # The layer computes its weights anew in each call.
         with as_stored():
-            layer.flatten_parameters()
-        for weight in layer.parameters():
-            if isinstance(weight, PlannedWeight) and weight.plain is not None:
-                weight.plain = weight.stored()
+            aliases = [weight.data for weight in weights]
+            name = f"aten::{layer.mode.lower()}"
+            flatten(aliases, layout_of(name, aliases, layer.num_layers, layer.batch_first, layer.bidirectional))
+            for weight, alias in zip(weights, aliases, strict=True):
+                weight.data = alias
+                if isinstance(weight, PlannedWeight) and weight.plain is not None:
+                    weight.plain = weight.stored()
 
 
 def _is_rescaled(tensor: torch.Tensor) -> bool:

@@ -234,6 +234,11 @@ def is_view_operator(name: str) -> bool:
     return any(alias and not alias.is_write for alias in aliases)
 
 
+def recurrent_weights_of(layer: torch.nn.RNNBase) -> list[Any]:
+    """In the order in which its op takes them. One that the model's code has removed is None."""
+    return [getattr(layer, name, None) for name in layer._flat_weights_names]
+
+
 def flatten_for_cudnn(weights: list[torch.Tensor], each_layer: int, inputs: int, mode: str, *sizes: Any) -> None:
     """What `nn.RNNBase.flatten_parameters` does. Each weight becomes a view of one new block."""
     number = import_module("torch.backends.cudnn.rnn").get_cudnn_mode(mode)

@@ -9,6 +9,8 @@ from castplan.process._compat import autocast_disabled, flatten_for_cudnn
 
 MODES = {"aten::lstm": "LSTM", "aten::gru": "GRU", "aten::rnn_tanh": "RNN_TANH", "aten::rnn_relu": "RNN_RELU"}
 _ARGUMENTS = 9  # An RNN op takes this many, whether its sequences are padded or packed.
+# torch gives cuDNN a bfloat16 RNN only from this version of it and this generation of GPU.
+_BFLOAT16_CUDNN, _BFLOAT16_GPU = 91300, (8, 0)
 
 
 def layout_of(
@@ -26,11 +28,18 @@ def flatten(weights: list[torch.Tensor], layout: tuple[Any, ...]) -> None:
     """Makes each weight a view of one block, unless they are so already or cuDNN will not read them."""
     if not all(weight.is_cuda and weight.dtype == weights[0].dtype for weight in weights):
         return
-    uses_cudnn = torch.backends.cudnn.enabled and torch.backends.cudnn.is_available()
     is_flat = len({weight.untyped_storage().data_ptr() for weight in weights}) == 1
     are_distinct = len({weight.data_ptr() for weight in weights}) == len(weights)
-    if uses_cudnn and are_distinct and not is_flat:
+    if are_distinct and not is_flat and _goes_to_cudnn(weights[0]):
         flatten_for_cudnn(weights, *layout)
+
+
+def _goes_to_cudnn(weight: torch.Tensor) -> bool:
+    cudnn = torch.backends.cudnn
+    if weight.dtype != torch.bfloat16:
+        return cudnn.is_acceptable(weight)
+    is_new_enough = (cudnn.version() or 0) >= _BFLOAT16_CUDNN and not torch.version.hip
+    return cudnn.enabled and is_new_enough and torch.cuda.get_device_capability(weight.device) >= _BFLOAT16_GPU
 
 
 def flattened_arguments(name: str, args: Sequence[Any]) -> Sequence[Any]:
