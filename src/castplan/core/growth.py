@@ -11,6 +11,7 @@ from castplan.core.ranges import Holds, Reason, downstream
 from castplan.core.rules import Kind, Role
 
 _CARRIED = Reason("carried", "carries state to the next call, where rounding would add up")
+_POSITION_BIAS = Reason("growth", "adds positions to scores, which would lose their digits in a long input")
 # What these give does not grow with their input.
 _BOUNDING = (Kind.NORM, Kind.FUSED_NORM, Kind.SOFTMAX, Kind.DIVISION, Kind.ANGLE, Kind.DECISION, Kind.RECURRENT)
 
@@ -22,6 +23,7 @@ def growth_checks(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
             yield from ((op, _CARRIED) for op in path)
             accumulating += [root] if root in graph.writers else []
     yield from _cells(graph)
+    yield from _position_biases(graph, profile)
     if low.largest <= FLOAT16.largest:
         yield from _growing(graph, accumulating, "state that accumulates")
         sums = [index for index, op in enumerate(graph.ops) if _sums_a_free_length(graph, op)]
@@ -72,6 +74,30 @@ def _cells(graph: Graph) -> Holds:
     for op, operand in downstream(graph, outside, lambda op: op.rule is Kind.MOVEMENT):
         if graph.ops[op].rule is Kind.RECURRENT and operand.role is Role.BIAS:
             yield op, _CARRIED
+
+
+def _position_biases(graph: Graph, profile: Profile) -> Holds:
+    """The ops between positions and a softmax, as in ALiBi. In a long text the bias takes all the scores' digits."""
+
+    def carries(op: Op) -> bool:
+        return op.rule in (Kind.ARITHMETIC, Kind.MOVEMENT)
+
+    def is_flags(value: int) -> bool:
+        return value in profile.whole and profile.peaks[value] <= 1
+
+    counting = (op for op in graph.ops if Trait.PROMOTES_INTEGERS in op.traits or not op.operands)
+    seeds = [value for op in counting if op.rule is Kind.CONVERSION or carries(op) for value in op.results]
+    seeds = [value for value in seeds if not is_flags(value)]
+    # A matmul can take the bias itself, as `baddbmm` does.
+    adding = {op for op, operand in downstream(graph, seeds, carries) if operand.role is Role.BIAS}
+    seeds += [value for op in adding for value in graph.ops[op].results]
+    reached = adding | {op for op, _ in downstream(graph, seeds, carries) if carries(graph.ops[op])}
+    pending = [operand.value for op in graph.ops if op.rule is Kind.SOFTMAX for operand in op.operands]
+    while pending:
+        for index in sorted(reached.intersection(graph.makers(pending.pop()))):
+            reached.remove(index)
+            pending += [operand.value for operand in graph.ops[index].operands]
+            yield index, _POSITION_BIAS
 
 
 def _growing(graph: Graph, seeds: Iterable[int], origin: str) -> Holds:

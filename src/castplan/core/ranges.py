@@ -15,6 +15,7 @@ from castplan.core.rules import Kind, Role
 
 HEADROOM = 4  # Unseen data may be this many times larger than the samples.
 _LEAST_MASK = 1e3  # Masks in use go down to -1e4 or further, and scores stay far below this.
+_LARGE_PRODUCT = 4096  # Of a query and a key. From here on, rounding either to float16 can move a score by 1.
 
 
 class Reason(NamedTuple):
@@ -32,6 +33,7 @@ def range_checks(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
     yield from _epsilons(graph, low)
     yield from _whole_numbers(graph, profile, low)
     yield from _paths_to_decisions(graph, profile)
+    yield from _large_scores(graph, profile)
 
 
 def misfit(peak: float, low: LowFormat, role: Role = Role.DATA, headroom: int = HEADROOM) -> Reason | None:
@@ -176,6 +178,28 @@ def _paths_to_decisions(graph: Graph, profile: Profile) -> Holds:
                     counts.intersection(inputs) and _only_scales(op, profile.flops.get(index, 0), profile)
                 ):
                     yield index, reason
+
+
+def _large_scores(graph: Graph, profile: Profile) -> Holds:
+    """Cached attention whose queries and keys are large, as with large biases, and the ops that make those.
+
+    Its scores are so far apart that short samples show no near tie, but a long text has many.
+    """
+    for index, attention in enumerate(graph.ops if graph.cache else ()):
+        pending = [operand.value for operand in attention.operands[:2]]
+        product = math.prod(profile.peaks.get(value, 0) for value in pending)
+        if attention.rule is not Kind.ATTENTION or product <= _LARGE_PRODUCT:
+            continue
+        reason = Reason(
+            "exact-path", f"a query times a key reaches {figure(product)}, where rounding changes the scores"
+        )
+        seen = {index}
+        while pending:
+            for maker in set(graph.makers(pending.pop())) - seen:
+                seen.add(maker)
+                if not graph.ops[maker].rule.is_heavy:
+                    pending += [operand.value for operand in graph.ops[maker].operands]
+        yield from ((op, reason) for op in sorted(seen))
 
 
 def _needs_every_digit(op: Op) -> bool:

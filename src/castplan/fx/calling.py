@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -130,8 +130,9 @@ class _ByName:
         return {**self._arguments, **{i: each for i, each in starred.items() if each is not None}}
 
 
-def free_sizes(model: nn.Module, example: Batch) -> Any:
+def free_sizes(model: nn.Module, example: Batch, fixed: Collection[tuple[int, ...]] = ()) -> Any:
+    """All axes are free but the `fixed` ones, each of which is the number of a tensor and one of its axes."""
     sizes = torch.export.ShapesCollection()
-    for tensor in example.tensors():
-        sizes[tensor] = dict.fromkeys(range(tensor.dim()), Dim.AUTO)
+    for number, tensor in enumerate(example.tensors()):
+        sizes[tensor] = {axis: Dim.AUTO for axis in range(tensor.dim()) if (number, axis) not in fixed}
     return sizes.dynamic_shapes(model, *example)

@@ -43,6 +43,10 @@ class Exportable:
     example: Inputs  # has no size of 1 that could be larger
     outputs: Any  # any result of the model, to show the structure
     had_cache: bool = False
+    fixed_axes: Collection[tuple[int, ...]] = ()  # Export would leave these free where their size is 1.
+    # Whether every format that it is saved in checks sizes itself. An exporter runs the guards of a program, and would
+    # hold the file to the side of an `or` that the example takes.
+    is_guarded_by_files: bool = False
     plays_episodes: ClassVar[bool] = False
 
     @property
@@ -106,7 +110,7 @@ class Exportable:
         twin = self._twin(self.initial_state)
         batch = self.batch(self.example) if fixed_to is None else fixed_to
         batch = batch.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
-        shapes = free_sizes(twin, batch) if fixed_to is None else None
+        shapes = free_sizes(twin, batch, self.fixed_axes) if fixed_to is None else None
         for size_one_is_free in (False,) if fix_ones else (True, False):
             try:
                 with tracing(size_one_is_free):
@@ -116,7 +120,7 @@ class Exportable:
                 failure = error
                 continue
             # The graph is valid where the original's Python was found to be, whatever this trace assumed.
-            set_guards(program, self._guards() if fixed_to is None else [])
+            set_guards(program, self._guards() if fixed_to is None and not self.is_guarded_by_files else [])
             _restore_sources(program.graph_module, parts_of(self.module).code)
             return program
         raise CastplanError(

@@ -104,12 +104,22 @@ def equates_sizes(condition: Condition) -> bool:
 def only_excludes_one(condition: Condition) -> bool:
     """Whether it says no more than that some quantity is not 1, or is above 0 or 1."""
     match parts_of(condition):
+        case ("NotEq", stride, Integer() as unit) | ("NotEq", Integer() as unit, stride) if _is_times(stride, unit):
+            return not any(part.name == "Mod" for part in condition.atoms(Function))
         case ("NotEq" | "Gt", _, Integer(p=0 | 1)) | ("NotEq" | "Lt", Integer(p=0 | 1), _):
             return not any(part.name == "Mod" for part in condition.atoms(Function))
         case ("GtE", _, Integer(p=0 | 1 | 2)) | ("LtE", Integer(p=0 | 1 | 2), _):
             return True
         case "Or", *parts:
             return any(map(only_excludes_one, parts))
+    return False
+
+
+def _is_times(stride: Condition, unit: Integer) -> bool:
+    """Whether it is `unit * max(1, size)`, which is how torch spells a stride."""
+    match parts_of(stride):
+        case "Mult", factor, size if factor == unit:
+            return parts_of(size)[0] in ("max", "sym_max", "torch.sym_max") and 1 in size.args
     return False
 
 

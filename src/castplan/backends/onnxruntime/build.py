@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from castplan.backends.onnxruntime.attention import attention
 from castplan.backends.onnxruntime.calling import is_in_file, without_python_results
+from castplan.backends.onnxruntime.experts import translations_for_experts
 from castplan.backends.onnxruntime.opsets import lowest_opset
 from castplan.backends.onnxruntime.pooling import adaptive_average
 from castplan.backends.onnxruntime.respelling import respelled
@@ -62,7 +63,7 @@ def build(
             exported = torch.onnx.export(
                 program,
                 opset_version=lowest_opset(program),
-                custom_translation_table={**_TRANSLATIONS, **(translations or {})},
+                custom_translation_table={**_TRANSLATIONS, **translations_for_experts(program), **(translations or {})},
                 optimize=False,
                 verbose=False,
                 dynamo=True,

@@ -14,6 +14,7 @@ from castplan.backends.onnxruntime.build import build, clear_origins, exported_f
 from castplan.backends.onnxruntime.calling import calling_notes, flat, leaves_like
 from castplan.backends.onnxruntime.half_sums import widen_harmful_sums
 from castplan.backends.onnxruntime.integers import ForOnnxRuntime
+from castplan.backends.onnxruntime.own_bfloat16 import emulate_own_bfloat16
 from castplan.backends.onnxruntime.scores import harmed_by_low_scores, low_attention
 from castplan.backends.writing.job import Job, Written
 from castplan.backends.writing.noise import verified_without_noise
@@ -143,6 +144,7 @@ def build_for(
         "would overflow or lose too much by rounding."
     )
     model = build(source, program, attention - harmed, _spelling_for(job.plan), **options)
+    emulate_own_bfloat16(model, job.plan)
     return model, [*([note] if harmed else []), *_safe_on_arm(job, model, lambda: flat(source, batches()[0]).args, {})]
 
 

@@ -40,6 +40,17 @@ def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str
     return scatter_reduce(x, dim, spread, source, reduce, include_self)
 
 
+def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """ONNX has no histogram. A router counts the tokens of each expert with one."""
+    values = x.flatten().float()
+    low, high = (values.min(), values.max()) if min == max else (values.new_full((), min), values.new_full((), max))
+    is_point = (low == high).float()
+    low, high = low - is_point, high + is_point
+    places = ((values - low) * bins / (high - low)).long().clamp(max=bins - 1)
+    places = places.masked_fill(~((values >= low) & (values <= high)), -1)
+    return (places[:, None] == torch.arange(bins, device=x.device)).long().sum(0).to(x.dtype)
+
+
 def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def written(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return x.copy_(function(x, *args, **kwargs))
@@ -72,6 +83,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     aten.scatter_reduce_.two: _in_place(scatter_reduce),
     aten.index_reduce.default: index_reduce,
     aten.index_reduce_.default: _in_place(index_reduce),
+    aten.histc.default: histc,
     aten.split.Tensor: split,
     aten.chunk.default: chunk,
 }

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from castplan.backends.onnxruntime.build import build, exported_for_onnx
 from castplan.backends.onnxruntime.calling import calling_notes, flat, leaves_like
+from castplan.backends.onnxruntime.own_bfloat16 import emulate_own_bfloat16
 from castplan.backends.onnxruntime.scores import low_attention
 from castplan.backends.openvino.anchor import anchor_in_fp32
 from castplan.backends.openvino.index_checks import check_indices
@@ -74,7 +75,7 @@ def _written(job: Job[Any], source: ir.Model, planned: Planned, notes: Sequence[
 
 def save_as_planned(model: Any, planned: Planned, plan: Plan, path: Path) -> None:
     """Adds all that makes OpenVINO follow the plan and notice a bad index, with no load options."""
-    check_indices(model)
+    check_indices(model, fails=plan.cache is not None)
     if inputs := {op.precision.integers.inputs for op in plan.ops if op.precision.integers}:
         # With VNNI it would by default round the inputs of all the layers that have integer weights.
         group = INPUT_GROUP if Inputs.BY_GROUP in inputs else 0
@@ -95,4 +96,6 @@ def build_for(source: Exportable, plan: Plan, **options: Any) -> ir.Model:
     # a plan that was tuned in OpenVINO has measured it.
     is_tuned_here = plan.policy.goal.format == "openvino"
     low_inside = {node.name for node in program.graph.nodes} if is_tuned_here else low_attention(program)
-    return build(source, program, low_inside, ForOpenVino, **options)
+    model = build(source, program, low_inside, ForOpenVino, **options)
+    emulate_own_bfloat16(model, plan)
+    return model

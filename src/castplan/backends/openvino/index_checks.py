@@ -23,8 +23,11 @@ _LARGEST_INDEX = numpy.float32(2**31)  # The CPU plugin keeps only the low 32 bi
 _FAILURE = "An index is out of range"
 
 
-def check_indices(model: Any, is_body: bool = False) -> None:
-    """A branch or a loop has only its own results to answer with, so it fails instead."""
+def check_indices(model: Any, is_body: bool = False, fails: bool = False) -> None:
+    """A branch or a loop has only its own results to answer with, so it fails instead.
+
+    So does a model with `fails`. It is for logits, since a sampler would turn NaN into tokens.
+    """
     layers, faults = model.get_ordered_ops(), []
     integer_inputs, read_values = _inputs_behind(layers, integers_only=True), _inputs_behind(layers)
     wide_inputs: dict[str, Any] = {}
@@ -42,7 +45,7 @@ def check_indices(model: Any, is_body: bool = False) -> None:
         return
     is_faulty = reduce(ops.logical_or, faults)
     for end in ends_of(model):
-        if end.get_element_type().is_real() and not is_body:
+        if end.get_element_type().is_real() and not (is_body or fails):
             add_to(end, ops.select(is_faulty, numpy.float32(math.nan), numpy.float32(0)))
         else:
             _fail_at(end, is_faulty)

@@ -21,10 +21,10 @@ from castplan.capture.exported.size_branches import without_harmless_branches
 from castplan.capture.exported.tracing import trace, trace_once
 from castplan.capture.exported.trials import twins_of
 from castplan.capture.exported.value_reads import ValueReads
-from castplan.capture.generation import prompts
+from castplan.capture.generation import prompts, rope
 from castplan.capture.generation.program import GenerationProgram
 from castplan.capture.generation.steps import CachedCalls, taking
-from castplan.inputs.conditions import SIZE, operation
+from castplan.inputs.conditions import SIZE, operation, parts_of
 from castplan.inputs.samples import Batch, each_fitted
 from castplan.inputs.sizes import Sizes, is_vacuous, only_excludes_one
 from castplan.inputs.spool import Mapped, Spool
@@ -58,6 +58,7 @@ def capture_generation(given: Any, batches: Sequence[Batch]) -> Captured:
         programs = {name: _captured(model, name, functions[name], example) for name, example in examples.items()}
         if not model.config.is_encoder_decoder:
             _guard_positions(model, programs[DECODER], examples[DECODER])
+            _guard_switches(model, programs[DECODER])
     inputs = {name: each.interface.gather((), examples[name]) for name, each in programs.items()}
     layout = Layout(
         POSITIONS in examples[DECODER], [(each.shape[1], each.shape[3]) for each in examples[DECODER]["past"]]
@@ -116,8 +117,9 @@ def _captured(model: Any, name: str, function: Any, example: dict[str, Any]) -> 
         ) from error
     if not all(map(_holds_at_any_length, traced.interface.sizes.conditions)):
         traced = without_harmless_branches(traced, partial(trace_once, entry, batch, traced.attempt, shapes))
+    names = traced.interface.names
     # Every generation has sizes of 0 and 1, and is compared with the model's own, so these need no guard.
-    sizes = Sizes(part for part in traced.interface.sizes.conditions if not only_excludes_one(part))
+    sizes = Sizes(part for part in traced.interface.sizes.conditions if not _sets_short_apart(part, names))
     program = CapturedProgram(traced.exported, replace(traced.interface, sizes=sizes), model.device, entry)
     program.traced_reads, program.traced_calls = traced.value_reads, traced.calls
     inputs = program.interface.gather((), example)
@@ -148,6 +150,28 @@ def _holds_at_any_length(condition: Any) -> bool:
     return only_excludes_one(condition) or is_vacuous(condition) or condition.name == "Eq"
 
 
+def _sets_short_apart(condition: Any, names: Sequence[str]) -> bool:
+    """Tracing takes the past and the new tokens for two or more each, and so their mask for four or more."""
+    is_sum_of_twos = MASK in names and parts_of(condition) in (
+        ("GtE", SIZE[names.index(MASK), 1], 4),
+        ("LtE", 4, SIZE[names.index(MASK), 1]),
+    )
+    return is_sum_of_twos or only_excludes_one(condition)
+
+
+def _guard_switches(model: Any, program: CapturedProgram) -> None:
+    """A step that crosses a switch of long rope would mix keys of both frequencies. It needs the whole text again."""
+    names = program.interface.names
+    past, total = SIZE[names.index("past[0]"), 2], SIZE[names.index(MASK), 1]
+    for switch in rope.switches_of(model):
+        sides = operation("LtE", total, switch), operation("Gt", past, switch), operation("Eq", past, 0)
+        _require(program, operation("Or", *sides))
+
+
+def _require(program: CapturedProgram, condition: Any) -> None:
+    program.interface = replace(program.interface, sizes=Sizes((*program.interface.sizes.conditions, condition)))
+
+
 def _guard_positions(model: Any, program: CapturedProgram, example: Mapping[str, Any]) -> None:
     """Past the end of a table of positions the model fails, where a runtime may read zeros."""
     limit = prompts.position_limit(model)
@@ -157,5 +181,4 @@ def _guard_positions(model: Any, program: CapturedProgram, example: Mapping[str,
     with probing(program.device, "The model has no position past its stated limit.", CastplanError):
         program.run_model(Batch((), beyond))
         return
-    bound = operation("LtE", SIZE[program.interface.names.index(MASK), 1], limit)
-    program.interface = replace(program.interface, sizes=Sizes((*program.interface.sizes.conditions, bound)))
+    _require(program, operation("LtE", SIZE[program.interface.names.index(MASK), 1], limit))

@@ -15,6 +15,7 @@ from castplan.capture.episodic import EpisodicProgram
 from castplan.capture.exported.joined import JoinedProgram
 from castplan.core.edits import Edits
 from castplan.fx.generating import Generating, Origin
+from castplan.fx.portable import Exportable
 from castplan.models.checkpoints import NoTokenizerError, checkpoint_of, without_subfolder
 from castplan.programs.generation import DECODER, GENERATE, Continued, Layout, as_steps
 from castplan.programs.program import Inputs, Probe
@@ -46,7 +47,8 @@ class GenerationProgram(EpisodicProgram):
 
     def converted(self, edits: Edits, example: Inputs, outputs: Any) -> Generating:
         methods = self._joined.converted(edits, example, outputs)
-        return Generating(methods.module, methods.sources, self._layout, self._origin, self._other_lengths)
+        sources = {name: _for_a_folder(source) for name, source in methods.sources.items()}
+        return Generating(methods.module, sources, self._layout, self._origin, self._other_lengths)
 
     def size_limits(self) -> list[str]:
         """Those on what one call passes to the next say nothing to someone who generates."""
@@ -69,3 +71,9 @@ class GenerationProgram(EpisodicProgram):
             )
             return Origin(location, checkpoint.revision, files, ends)
         return Origin("", None, files, ends)
+
+
+def _for_a_folder(source: Exportable) -> Exportable:
+    """A file must state the heads of its cache, even if there is only one."""
+    caches = (number for number, name in enumerate(source.interface.names) if name.endswith("]"))
+    return replace(source, fixed_axes=[(number, 1) for number in caches], is_guarded_by_files=True)

@@ -11,6 +11,7 @@ from torch.nn import functional
 from castplan.base.errors import CastplanError, summary
 from castplan.base.generation import MASK, TOKENS
 from castplan.capture import huggingface
+from castplan.capture.generation.rope import switches_of
 from castplan.inputs.samples import Batch, read_batches
 from castplan.models.checkpoints import NoTokenizerError, checkpoint_of, tokenizer_in
 from castplan.models.python_model import preserved, user_line
@@ -77,6 +78,10 @@ def continued(model: Any, prompt: dict[str, torch.Tensor], steps: int = STEPS) -
     steps = min(steps, limit // 2) if limit else steps
     if limit and not has_encoder:  # The end of a prompt that fills the model is what generation depends on most.
         prompt = {name: each[:, -(limit - steps) :] for name, each in prompt.items()}
+    for switch in () if has_encoder else reversed(switches_of(model)):  # No cache outlives a switch of long rope.
+        if prompt[MASK].sum(1).max() <= switch < prompt[TOKENS].shape[1] + steps - 1:
+            steps = min(steps, switch // 2)
+            prompt = {name: each[:, -(switch - steps) :] for name, each in prompt.items()}
     settings = {"max_new_tokens": steps, "min_new_tokens": steps, "max_length": None, "min_length": None}
     settings |= {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
     if "force_unique_generate_call" in inspect.signature(model.generate).parameters:

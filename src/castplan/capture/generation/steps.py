@@ -1,17 +1,19 @@
 """The calls that a generation is made of, with the key-value cache as plain tensors."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from castplan.base.errors import CastplanError
 from castplan.base.generation import ENCODER_MASK, MASK, POSITIONS, TOKENS
+from castplan.capture.generation import rope
 
 Tensors = Sequence[torch.Tensor]
 
 _SUPPORTED = ("DynamicLayer", "DynamicSlidingWindowLayer")
+_EMPTY = "DummyLayer"  # That of a layer which has no attention, or reads the keys and values of another.
 
 
 class CachedCalls:
@@ -21,6 +23,8 @@ class CachedCalls:
         self._model = model
         self.takes_positions = POSITIONS in inspect.signature(model.forward).parameters
         self.hidden_size = 0  # The width of the encoder's result, once it is known.
+        self.has_window = False  # Whether some layer sees only a part of the past.
+        self._empty_layers: dict[int, Any] = {}
 
     def encoder(self, **inputs: torch.Tensor) -> dict[str, Any]:
         return {"last_hidden_state": self._model.get_encoder()(**inputs, return_dict=True).last_hidden_state}
@@ -39,8 +43,12 @@ class CachedCalls:
                 torch._check(tensor.shape[0] == tokens.shape[0])
                 torch._check(tensor.shape[2] == tensors[0].shape[2])
         if not cross:
-            cache = _holding(past)
-            return {"logits": self._run(cache, input_ids=tokens, **inputs), "present": tensors_in(cache)}
+            cache = _holding(past, self._empty_layers)
+            if POSITIONS not in inputs:
+                return {"logits": self._run(cache, input_ids=tokens, **inputs), "present": tensors_in(cache)}
+            tokens = rope.with_stale_cache_refused(self._model, tokens, inputs[POSITIONS], past[0])
+            with rope.without_branches(self._model, inputs[POSITIONS]):
+                return {"logits": self._run(cache, input_ids=tokens, **inputs), "present": tensors_in(cache)}
         cache = _pair(past, cross)
         # The model looks only at the shape of the encoder's result, since it has the keys and values.
         hidden = torch.zeros(tokens.shape[0], cross[0].shape[2], self.hidden_size, device=tokens.device)
@@ -58,14 +66,17 @@ class CachedCalls:
             else [getattr(found, f"{each}_attention_cache", found) for each in ("self", "cross")]
         )
         kinds = {type(layer).__name__ for half in halves for layer in getattr(half, "layers", [half])}
-        if unknown := sorted(kinds - set(_SUPPORTED)):
+        if unknown := sorted(kinds - {*_SUPPORTED, _EMPTY}):
             has = "keeps no key-value cache" if found is None else f"has a cache with {', '.join(unknown)}"
             raise CastplanError(
                 f"{type(self._model).__name__} {has}. The kinds that can be saved are those of full and of "
                 f"sliding-window attention: {', '.join(_SUPPORTED)}. Leave task out to convert one uncached pass, "
                 "and serve it with castplan.apply."
             )
-        return [each for each in tensors_in(halves[0]) if each is not None]
+        own: Any = halves[0]
+        self._empty_layers = {n: layer for n, layer in enumerate(own.layers) if type(layer).__name__ == _EMPTY}
+        self.has_window = any(own.is_sliding)
+        return tensors_in(own)
 
     def _run(self, cache: Any, **inputs: Any) -> torch.Tensor:
         if "encoder_outputs" in inputs:
@@ -87,21 +98,24 @@ def taking(names: Sequence[str], function: Callable[..., Any]) -> Callable[..., 
 
 
 def tensors_in(cache: Any) -> list[torch.Tensor]:
-    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values) if tensor is not None]
 
 
-def _holding(tensors: Tensors) -> Any:
+def _holding(tensors: Tensors, empty_layers: Mapping[int, Any]) -> Any:
     """Every layer keeps all its past, and a sliding window is left to the mask."""
     import transformers
 
     cache = transformers.DynamicCache()
-    for number, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
+    numbers = [n for n in range(len(tensors) // 2 + len(empty_layers)) if n not in empty_layers]
+    for number, keys, values in zip(numbers, tensors[::2], tensors[1::2], strict=True):
         cache.update(keys, values, number)
         cache.layers[number].keys, cache.layers[number].values = keys, values  # `update` has made copies.
+    for number, layer in sorted(empty_layers.items()):
+        cache.layers[number : number + 1] = [layer]
     return cache
 
 
 def _pair(past: Tensors, cross: Tensors) -> Any:
     import transformers
 
-    return transformers.EncoderDecoderCache(_holding(past), _holding(cross))
+    return transformers.EncoderDecoderCache(_holding(past, {}), _holding(cross, {}))
