@@ -34,6 +34,8 @@ class Layout:
 
     takes_positions: bool
     cache_shapes: Sequence[tuple[int, int]]  # For each tensor of the cache, its heads and the size of one.
+    # Whether a token is treated by its own position alone, and not by the length of the longest text in the batch.
+    is_alike_at_any_length: bool = False
 
 
 @dataclass(frozen=True)

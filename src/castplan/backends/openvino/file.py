@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -73,9 +73,12 @@ def _written(job: Job[Any], source: ir.Model, planned: Planned, notes: Sequence[
     )
 
 
-def save_as_planned(model: Any, planned: Planned, plan: Plan, path: Path) -> None:
-    """Adds all that makes OpenVINO follow the plan and notice a bad index, with no load options."""
-    check_indices(model, fails=plan.cache is not None)
+def save_as_planned(model: Any, planned: Planned, plan: Plan, path: Path, checked: Collection[str] = ()) -> None:
+    """Adds all that makes OpenVINO follow the plan and notice a bad index, with no load options.
+
+    The `checked` inputs already have a check.
+    """
+    check_indices(model, fails=plan.cache is not None, spared=checked)
     if inputs := {op.precision.integers.inputs for op in plan.ops if op.precision.integers}:
         # With VNNI it would by default round the inputs of all the layers that have integer weights.
         group = INPUT_GROUP if Inputs.BY_GROUP in inputs else 0

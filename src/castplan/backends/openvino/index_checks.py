@@ -5,6 +5,7 @@ It would also leave every size unknown until the model runs. So a model fails on
 """
 
 import math
+from collections.abc import Collection, Iterable
 from functools import reduce
 from typing import Any
 
@@ -23,10 +24,11 @@ _LARGEST_INDEX = numpy.float32(2**31)  # The CPU plugin keeps only the low 32 bi
 _FAILURE = "An index is out of range"
 
 
-def check_indices(model: Any, is_body: bool = False, fails: bool = False) -> None:
+def check_indices(model: Any, is_body: bool = False, fails: bool = False, spared: Collection[str] = ()) -> None:
     """A branch or a loop has only its own results to answer with, so it fails instead.
 
-    So does a model with `fails`. It is for logits, since a sampler would turn NaN into tokens.
+    So does a model with `fails`. It is for logits, since a sampler would turn NaN into tokens. The `spared` inputs
+    have their own check.
     """
     layers, faults = model.get_ordered_ops(), []
     integer_inputs, read_values = _inputs_behind(layers, integers_only=True), _inputs_behind(layers)
@@ -35,6 +37,8 @@ def check_indices(model: Any, is_body: bool = False, fails: bool = False) -> Non
         for body in bodies_of(layer):
             check_indices(body, is_body=True)
         if layer.get_type_name() not in (*_BY_ONE_AXIS, *_BY_SEVERAL_AXES) or is_weight(index := source_of(layer, 1)):
+            continue
+        if index.get_friendly_name() in spared:
             continue
         # Positions that follow from sizes alone can outgrow a table, but not a tensor that has those sizes.
         if read_values[index.get_name()] or not read_values[source_of(layer).get_name()]:
@@ -50,6 +54,13 @@ def check_indices(model: Any, is_body: bool = False, fails: bool = False) -> Non
         else:
             _fail_at(end, is_faulty)
     model.validate_nodes_and_infer_types()
+
+
+def check_at(ports: Iterable[Any], layer: Any) -> None:
+    """Makes the model fail at these ports if one of the layer's indices is out of range."""
+    is_faulty = _brought_into_range(layer)
+    for port in ports:
+        _fail_at(port, is_faulty)
 
 
 def _brought_into_range(layer: Any) -> Any:

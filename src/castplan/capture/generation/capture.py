@@ -56,13 +56,16 @@ def capture_generation(given: Any, batches: Sequence[Batch]) -> Captured:
     functions = {ENCODER: calls.encoder, CROSS: calls.cross, DECODER: calls.decoder}
     with huggingface.quiet():
         programs = {name: _captured(model, name, functions[name], example) for name, example in examples.items()}
+        is_alike = all(map(_names_no_length, programs[DECODER].interface.sizes.conditions))
         if not model.config.is_encoder_decoder:
             _guard_positions(model, programs[DECODER], examples[DECODER])
             _guard_switches(model, programs[DECODER])
     inputs = {name: each.interface.gather((), examples[name]) for name, each in programs.items()}
-    layout = Layout(
-        POSITIONS in examples[DECODER], [(each.shape[1], each.shape[3]) for each in examples[DECODER]["past"]]
+    shapes, takes_positions = (
+        [(each.shape[1], each.shape[3]) for each in examples[DECODER]["past"]],
+        POSITIONS in examples[DECODER],
     )
+    layout = Layout(takes_positions, shapes, takes_positions and is_alike and not rope.follows_the_length(model))
     others = list(prompts.at_other_lengths(model, runs))
     program = GenerationProgram(JoinedProgram(programs, inputs), model, layout, others)
     if model is not given:
@@ -148,6 +151,17 @@ def _free_axes(value: Any) -> Any:
 
 def _holds_at_any_length(condition: Any) -> bool:
     return only_excludes_one(condition) or is_vacuous(condition) or condition.name == "Eq"
+
+
+def _names_no_length(condition: Any) -> bool:
+    """Whether it only relates sizes to each other, or fixes the heads of the cache."""
+    return condition.name == "Eq" or all(abs(number) <= 1 for number in _constants_in(condition))
+
+
+def _constants_in(part: Any) -> list[int]:
+    return (
+        [int(part)] if part.is_Integer else [number for inner in parts_of(part)[1:] for number in _constants_in(inner)]
+    )
 
 
 def _sets_short_apart(condition: Any, names: Sequence[str]) -> bool:

@@ -41,7 +41,7 @@ def with_stale_cache_refused(model: Any, tokens: torch.Tensor, positions: torch.
 
 @contextmanager
 def without_branches(model: Any, positions: torch.Tensor) -> Iterator[None]:
-    """Dynamic rope remembers the longest text so far. In one generation that is the present one, so it needs no state."""
+    """Dynamic rope remembers the longest text so far. In a generation that is the present one."""
     with ExitStack() as stack:
         for module, kind, layer_type in _ropes(model):
             if "dynamic" in kind:

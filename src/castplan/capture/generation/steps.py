@@ -23,7 +23,6 @@ class CachedCalls:
         self._model = model
         self.takes_positions = POSITIONS in inspect.signature(model.forward).parameters
         self.hidden_size = 0  # The width of the encoder's result, once it is known.
-        self.has_window = False  # Whether some layer sees only a part of the past.
         self._empty_layers: dict[int, Any] = {}
 
     def encoder(self, **inputs: torch.Tensor) -> dict[str, Any]:
@@ -75,7 +74,6 @@ class CachedCalls:
             )
         own: Any = halves[0]
         self._empty_layers = {n: layer for n, layer in enumerate(own.layers) if type(layer).__name__ == _EMPTY}
-        self.has_window = any(own.is_sliding)
         return tensors_in(own)
 
     def _run(self, cache: Any, **inputs: Any) -> torch.Tensor:
