@@ -9,7 +9,7 @@ OLDEST_TORCH := 2.11.0
 NEWEST_TORCH := 2.14.1
 TORCH ?= $(NEWEST_TORCH)
 
-.PHONY: demo test test-quick test-slow test-torch test-torch-range test-lowest gpu lint wheel benchmark cpp-tools arm-tools browser optimum
+.PHONY: demo test test-quick test-slow test-torch test-torch-range test-lowest test-genai gpu lint wheel benchmark cpp-tools arm-tools browser optimum
 
 demo: $(VENV)/.core
 	$(BIN)/castplan demo
@@ -44,6 +44,16 @@ test-lowest: .venv-lowest/.installed
 		--requirements pyproject.toml --extra hf --extra onnx --extra openvino --extra tvm
 	.venv-lowest/bin/pip freeze > .venv-lowest/lowest.txt
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/lowest.txt --editable ".[dev]"
+	touch $@
+
+# OpenVINO GenAI pins a version of OpenVINO, so it has an environment of its own.
+test-genai: BIN = .venv-genai/bin
+test-genai: .venv-genai/.installed
+	$(PYTEST) tests/api/test_genai.py $(ARGS)
+
+.venv-genai/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-genai
+	.venv-genai/bin/pip install --quiet $(shell grep '^torch==' constraints.txt) --editable ".[dev,genai]" openvino-genai
 	touch $@
 
 # Every kind of op, format and target on the GPU, or on the CPU if there is none. It needs no network.

@@ -11,6 +11,8 @@ CONFIGS = {
     "gpt2": lambda: transformers.GPT2Config(n_embd=64, n_layer=2, n_head=4, n_positions=160, **_SMALL),
     "llama": lambda: transformers.LlamaConfig(num_key_value_heads=2, tie_word_embeddings=True, **_LLAMA),
     "mistral": lambda: transformers.MistralConfig(num_key_value_heads=2, sliding_window=12, **_LLAMA),
+    "qwen3": lambda: transformers.Qwen3Config(num_key_value_heads=2, head_dim=24, **_LLAMA),
+    "gpt_bigcode": lambda: transformers.GPTBigCodeConfig(n_embd=64, n_layer=2, n_head=4, **_SMALL),
     "t5": lambda: transformers.T5Config(
         d_model=64, d_kv=8, d_ff=128, num_layers=2, num_heads=4, decoder_start_token_id=0, **_SMALL
     ),

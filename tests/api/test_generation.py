@@ -45,6 +45,8 @@ def optimum():
         ("gpt2", "onnx"),
         ("llama", "openvino"),
         ("mistral", "onnx"),
+        ("qwen3", "onnx"),
+        pytest.param("gpt_bigcode", "onnx", marks=pytest.mark.slow),
         ("t5", "onnx"),
         pytest.param("t5", "openvino", marks=pytest.mark.slow),
         ("whisper", "openvino"),

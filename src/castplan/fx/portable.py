@@ -24,7 +24,8 @@ from castplan.inputs.containers import class_of
 from castplan.inputs.interface import Interface
 from castplan.inputs.resizing import with_ones
 from castplan.inputs.samples import Batch
-from castplan.inputs.sizes import Sizes, only_excludes_one
+from castplan.inputs.short_steps import only_refuses_short_steps
+from castplan.inputs.sizes import Sizes, only_excludes_one, shapes_of
 from castplan.process._compat import leaves_with_paths, pytree
 from castplan.process.no_autocast import AUTOCAST_REFUSAL
 from castplan.process.probing import probing
@@ -44,9 +45,7 @@ class Exportable:
     outputs: Any  # any result of the model, to show the structure
     had_cache: bool = False
     fixed_axes: Collection[tuple[int, ...]] = ()  # Export would leave these free where their size is 1.
-    # Whether every format that it is saved in checks sizes itself. An exporter runs the guards of a program, and would
-    # hold the file to the side of an `or` that the example takes.
-    is_guarded_by_files: bool = False
+    is_for_a_folder: bool = False  # Whether it is one of the calls that a generation is made of.
     plays_episodes: ClassVar[bool] = False
 
     @property
@@ -120,7 +119,8 @@ class Exportable:
                 failure = error
                 continue
             # The graph is valid where the original's Python was found to be, whatever this trace assumed.
-            set_guards(program, self._guards() if fixed_to is None and not self.is_guarded_by_files else [])
+            # A folder's files check sizes themselves. An exporter would keep only the example's side of an `or`.
+            set_guards(program, self._guards() if fixed_to is None and not self.is_for_a_folder else [])
             _restore_sources(program.graph_module, parts_of(self.module).code)
             return program
         raise CastplanError(
@@ -136,6 +136,9 @@ class Exportable:
         added = [guard for guard in current_guards(program) if guard not in known]
         positions = self.plain_interface().by_argument(range(len(self.interface.slots)))
         conditions = (part for each in conditions_in(added, positions) for part in conjuncts(each))
+        if self.is_for_a_folder:
+            names, shapes = self.interface.names, shapes_of(self.example)
+            conditions = (part for part in conditions if not only_refuses_short_steps(part, names, shapes))
         return [part for part in dict.fromkeys(conditions) if not only_excludes_one(part)]
 
     def flattening(self) -> list[str]:

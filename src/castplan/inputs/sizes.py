@@ -116,11 +116,8 @@ def only_excludes_one(condition: Condition) -> bool:
 
 
 def _is_times(stride: Condition, unit: Integer) -> bool:
-    """Whether it is `unit * max(1, size)`, which is how torch spells a stride."""
-    match parts_of(stride):
-        case "Mult", factor, size if factor == unit:
-            return parts_of(size)[0] in ("max", "sym_max", "torch.sym_max") and 1 in size.args
-    return False
+    """Whether it is `unit` times some size, as a stride is."""
+    return parts_of(stride)[:2] == ("Mult", unit)
 
 
 def _follows(condition: Condition, limits: Sequence[Condition]) -> bool:

@@ -36,6 +36,7 @@ class Layout:
     cache_shapes: Sequence[tuple[int, int]]  # For each tensor of the cache, its heads and the size of one.
     # Whether a token is treated by its own position alone, and not by the length of the longest text in the batch.
     is_alike_at_any_length: bool = False
+    has_own_head_size: bool = False  # Whether it differs from the width of the model over its heads.
 
 
 @dataclass(frozen=True)

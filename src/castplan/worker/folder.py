@@ -89,8 +89,8 @@ class _Named:
         dtype, shape = self.inputs[name]
         if name in known:
             return known[name] if dtype is None else numpy.ascontiguousarray(known[name], dtype)
-        if name.startswith(PAST) and len(shape) == 4 and shape[1] and shape[3]:
-            return numpy.zeros((len(known[TOKENS]), shape[1], 0, shape[3]), dtype or numpy.float32)
+        if name.startswith(PAST) and len(shape) == 4:  # A file that leaves its heads free takes any that are empty.
+            return numpy.zeros((len(known[TOKENS]), shape[1] or 1, 0, shape[3] or 1), dtype or numpy.float32)
         raise CastplanError(
             f"{self._name} takes {name}, which a generation does not have. It can give {', '.join(known)}, and a "
             "cache of keys and values by row, head, position and channel."

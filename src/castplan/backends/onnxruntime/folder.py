@@ -11,7 +11,7 @@ import onnx_ir as ir
 from castplan.backends.onnxruntime.attention import FOR_GENERATION
 from castplan.backends.onnxruntime.file import ADVICE, build_for, check, dtype_notes
 from castplan.backends.writing.folders import optimum_lines, written_folder
-from castplan.backends.writing.graphs import graphs_of, is_same_weight, with_cross, with_no_past
+from castplan.backends.writing.graphs import graphs_of, is_same_weight, with_any_empty_past, with_cross, with_no_past
 from castplan.backends.writing.job import Job, Written
 from castplan.backends.writing.reuse import built_once
 from castplan.base.generation import FILE_NAMES
@@ -51,7 +51,7 @@ def _build(job: Job[Generating]) -> tuple[dict[str, ir.Model], list[str]]:
 
     decoder, encoder, cross = graphs_of(job.source, build)
     if encoder is None or cross is None:
-        return {_NAMES.alone: decoder}, notes
+        return {_NAMES.alone: with_any_empty_past(decoder) if job.source.layout.has_own_head_size else decoder}, notes
     first = with_no_past(with_cross(decoder, cross))
     return {_NAMES.decoder: first, str(_NAMES.decoder_with_past): decoder, _NAMES.encoder: encoder}, notes
 

@@ -15,7 +15,19 @@ aten = torch.ops.aten
 def respelled(node: fx.Node) -> Callable[..., Any] | None:
     operator: Any = _FUNCTIONS.get(node.target, node.target)
     own = as_one_node(node) or checked_classes(node) or without_negative_indices(node, operator)
-    return own or _FUNCTIONS.get(node.target)
+    return own or _FUNCTIONS.get(node.target) or _for_complex_numbers(node)
+
+
+def _for_complex_numbers(node: fx.Node) -> Callable[..., Any] | None:
+    """The exporter cannot add an axis to them, which a rotary embedding does."""
+
+    def unsqueeze(x: Tensor, dim: int) -> Tensor:
+        if not x.is_complex():
+            return x.unsqueeze(dim)
+        return torch.view_as_complex(torch.view_as_real(x).unsqueeze(dim % (x.dim() + 1)))
+
+    makers = (aten.polar.default, aten.view_as_complex.default) if node.target is aten.unsqueeze.default else ()
+    return unsqueeze if any(node.graph.find_nodes(op="call_function", target=maker) for maker in makers) else None
 
 
 def scatter_reduce(

@@ -24,6 +24,7 @@ def write_tokenizer(folder: Path) -> list[str]:
     if importlib.util.find_spec(_PACKAGE) is None:
         return [_lacking('openvino-tokenizers is not installed. Run pip install "castplan[genai]" and save again')]
     tokenizer = tokenizer_in(Checkpoint(str(folder)))
+    tokenizer.padding_side = "left"  # GenAI continues each row of a batch from its end.
     try:
         models = importlib.import_module(_PACKAGE).convert_tokenizer(tokenizer, with_detokenizer=True)
         splits_alike = _splits_alike(models[0], tokenizer)

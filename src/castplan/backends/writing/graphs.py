@@ -101,6 +101,22 @@ def with_no_past(model: ir.Model) -> ir.Model:
     return model
 
 
+def with_any_empty_past(model: ir.Model) -> ir.Model:
+    """Changes a decoder into one whose first, empty cache may have any heads. Optimum guesses them from the config."""
+    graph = model.graph
+    for past in [value for value in graph.inputs if str(value.name).startswith(PAST)]:
+        declared: Any = past.shape
+        readers, tape = list(past.uses()), ir.tape.Tape()
+        shaped = tape.op("Reshape", [past, tape.op("Constant", [], {"value_ints": [0, declared[1], 0, declared[3]]})])
+        shaped.type, shaped.shape = past.type, declared
+        graph.insert_before(graph[0], tape.nodes)
+        for reader, position in readers:
+            reader.replace_input_with(position, shaped)
+        past.shape = ir.Shape([declared[0], f"{past.name}_heads", declared[2], f"{past.name}_head_size"])
+    NameFixPass()(model)
+    return model
+
+
 def is_same_weight(first: ir.Value, second: ir.Value) -> bool:
     """Entries share a weight under its name, but an exporter numbers its own constants."""
     one, other = first.const_value, second.const_value

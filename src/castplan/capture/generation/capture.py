@@ -26,9 +26,11 @@ from castplan.capture.generation.program import GenerationProgram
 from castplan.capture.generation.steps import CachedCalls, taking
 from castplan.inputs.conditions import SIZE, operation, parts_of
 from castplan.inputs.samples import Batch, each_fitted
-from castplan.inputs.sizes import Sizes, is_vacuous, only_excludes_one
+from castplan.inputs.short_steps import only_refuses_short_steps
+from castplan.inputs.sizes import Sizes, is_vacuous, only_excludes_one, shapes_of
 from castplan.inputs.spool import Mapped, Spool
 from castplan.models.python_model import preserved
+from castplan.process._compat import pytree
 from castplan.process.probing import probing
 from castplan.programs.generation import CROSS, DECODER, ENCODER, Generation, Layout
 from castplan.programs.program import Captured, Inputs
@@ -65,7 +67,8 @@ def capture_generation(given: Any, batches: Sequence[Batch]) -> Captured:
         [(each.shape[1], each.shape[3]) for each in examples[DECODER]["past"]],
         POSITIONS in examples[DECODER],
     )
-    layout = Layout(takes_positions, shapes, takes_positions and is_alike and not rope.follows_the_length(model))
+    is_alike &= takes_positions and not rope.follows_the_length(model)
+    layout = Layout(takes_positions, shapes, is_alike, _has_own_head_size(model, shapes))
     others = list(prompts.at_other_lengths(model, runs))
     program = GenerationProgram(JoinedProgram(programs, inputs), model, layout, others)
     if model is not given:
@@ -120,9 +123,10 @@ def _captured(model: Any, name: str, function: Any, example: dict[str, Any]) -> 
         ) from error
     if not all(map(_holds_at_any_length, traced.interface.sizes.conditions)):
         traced = without_harmless_branches(traced, partial(trace_once, entry, batch, traced.attempt, shapes))
-    names = traced.interface.names
+    names, lengths = traced.interface.names, shapes_of(pytree.tree_leaves(example))
     # Every generation has sizes of 0 and 1, and is compared with the model's own, so these need no guard.
-    sizes = Sizes(part for part in traced.interface.sizes.conditions if not _sets_short_apart(part, names))
+    conditions = (part for part in traced.interface.sizes.conditions if not only_excludes_one(part))
+    sizes = Sizes(part for part in conditions if not only_refuses_short_steps(part, names, lengths))
     program = CapturedProgram(traced.exported, replace(traced.interface, sizes=sizes), model.device, entry)
     program.traced_reads, program.traced_calls = traced.value_reads, traced.calls
     inputs = program.interface.gather((), example)
@@ -153,6 +157,12 @@ def _holds_at_any_length(condition: Any) -> bool:
     return only_excludes_one(condition) or is_vacuous(condition) or condition.name == "Eq"
 
 
+def _has_own_head_size(model: Any, cache_shapes: Sequence[tuple[int, int]]) -> bool:
+    config = model.config.get_text_config(decoder=True)
+    width, heads = getattr(config, "hidden_size", None), getattr(config, "num_attention_heads", None)
+    return isinstance(width, int) and isinstance(heads, int) and any(size != width // heads for _, size in cache_shapes)
+
+
 def _names_no_length(condition: Any) -> bool:
     """Whether it only relates sizes to each other, or fixes the heads of the cache."""
     return condition.name == "Eq" or all(abs(number) <= 1 for number in _constants_in(condition))
@@ -162,15 +172,6 @@ def _constants_in(part: Any) -> list[int]:
     return (
         [int(part)] if part.is_Integer else [number for inner in parts_of(part)[1:] for number in _constants_in(inner)]
     )
-
-
-def _sets_short_apart(condition: Any, names: Sequence[str]) -> bool:
-    """Tracing takes the past and the new tokens for two or more each, and so their mask for four or more."""
-    is_sum_of_twos = MASK in names and parts_of(condition) in (
-        ("GtE", SIZE[names.index(MASK), 1], 4),
-        ("LtE", 4, SIZE[names.index(MASK), 1]),
-    )
-    return is_sum_of_twos or only_excludes_one(condition)
 
 
 def _guard_switches(model: Any, program: CapturedProgram) -> None:

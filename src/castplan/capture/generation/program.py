@@ -76,4 +76,4 @@ class GenerationProgram(EpisodicProgram):
 def _for_a_folder(source: Exportable) -> Exportable:
     """A file must state the heads of its cache, even if there is only one."""
     caches = (number for number, name in enumerate(source.interface.names) if name.endswith("]"))
-    return replace(source, fixed_axes=[(number, 1) for number in caches], is_guarded_by_files=True)
+    return replace(source, fixed_axes=[(number, 1) for number in caches], is_for_a_folder=True)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -21,8 +22,12 @@ class CachedCalls:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self.takes_positions = POSITIONS in inspect.signature(model.forward).parameters
+        parameters = inspect.signature(model.forward).parameters
+        self.takes_positions = POSITIONS in parameters
+        # Newer models know only the first name, and would take the second for an option that they can ignore.
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         self.hidden_size = 0  # The width of the encoder's result, once it is known.
+        self._is_paired = False  # A decoder that could follow an encoder keeps an empty half for it.
         self._empty_layers: dict[int, Any] = {}
 
     def encoder(self, **inputs: torch.Tensor) -> dict[str, Any]:
@@ -31,7 +36,7 @@ class CachedCalls:
     def cross(self, encoder_hidden_states: torch.Tensor) -> dict[str, Any]:
         """All of the decoder runs, and the graph keeps only what these keys and values need."""
         start = encoder_hidden_states.new_zeros(encoder_hidden_states.shape[0], 2, dtype=torch.long)
-        cache = _pair((), ())
+        cache = _pair(_holding(()), _holding(()))
         self._run(cache, decoder_input_ids=start, encoder_outputs=(encoder_hidden_states,))
         return {"cross": tensors_in(cache.cross_attention_cache)}
 
@@ -43,12 +48,13 @@ class CachedCalls:
                 torch._check(tensor.shape[2] == tensors[0].shape[2])
         if not cross:
             cache = _holding(past, self._empty_layers)
+            whole = _pair(cache, _holding(())) if self._is_paired else cache
             if POSITIONS not in inputs:
-                return {"logits": self._run(cache, input_ids=tokens, **inputs), "present": tensors_in(cache)}
+                return {"logits": self._run(whole, input_ids=tokens, **inputs), "present": tensors_in(cache)}
             tokens = rope.with_stale_cache_refused(self._model, tokens, inputs[POSITIONS], past[0])
             with rope.without_branches(self._model, inputs[POSITIONS]):
-                return {"logits": self._run(cache, input_ids=tokens, **inputs), "present": tensors_in(cache)}
-        cache = _pair(past, cross)
+                return {"logits": self._run(whole, input_ids=tokens, **inputs), "present": tensors_in(cache)}
+        cache = _pair(_holding(past), _holding(cross))
         # The model looks only at the shape of the encoder's result, since it has the keys and values.
         hidden = torch.zeros(tokens.shape[0], cross[0].shape[2], self.hidden_size, device=tokens.device)
         given = {MASK: inputs[ENCODER_MASK]} if ENCODER_MASK in inputs else {}
@@ -59,11 +65,8 @@ class CachedCalls:
         """What the decoder's own cache holds after these tokens. Any kind that cannot be flattened is an error."""
         given = {TOKENS: tokens} if hidden is None else {"decoder_input_ids": tokens, "encoder_outputs": (hidden,)}
         found = getattr(self._model(**given, use_cache=True, return_dict=True), "past_key_values", None)
-        halves = (
-            [found]
-            if hidden is None
-            else [getattr(found, f"{each}_attention_cache", found) for each in ("self", "cross")]
-        )
+        halves = [getattr(found, f"{each}_attention_cache", found) for each in ("self", "cross")]
+        self._is_paired = halves[0] is not found
         kinds = {type(layer).__name__ for half in halves for layer in getattr(half, "layers", [half])}
         if unknown := sorted(kinds - {*_SUPPORTED, _EMPTY}):
             has = "keeps no key-value cache" if found is None else f"has a cache with {', '.join(unknown)}"
@@ -81,7 +84,7 @@ class CachedCalls:
             from transformers.modeling_outputs import BaseModelOutput
 
             inputs["encoder_outputs"] = BaseModelOutput(*inputs["encoder_outputs"])
-        return self._model(**inputs, past_key_values=cache, use_cache=True, return_dict=True).logits
+        return self._model(**inputs, **{self._cache_name: cache}, use_cache=True, return_dict=True).logits
 
 
 def taking(names: Sequence[str], function: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,7 +102,7 @@ def tensors_in(cache: Any) -> list[torch.Tensor]:
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values) if tensor is not None]
 
 
-def _holding(tensors: Tensors, empty_layers: Mapping[int, Any]) -> Any:
+def _holding(tensors: Tensors, empty_layers: Mapping[int, Any] = MappingProxyType({})) -> Any:
     """Every layer keeps all its past, and a sliding window is left to the mask."""
     import transformers
 
@@ -113,7 +116,7 @@ def _holding(tensors: Tensors, empty_layers: Mapping[int, Any]) -> Any:
     return cache
 
 
-def _pair(past: Tensors, cross: Tensors) -> Any:
+def _pair(own: Any, cross: Any) -> Any:
     import transformers
 
-    return transformers.EncoderDecoderCache(_holding(past, {}), _holding(cross, {}))
+    return transformers.EncoderDecoderCache(own, cross)
