@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import repeat
 from typing import Any, ClassVar
@@ -44,6 +44,7 @@ class Exportable:
     example: Inputs  # has no size of 1 that could be larger
     outputs: Any  # any result of the model, to show the structure
     had_cache: bool = False
+    _: KW_ONLY
     fixed_axes: Collection[tuple[int, ...]] = ()  # Export would leave these free where their size is 1.
     is_for_a_folder: bool = False  # Whether it is one of the calls that a generation is made of.
     plays_episodes: ClassVar[bool] = False
