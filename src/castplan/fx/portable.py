@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import repeat
 from typing import Any, ClassVar
@@ -24,7 +24,8 @@ from castplan.inputs.containers import class_of
 from castplan.inputs.interface import Interface
 from castplan.inputs.resizing import with_ones
 from castplan.inputs.samples import Batch
-from castplan.inputs.sizes import Sizes, only_excludes_one
+from castplan.inputs.short_steps import only_refuses_short_steps
+from castplan.inputs.sizes import Sizes, only_excludes_one, shapes_of
 from castplan.process._compat import leaves_with_paths, pytree
 from castplan.process.no_autocast import AUTOCAST_REFUSAL
 from castplan.process.probing import probing
@@ -43,6 +44,9 @@ class Exportable:
     example: Inputs  # has no size of 1 that could be larger
     outputs: Any  # any result of the model, to show the structure
     had_cache: bool = False
+    _: KW_ONLY
+    fixed_axes: Collection[tuple[int, ...]] = ()  # Export would leave these free where their size is 1.
+    is_for_a_folder: bool = False  # Whether it is one of the calls that a generation is made of.
     plays_episodes: ClassVar[bool] = False
 
     @property
@@ -106,7 +110,7 @@ class Exportable:
         twin = self._twin(self.initial_state)
         batch = self.batch(self.example) if fixed_to is None else fixed_to
         batch = batch.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
-        shapes = free_sizes(twin, batch) if fixed_to is None else None
+        shapes = free_sizes(twin, batch, self.fixed_axes) if fixed_to is None else None
         for size_one_is_free in (False,) if fix_ones else (True, False):
             try:
                 with tracing(size_one_is_free):
@@ -116,7 +120,8 @@ class Exportable:
                 failure = error
                 continue
             # The graph is valid where the original's Python was found to be, whatever this trace assumed.
-            set_guards(program, self._guards() if fixed_to is None else [])
+            # A folder's files check sizes themselves. An exporter would keep only the example's side of an `or`.
+            set_guards(program, self._guards() if fixed_to is None and not self.is_for_a_folder else [])
             _restore_sources(program.graph_module, parts_of(self.module).code)
             return program
         raise CastplanError(
@@ -132,6 +137,9 @@ class Exportable:
         added = [guard for guard in current_guards(program) if guard not in known]
         positions = self.plain_interface().by_argument(range(len(self.interface.slots)))
         conditions = (part for each in conditions_in(added, positions) for part in conjuncts(each))
+        if self.is_for_a_folder:
+            names, shapes = self.interface.names, shapes_of(self.example)
+            conditions = (part for part in conditions if not only_refuses_short_steps(part, names, shapes))
         return [part for part in dict.fromkeys(conditions) if not only_excludes_one(part)]
 
     def flattening(self) -> list[str]:

@@ -104,6 +104,8 @@ def equates_sizes(condition: Condition) -> bool:
 def only_excludes_one(condition: Condition) -> bool:
     """Whether it says no more than that some quantity is not 1, or is above 0 or 1."""
     match parts_of(condition):
+        case ("NotEq", stride, Integer() as unit) | ("NotEq", Integer() as unit, stride) if _is_times(stride, unit):
+            return not any(part.name == "Mod" for part in condition.atoms(Function))
         case ("NotEq" | "Gt", _, Integer(p=0 | 1)) | ("NotEq" | "Lt", Integer(p=0 | 1), _):
             return not any(part.name == "Mod" for part in condition.atoms(Function))
         case ("GtE", _, Integer(p=0 | 1 | 2)) | ("LtE", Integer(p=0 | 1 | 2), _):
@@ -111,6 +113,11 @@ def only_excludes_one(condition: Condition) -> bool:
         case "Or", *parts:
             return any(map(only_excludes_one, parts))
     return False
+
+
+def _is_times(stride: Condition, unit: Integer) -> bool:
+    """Whether it is `unit` times some size, as a stride is."""
+    return parts_of(stride)[:2] == ("Mult", unit)
 
 
 def _follows(condition: Condition, limits: Sequence[Condition]) -> bool:

@@ -15,7 +15,19 @@ aten = torch.ops.aten
 def respelled(node: fx.Node) -> Callable[..., Any] | None:
     operator: Any = _FUNCTIONS.get(node.target, node.target)
     own = as_one_node(node) or checked_classes(node) or without_negative_indices(node, operator)
-    return own or _FUNCTIONS.get(node.target)
+    return own or _FUNCTIONS.get(node.target) or _for_complex_numbers(node)
+
+
+def _for_complex_numbers(node: fx.Node) -> Callable[..., Any] | None:
+    """The exporter cannot add an axis to them, which a rotary embedding does."""
+
+    def unsqueeze(x: Tensor, dim: int) -> Tensor:
+        if not x.is_complex():
+            return x.unsqueeze(dim)
+        return torch.view_as_complex(torch.view_as_real(x).unsqueeze(dim % (x.dim() + 1)))
+
+    makers = (aten.polar.default, aten.view_as_complex.default) if node.target is aten.unsqueeze.default else ()
+    return unsqueeze if any(node.graph.find_nodes(op="call_function", target=maker) for maker in makers) else None
 
 
 def scatter_reduce(
@@ -38,6 +50,17 @@ def scatter_reduce(
 def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Tensor:
     spread = index.long().view([-1 if axis == dim % x.dim() else 1 for axis in range(x.dim())]).expand_as(source)
     return scatter_reduce(x, dim, spread, source, reduce, include_self)
+
+
+def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """ONNX has no histogram. A router counts the tokens of each expert with one."""
+    values = x.flatten().float()
+    low, high = (values.min(), values.max()) if min == max else (values.new_full((), min), values.new_full((), max))
+    is_point = (low == high).float()
+    low, high = low - is_point, high + is_point
+    places = ((values - low) * bins / (high - low)).long().clamp(max=bins - 1)
+    places = places.masked_fill(~((values >= low) & (values <= high)), -1)
+    return (places[:, None] == torch.arange(bins, device=x.device)).long().sum(0).to(x.dtype)
 
 
 def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -72,6 +95,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     aten.scatter_reduce_.two: _in_place(scatter_reduce),
     aten.index_reduce.default: index_reduce,
     aten.index_reduce_.default: _in_place(index_reduce),
+    aten.histc.default: histc,
     aten.split.Tensor: split,
     aten.chunk.default: chunk,
 }

@@ -21,14 +21,16 @@ from castplan.capture.exported.size_branches import without_harmless_branches
 from castplan.capture.exported.tracing import trace, trace_once
 from castplan.capture.exported.trials import twins_of
 from castplan.capture.exported.value_reads import ValueReads
-from castplan.capture.generation import prompts
+from castplan.capture.generation import prompts, rope
 from castplan.capture.generation.program import GenerationProgram
 from castplan.capture.generation.steps import CachedCalls, taking
-from castplan.inputs.conditions import SIZE, operation
+from castplan.inputs.conditions import SIZE, operation, parts_of
 from castplan.inputs.samples import Batch, each_fitted
-from castplan.inputs.sizes import Sizes, is_vacuous, only_excludes_one
+from castplan.inputs.short_steps import only_refuses_short_steps
+from castplan.inputs.sizes import Sizes, is_vacuous, only_excludes_one, shapes_of
 from castplan.inputs.spool import Mapped, Spool
 from castplan.models.python_model import preserved
+from castplan.process._compat import pytree
 from castplan.process.probing import probing
 from castplan.programs.generation import CROSS, DECODER, ENCODER, Generation, Layout
 from castplan.programs.program import Captured, Inputs
@@ -56,12 +58,17 @@ def capture_generation(given: Any, batches: Sequence[Batch]) -> Captured:
     functions = {ENCODER: calls.encoder, CROSS: calls.cross, DECODER: calls.decoder}
     with huggingface.quiet():
         programs = {name: _captured(model, name, functions[name], example) for name, example in examples.items()}
+        is_alike = all(map(_names_no_length, programs[DECODER].interface.sizes.conditions))
         if not model.config.is_encoder_decoder:
             _guard_positions(model, programs[DECODER], examples[DECODER])
+            _guard_switches(model, programs[DECODER])
     inputs = {name: each.interface.gather((), examples[name]) for name, each in programs.items()}
-    layout = Layout(
-        POSITIONS in examples[DECODER], [(each.shape[1], each.shape[3]) for each in examples[DECODER]["past"]]
+    shapes, takes_positions = (
+        [(each.shape[1], each.shape[3]) for each in examples[DECODER]["past"]],
+        POSITIONS in examples[DECODER],
     )
+    is_alike &= takes_positions and not rope.follows_the_length(model)
+    layout = Layout(takes_positions, shapes, is_alike, _has_own_head_size(model, shapes))
     others = list(prompts.at_other_lengths(model, runs))
     program = GenerationProgram(JoinedProgram(programs, inputs), model, layout, others)
     if model is not given:
@@ -116,8 +123,10 @@ def _captured(model: Any, name: str, function: Any, example: dict[str, Any]) -> 
         ) from error
     if not all(map(_holds_at_any_length, traced.interface.sizes.conditions)):
         traced = without_harmless_branches(traced, partial(trace_once, entry, batch, traced.attempt, shapes))
+    names, lengths = traced.interface.names, shapes_of(pytree.tree_leaves(example))
     # Every generation has sizes of 0 and 1, and is compared with the model's own, so these need no guard.
-    sizes = Sizes(part for part in traced.interface.sizes.conditions if not only_excludes_one(part))
+    conditions = (part for part in traced.interface.sizes.conditions if not only_excludes_one(part))
+    sizes = Sizes(part for part in conditions if not only_refuses_short_steps(part, names, lengths))
     program = CapturedProgram(traced.exported, replace(traced.interface, sizes=sizes), model.device, entry)
     program.traced_reads, program.traced_calls = traced.value_reads, traced.calls
     inputs = program.interface.gather((), example)
@@ -148,6 +157,36 @@ def _holds_at_any_length(condition: Any) -> bool:
     return only_excludes_one(condition) or is_vacuous(condition) or condition.name == "Eq"
 
 
+def _has_own_head_size(model: Any, cache_shapes: Sequence[tuple[int, int]]) -> bool:
+    config = model.config.get_text_config(decoder=True)
+    width, heads = getattr(config, "hidden_size", None), getattr(config, "num_attention_heads", None)
+    return isinstance(width, int) and isinstance(heads, int) and any(size != width // heads for _, size in cache_shapes)
+
+
+def _names_no_length(condition: Any) -> bool:
+    """Whether it only relates sizes to each other, or fixes the heads of the cache."""
+    return condition.name == "Eq" or all(abs(number) <= 1 for number in _constants_in(condition))
+
+
+def _constants_in(part: Any) -> list[int]:
+    return (
+        [int(part)] if part.is_Integer else [number for inner in parts_of(part)[1:] for number in _constants_in(inner)]
+    )
+
+
+def _guard_switches(model: Any, program: CapturedProgram) -> None:
+    """A step that crosses a switch of long rope would mix keys of both frequencies. It needs the whole text again."""
+    names = program.interface.names
+    past, total = SIZE[names.index("past[0]"), 2], SIZE[names.index(MASK), 1]
+    for switch in rope.switches_of(model):
+        sides = operation("LtE", total, switch), operation("Gt", past, switch), operation("Eq", past, 0)
+        _require(program, operation("Or", *sides))
+
+
+def _require(program: CapturedProgram, condition: Any) -> None:
+    program.interface = replace(program.interface, sizes=Sizes((*program.interface.sizes.conditions, condition)))
+
+
 def _guard_positions(model: Any, program: CapturedProgram, example: Mapping[str, Any]) -> None:
     """Past the end of a table of positions the model fails, where a runtime may read zeros."""
     limit = prompts.position_limit(model)
@@ -157,5 +196,4 @@ def _guard_positions(model: Any, program: CapturedProgram, example: Mapping[str,
     with probing(program.device, "The model has no position past its stated limit.", CastplanError):
         program.run_model(Batch((), beyond))
         return
-    bound = operation("LtE", SIZE[program.interface.names.index(MASK), 1], limit)
-    program.interface = replace(program.interface, sizes=Sizes((*program.interface.sizes.conditions, bound)))
+    _require(program, operation("LtE", SIZE[program.interface.names.index(MASK), 1], limit))
