@@ -41,7 +41,7 @@ test-lowest: .venv-lowest/.installed
 	python3.10 -m venv .venv-lowest
 	.venv-lowest/bin/pip install --quiet uv
 	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --resolution lowest-direct \
-		--requirements pyproject.toml --extra hf --extra onnx --extra openvino --extra tvm
+		--requirements pyproject.toml --extra hf --extra onnx --extra openvino --extra parquet --extra tvm
 	.venv-lowest/bin/pip freeze > .venv-lowest/lowest.txt
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/lowest.txt --editable ".[dev]"
 	touch $@

@@ -208,6 +208,35 @@ def test_other_weights_fail_and_the_tolerance_decides(run):
     assert [run(f"{line} {option}")[0] for option in ("", "--tolerance 0.2")] == [1, 0]
 
 
+def share_of_other_signs(reference, outputs):
+    return (reference["second"].sign() != outputs["second"].sign()).float().mean()
+
+
+def test_several_files_a_metric_function_and_a_least_speed(run, check):
+    model = Pair()
+    torch.jit.script(model).save("same.pt")
+    scaled(model.layer, -1)
+    torch.jit.script(model).save("negated.pt")
+    checked = check("same.pt negated.pt", options=f"--metric {__name__}:share_of_other_signs")
+    assert [(file["passed"], file["metric"]) for file in checked["files"]] == [(True, "custom"), (False, "custom")]
+    assert checked["files"][0]["error"] == 0
+    assert 0.5 < checked["files"][1]["error"] <= 1
+
+    line = f"check same.pt negated.pt --against {__name__}:Pair --samples xy.npz"
+    status, out, _ = run(f"{line} --min-speedup 1e6")
+    assert status == 1
+    assert "times FP32's speed, below 1e+06." in out.splitlines()[0]
+    assert [row.split()[:2] for row in out.splitlines()[-2:]] == [["FAIL", "same.pt"], ["FAIL", "negated.pt"]]
+    assert check("same.pt", options="--min-speedup 1e-6")["passed"]
+
+    status, _, err = run(f"{line} --metric {__name__}:share_of_other_sign")
+    assert status == 2
+    assert "share_of_other_signs" in err
+    status, out, _ = run(f"convert {__name__}:Pair --samples xy.npz --metric {__name__}:share_of_other_signs")
+    assert status == 0
+    assert "metric custom" in out
+
+
 def test_state_starts_afresh_for_each_batch(check):
     torch.jit.script(Counting()).save("m.pt")
     assert [check("m.pt", model, "x.npz x.npz")["error"] for model in ("Counting", "m.pt")] == [0, 0]

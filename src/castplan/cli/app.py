@@ -12,7 +12,8 @@ import typer
 from castplan.base.errors import CastplanError, ToleranceError
 from castplan.base.log import caught, log
 from castplan.base.signals import cleaning_up_when_stopped
-from castplan.cli.job import check_usage, job_for
+from castplan.cli.examples import ROWS, TextOptions
+from castplan.cli.job import Gate, check_usage, job_for
 from castplan.cli.subject import Streaming, Subject
 from castplan.cli.terminal import show
 
@@ -34,14 +35,23 @@ Samples = Annotated[
     typer.Option(
         metavar="FILE...",
         help="Real inputs, as files or folders. A .npz, .safetensors or .pt file is one batch, with arrays named after "
-        "the model's arguments; a .npy is one argument. hf: models also take text (one sample a line), images and WAV.",
+        "the model's arguments; a .npy is one argument. hf: models also take text (one sample a line), "
+        "tables (CSV, TSV, JSON Lines, JSON, Parquet), images and sound.",
     ),
 ]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="The column of a table that holds the text. Give two for pairs."),
+]
+Rows = Annotated[int, typer.Option(min=1, help="The most rows to take from a table, spread over all of it.")]
+IsChat = Annotated[bool, typer.Option("--chat", help="Put each text through the chat template, as a user's message.")]
 Dtype = Annotated[str, typer.Option(help="auto, float16 or bfloat16, or the narrowest integers to use: int8 or int4.")]
 Tolerance = Annotated[
     str | None, typer.Option(help="The largest error allowed, or none for no search.  [default: 1e-2]")
 ]
-Metric = Annotated[str, typer.Option(help="auto, l2, logits, kl, top1, cosine, absolute, detections or spectral.")]
+Metric = Annotated[
+    str, typer.Option(help="auto, l2, logits, kl, top1, cosine, absolute, detections, spectral or module:function.")
+]
 MaxSize = Annotated[
     str | None,
     typer.Option(
@@ -146,6 +156,9 @@ def convert(
     task: Task = None,
     method: Method = None,
     outputs: Outputs = None,
+    column: Columns = None,
+    rows: Rows = ROWS,
+    chat: IsChat = False,
     stream: IsStream = False,
     chunk: Chunk = None,
     carry: Carry = None,
@@ -162,7 +175,8 @@ def convert(
     """
     options = _options(dtype, tolerance, metric, keep_fp32, force_low, target, io, plan, progress, task, outputs)
     options["max_size"] = max_size
-    subject = Subject(model, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry))
+    text = TextOptions(column or (), chat, rows)
+    subject = Subject(model, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry), text)
     job = job_for(subject, options, output or (), formats or (), cpu, save_plan, report)
 
     from castplan.cli import convert as command
@@ -172,19 +186,25 @@ def convert(
 
 @app.command()
 def check(
-    file: Annotated[
-        Path, typer.Argument(help="A file or a folder in any format that convert writes, whoever made it.")
+    files: Annotated[
+        list[Path], typer.Argument(help="Files or folders in any format that convert writes, whoever made them.")
     ],
     against: Annotated[str, typer.Option(metavar="MODEL", help=f"The FP32 model. {_MODEL}")],
     samples: Samples,
     tolerance: Annotated[float, typer.Option(help="The largest error allowed.")] = 1e-2,
     metric: Metric = "auto",
     timed: Annotated[bool, typer.Option("--time", help="Also measure its speed against the FP32 model.")] = False,
+    min_speedup: Annotated[
+        float | None, typer.Option(help="Fail below this many times the FP32 model's speed.")
+    ] = None,
     device: Annotated[str | None, typer.Option(help="Run the model, and an ONNX file, on this device.")] = None,
     method: Method = None,
     steps: Annotated[
         int | None, typer.Option(min=1, help="For a folder, the tokens to generate.  [default: 32]")
     ] = None,
+    column: Columns = None,
+    rows: Rows = ROWS,
+    chat: IsChat = False,
     stream: IsStream = False,
     chunk: Chunk = None,
     carry: Carry = None,
@@ -193,17 +213,19 @@ def check(
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
-    """Run a saved file on samples, and compare it with the FP32 model.
+    """Run saved files on samples, and compare them with the FP32 model.
 
-    Exit status: 0 within the tolerance, 1 above it, 2 bad usage or input.
+    Exit status: 0 all pass, 1 one is above the tolerance or too slow, 2 bad usage or input.
     """
-    subject = Subject(against, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry))
-    check_usage(file, subject, tolerance, metric)
+    text = TextOptions(column or (), chat, rows)
+    subject = Subject(against, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry), text)
+    gate = Gate(tolerance, metric, timed or min_speedup is not None, min_speedup, steps)
+    check_usage(files, subject, gate)
 
     from castplan.cli import check as command
 
-    text, passed = command.run(file, subject, tolerance, metric, timed, steps, as_json)
-    show(text)
+    shown, passed = command.run(files, subject, gate, as_json)
+    show(shown)
     raise typer.Exit(0 if passed else 1)
 
 
@@ -226,6 +248,9 @@ def explain(
     task: Task = None,
     method: Method = None,
     outputs: Outputs = None,
+    column: Columns = None,
+    rows: Rows = ROWS,
+    chat: IsChat = False,
     stream: IsStream = False,
     chunk: Chunk = None,
     carry: Carry = None,
@@ -240,7 +265,8 @@ def explain(
     """
     options = _options(dtype, tolerance, metric, keep_fp32, force_low, target, io, plan, progress, task, outputs)
     options["max_size"] = max_size
-    subject = Subject(model, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry))
+    text = TextOptions(column or (), chat, rows)
+    subject = Subject(model, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry), text)
     job = job_for(subject, options, page_output=output)
 
     from castplan.cli import convert as command

@@ -12,6 +12,7 @@ from castplan.base.errors import CastplanError, figure
 from castplan.base.sizes import size
 from castplan.cli.job import Job
 from castplan.cli.loading import loaded
+from castplan.cli.models import load_metric
 from castplan.report.data import as_json_data
 
 
@@ -20,7 +21,8 @@ def run(job: Job, as_json: bool) -> str:
     with loaded(job.subject) as (model, batches, _):
         method = job.subject.method
         samples: Any = {"samples": None, "methods": {method: batches}} if method else {"samples": batches}
-        result, saved = with_room_to_save(convert(model, **samples, **job.options), partial(_write_all, job))
+        options: dict[str, Any] = job.options | {"metric": load_metric(job.options["metric"])}
+        result, saved = with_room_to_save(convert(model, **samples, **options), partial(_write_all, job))
     if as_json:
         files = [
             {

@@ -12,7 +12,7 @@ from castplan.backends.writing.formats import FORMATS, Format, folder_format_for
 from castplan.base.errors import CastplanError
 from castplan.base.files import check_destination, identity_of
 from castplan.base.sizes import bytes_in
-from castplan.cli.subject import Subject
+from castplan.cli.subject import IMPORTED_NAME, Subject
 from castplan.core.arm_cpus import HOST
 from castplan.core.plan import Plan
 from castplan.core.policy import METRICS, Policy
@@ -32,6 +32,17 @@ class Job:
     outputs: Sequence[Output]
     plan_output: Path | None
     page_output: Path | None
+
+
+@dataclass(frozen=True)
+class Gate:
+    """What `castplan check` asks of each file."""
+
+    tolerance: float
+    metric: str
+    is_timed: bool
+    min_speedup: float | None
+    steps: int | None
 
 
 def job_for(
@@ -74,14 +85,18 @@ def job_for(
     return Job(subject, options, outputs, plan_output, page_output)
 
 
-def check_usage(path: Path, subject: Subject, tolerance: float, metric: str) -> None:
+def check_usage(paths: Sequence[Path], subject: Subject, gate: Gate) -> None:
     """The same checks for `castplan check`, which writes nothing."""
-    if not 0 <= tolerance < math.inf:
-        raise CastplanError(f"--tolerance must be a finite number, 0 or more, not {tolerance}.")
-    _check_metric(metric)
-    format_of(path).require()
-    if path.is_dir() and subject.streaming:
-        raise CastplanError("A folder is checked by generating from prompts. Leave out --stream, --chunk and --carry.")
+    for option, limit in {"--tolerance": gate.tolerance, "--min-speedup": gate.min_speedup or 0}.items():
+        if not 0 <= limit < math.inf:
+            raise CastplanError(f"{option} must be a finite number, 0 or more, not {limit}.")
+    _check_metric(gate.metric)
+    for path in paths:
+        format_of(path).require()
+        if path.is_dir() and subject.streaming:
+            raise CastplanError(
+                "A folder is checked by generating from prompts. Leave out --stream, --chunk and --carry."
+            )
     subject.check()
 
 
@@ -90,8 +105,8 @@ def _takes_cpu(target: str | None) -> bool:
 
 
 def _check_metric(metric: str) -> None:
-    if metric not in METRICS:
-        raise CastplanError(f"--metric must be one of {', '.join(METRICS)}, not {metric!r}.")
+    if metric not in METRICS and not IMPORTED_NAME.fullmatch(metric):
+        raise CastplanError(f"--metric must be one of {', '.join(METRICS)}, or module:function, not {metric!r}.")
 
 
 def _outputs(

@@ -49,7 +49,7 @@ def loaded(subject: Subject) -> Iterator[Loaded]:
                 batches = read_samples(noting_origins(read_streams(subject, subject.streaming, model, preprocessor)))
             else:
                 batches = read_batches(
-                    noting_origins(sample_files.read_samples(subject.sample_files, preprocessor)), None
+                    noting_origins(sample_files.read_samples(subject.sample_files, preprocessor, subject.text)), None
                 )
             if isinstance(model, nn.Module):
                 steps = all_steps(batches) if isinstance(batches, Streams) else batches

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.export import ExportedProgram
@@ -21,6 +21,7 @@ from castplan.cli.pretrained import load_pretrained
 from castplan.cli.pretrained_name import parse_name
 from castplan.cli.subject import Subject
 from castplan.cli.weight_files import load_weights
+from castplan.metrics.outputs import Metric
 from castplan.models.python_model import user_line
 from castplan.process.devices import is_present, parse_device
 
@@ -67,13 +68,28 @@ def import_module(name: str) -> ModuleType:
         ) from error
 
 
-def _from_factory(module_name: str, name: str) -> nn.Module | ExportedProgram:
+def load_metric(metric: str) -> Metric:
+    """A metric's own name stays as it is, and module:function becomes that function."""
+    if ":" not in metric:
+        return metric
+    wanted, (module_name, name) = "a function of the reference outputs and the outputs", metric.split(":")
+    found = _found_in(module_name, name, wanted)
+    if not callable(found):
+        raise CastplanError(f"{metric} is a {type(found).__name__}. Name {wanted}.")
+    return found
+
+
+def _found_in(module_name: str, name: str, wanted: str) -> Any:
     module = import_module(module_name)
     try:
-        found = attrgetter(name)(module)
+        return attrgetter(name)(module)
     except AttributeError:
-        hint = did_you_mean(name, dir(module)) or " Name a function or class that returns the model."
+        hint = did_you_mean(name, dir(module)) or f" Name {wanted}."
         raise CastplanError(f'The module "{module_name}" has no "{name}".{hint}') from None
+
+
+def _from_factory(module_name: str, name: str) -> nn.Module | ExportedProgram:
+    found = _found_in(module_name, name, "a function or class that returns the model")
     try:
         model = found if isinstance(found, nn.Module | ExportedProgram) else found()
     except (Exception, SystemExit) as error:  # The factory is the user's code.

@@ -1,7 +1,7 @@
 """Turns text, images and sound into a model's inputs, in the way of the library that the model comes from."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -12,6 +12,7 @@ from torch.nn import functional
 from castplan.base.errors import CastplanError, summary
 from castplan.base.generation import MASK, TOKENS
 from castplan.capture.huggingface import special_tokens
+from castplan.cli.examples import Chat, Example
 from castplan.cli.pretrained_name import PretrainedName
 from castplan.models.checkpoints import Checkpoint, NoTokenizerError, tokenizer_in
 
@@ -27,6 +28,8 @@ _INPUT_KINDS = {
     "input_values": "sound",
     "input_features": "sound",
 }
+# sentence-transformers leaves one of these in the config of a model that scores pairs.
+_MARKS_OF_A_CROSS_ENCODER = ("sentence_transformers", "sbert_ce_default_activation_function")
 _IMAGE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # By the number of channels.
 
 
@@ -43,12 +46,20 @@ class Preprocessor:
             raise self._refusal("pictures", f"images of {self._channels} channels")
         return _IMAGE_MODES[self._channels]
 
-    def text(self, line: str) -> Features:
+    def text(self, example: Example) -> Features:
         raise self._refusal("text", self._takes)
 
-    def padded_pair(self, first: str, second: str) -> Features | None:
-        """Two texts as one batch that has padding. None if the model takes no such batch."""
+    def padded(self, rows: Sequence[Features]) -> Features | None:
+        """Several results of `text` as one batch. None if the model takes no padding."""
         raise self._refusal("text", self._takes)
+
+    def padded_pair(self, first: str, second: str, as_example: Callable[[str], Example]) -> Features | None:
+        """Two texts as one batch that has padding. The second is cut if need be."""
+        shorter, longer = sorted((self.text(as_example(text)) for text in (first, second)), key=_length)
+        while _length(shorter) >= _length(longer) and len(second) > 1:
+            second = second[: len(second) // 2]
+            shorter = self.text(as_example(second))
+        return self.padded([longer, shorter]) if _length(shorter) < _length(longer) else None
 
     def image(self, image: Any) -> Features | torch.Tensor:
         raise self._refusal("images", self._takes)
@@ -85,35 +96,50 @@ class TransformersPreprocessor(Preprocessor):
         self._tokenizer_source, self._processor_source = tokenizer, processor
         self._loaded: Any = None
 
-    def text(self, line: str) -> Features:
+    def text(self, example: Example) -> Features:
         tokenizer = self._load("AutoTokenizer", "text")
         longest = length_limit(self._model, tokenizer.model_max_length)
         characters = CHARACTERS_PER_TOKEN * longest
-        line = line[-characters:] if tokenizer.truncation_side == "left" else line[:characters]
-        features = tokenizer([line], return_tensors="pt", truncation=True, max_length=longest)
-        if features["input_ids"].shape[1] > MOST_TOKENS:
+        if isinstance(example, list):  # The template adds the special tokens, and its end must stay.
+            whole = tokenizer(
+                [_templated(tokenizer, example)[-characters:]], return_tensors="pt", add_special_tokens=False
+            )
+            features = {name: row[:, -longest:] for name, row in whole.items()}
+        else:
+            kept = slice(-characters, None) if tokenizer.truncation_side == "left" else slice(characters)
+            texts = [[text[kept]] for text in self._single_or_pair(example)]
+            features = tokenizer(*texts, return_tensors="pt", truncation=True, max_length=longest)
+        if _length(features) > MOST_TOKENS:
             raise CastplanError(
                 f"It has more than {MOST_TOKENS} tokens, the limit for a line. Write one sample on each line, or give "
                 "the tokens in a .npz file."
             )
         return features
 
-    def padded_pair(self, first: str, second: str) -> Features | None:
-        shorter, longer = sorted(map(self.text, (first, second)), key=lambda features: features[TOKENS].shape[1])
-        length, tokenizer = longer[TOKENS].shape[1], self._load("AutoTokenizer", "text")
-        while shorter[TOKENS].shape[1] >= length and len(second) > 1:
-            second = second[: len(second) // 2]
-            shorter = self.text(second)
-        missing = length - shorter[TOKENS].shape[1]
+    def padded(self, rows: Sequence[Features]) -> Features | None:
+        tokenizer, length = self._load("AutoTokenizer", "text"), max(map(_length, rows))
         filler = self._padding_token(tokenizer)
-        if missing <= 0 or MASK not in longer or filler is None:
+        if MASK not in rows[0] or filler is None:
             return None
-        sides = (missing, 0) if tokenizer.padding_side == "left" else (0, missing)
         fillers = {TOKENS: filler, "token_type_ids": tokenizer.pad_token_type_id}
-        return {
-            name: torch.cat([row, functional.pad(shorter[name], sides, value=fillers.get(name, 0))])
-            for name, row in longer.items()
-        }
+
+        def filled(row: Features, name: str) -> torch.Tensor:
+            missing = length - _length(row)
+            sides = (missing, 0) if tokenizer.padding_side == "left" else (0, missing)
+            return functional.pad(row[name], sides, value=fillers.get(name, 0))
+
+        return {name: torch.cat([filled(row, name) for row in rows]) for name in rows[0]}
+
+    def _single_or_pair(self, example: str | tuple[str, str]) -> Sequence[str]:
+        if not isinstance(example, str):
+            return example
+        has_scores = hasattr(self._model, "num_labels")
+        if has_scores and any(hasattr(self._model.config, mark) for mark in _MARKS_OF_A_CROSS_ENCODER):
+            raise CastplanError(
+                f"{self._name} scores pairs of texts, and this is one text. Give a table with a column for each: "
+                "--samples pairs.csv --column query --column passage."
+            )
+        return [example]
 
     def _padding_token(self, tokenizer: Any) -> int | None:
         """A model that generates is padded with its end token if need be. Any other may look for its own in a row."""
@@ -160,6 +186,18 @@ class TransformersPreprocessor(Preprocessor):
                 "yourself and give them as .npz files."
             ) from error
         return self._loaded
+
+
+def _length(features: Features) -> int:
+    return features[TOKENS].shape[1]
+
+
+def _templated(tokenizer: Any, chat: Chat) -> str:
+    """The chat up to its last answer, which the model is to give itself."""
+    if not tokenizer.chat_template:
+        raise CastplanError("Its tokenizer has no chat template. Give plain prompts, and leave out --chat.")
+    asked = chat[:-1] if len(chat) > 1 and chat[-1]["role"] == "assistant" else chat
+    return tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
 
 
 def length_limit(model: Any, tokenizer_limit: float | None) -> int:

@@ -3,16 +3,22 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy
 
-from castplan.base.errors import CastplanError, summary
+from castplan.base.errors import CastplanError, first_few, summary
 from castplan.cli.array_files import check_size, read_arrays, unpacked_size
+from castplan.cli.examples import Example, TextOptions, examples_in
 from castplan.cli.preprocessors import Preprocessor
-from castplan.cli.sample_paths import ARRAYS, IMAGES, SOUND
+from castplan.cli.sample_paths import ARRAYS, IMAGES, SOUND, TABLES
 from castplan.cli.text_files import read_lines
+
+_ROWS_IN_A_BATCH = 16
+_FEWEST_BATCHES = 4  # One of four is kept out of calibration.
+_PLAIN = TextOptions()
 
 
 class Sample(NamedTuple):
@@ -25,7 +31,9 @@ class _Line(NamedTuple):
     origin: str
 
 
-def read_samples(paths: Sequence[Path], preprocessor: Preprocessor | None, are_steps: bool = False) -> Iterator[Sample]:
+def read_samples(
+    paths: Sequence[Path], preprocessor: Preprocessor | None, options: TextOptions = _PLAIN, are_steps: bool = False
+) -> Iterator[Sample]:
     """Without a preprocessor, `paths` must all be array files.
 
     Text is served in padded batches, so one of those follows the lines, unless they are the steps of a stream.
@@ -39,16 +47,39 @@ def read_samples(paths: Sequence[Path], preprocessor: Preprocessor | None, are_s
             yield _picture(path, preprocessor)
         elif suffix in SOUND:
             yield _preprocessed(str(path), preprocessor.sound, *reading(path, read_sound))
+        elif suffix in TABLES:
+            yield from _batches_of_rows(path, preprocessor, options)
         else:
             lines = [_Line(text, f"line {number} of {path}") for number, text in reading(path, read_lines).items()]
-            yield from (_preprocessed(line.origin, preprocessor.text, line.text) for line in lines)
+            yield from (_preprocessed(line.origin, preprocessor.text, _as_asked(line.text, options)) for line in lines)
             by_length = sorted([*extremes, *lines], key=lambda line: len(line.text))
             extremes = [by_length[0], by_length[-1]]
     if extremes and preprocessor and not are_steps:
         shortest, longest = extremes
         origin = f"the padded batch of {' and '.join(dict.fromkeys([longest.origin, shortest.origin]))}"
-        pair = _preprocessed(origin, preprocessor.padded_pair, longest.text, shortest.text)
+        pair = _preprocessed(
+            origin, preprocessor.padded_pair, longest.text, shortest.text, partial(_as_asked, options=options)
+        )
         yield from () if pair.batch is None else [pair]
+
+
+def _batches_of_rows(path: Path, preprocessor: Preprocessor, options: TextOptions) -> Iterator[Sample]:
+    """A model that cannot be given padding gets one row at a time."""
+    rows = reading(path, partial(examples_in, options=options))
+    size = max(1, min(_ROWS_IN_A_BATCH, len(rows) // _FEWEST_BATCHES))
+    for start in range(0, len(rows), size):
+        own = rows[start : start + size]
+        singles = [
+            _preprocessed(f"row {number} of {path}", preprocessor.text, _as_asked(example, options))
+            for number, example in own
+        ]
+        origin = f"rows {first_few([str(row.number) for row in own])} of {path}"
+        joined = _preprocessed(origin, preprocessor.padded, [single.batch for single in singles])
+        yield from singles if size == 1 or joined.batch is None else [joined]
+
+
+def _as_asked(example: Example, options: TextOptions) -> Example:
+    return [{"role": "user", "content": example}] if options.is_chat and isinstance(example, str) else example
 
 
 def _picture(path: Path, preprocessor: Preprocessor) -> Sample:

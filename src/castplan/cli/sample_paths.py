@@ -12,9 +12,10 @@ IMAGES = tuple(
     ".jpg .jpeg .jpe .jfif .png .apng .bmp .webp .tif .tiff .gif .avif .heic .heif .jp2 .tga .pbm .pgm .ppm".split()
 )
 SOUND = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
+TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 TEXT = (".txt", ".text", ".md", "")
 
-_KINDS = f"Samples are {', '.join(ARRAYS)} files, or for hf: models .txt, .wav and image files."
+_KINDS = f"Samples are {', '.join(ARRAYS)} files, or for hf: models .txt, .csv, .jsonl, .parquet, .wav and image files."
 _MADE_BY_WINDOWS = ("thumbs.db", "desktop.ini")
 
 
@@ -24,7 +25,7 @@ def sample_paths(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         if not path.exists():
             raise CastplanError(f"There is no samples file {path}. Check the path.")
-        if not path.is_dir() and path.suffix.lower() not in (*ARRAYS, *IMAGES, *SOUND, *TEXT):
+        if not path.is_dir() and path.suffix.lower() not in (*ARRAYS, *IMAGES, *SOUND, *TABLES, *TEXT):
             raise CastplanError(f"Cannot tell what {path} holds. {_KINDS}")
         found += _files_in(path) if path.is_dir() else [path]
     return found
@@ -43,8 +44,8 @@ def _files_in(folder: Path) -> list[Path]:
 
     visible = (path for path in folder.rglob("*") if not is_hidden(path))
     entries = sorted((path for path in visible if path.is_symlink() or not path.is_dir()), key=by_number)
-    # Beside arrays, images or sound, a text file is a README or a list of labels.
-    samples = ending_in(*ARRAYS, *IMAGES, *SOUND) or ending_in(".txt")
+    # Beside arrays, images or sound, a text file or a table is a README or a list of labels.
+    samples = ending_in(*ARRAYS, *IMAGES, *SOUND) or ending_in(".txt") or ending_in(*TABLES)
     others = [str(path.relative_to(folder)) for path in sorted(set(entries) - set(samples), key=by_number)]
     if not samples:
         only = f", only {first_few(others)}" if others else ""

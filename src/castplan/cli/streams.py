@@ -27,7 +27,7 @@ def read_streams(
         for path in sounds:
             yield Sample(str(path), Stream(_chunks(path, streaming.chunk or 1, names, preprocessor), streaming.carry))
         if others := [path for path in group if path not in sounds]:
-            steps = (sample.batch for sample in read_samples(others, preprocessor, are_steps=True))
+            steps = (sample.batch for sample in read_samples(others, preprocessor, subject.text, are_steps=True))
             yield Sample(f"the stream from {others[0]} to {others[-1]}", Stream(steps, streaming.carry))
 
 

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.machinery import PathFinder
 from itertools import groupby
@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Literal
 
 from castplan.base.errors import CastplanError
+from castplan.cli.examples import TextOptions
 from castplan.cli.pretrained_name import parse_name
-from castplan.cli.sample_paths import ARRAYS, SOUND, sample_paths
+from castplan.cli.sample_paths import ARRAYS, SOUND, TABLES, TEXT, sample_paths
 
+IMPORTED_NAME = re.compile(r"\w[\w.]*:\w[\w.]*")  # package.module:name
 # What loading reads from a Hugging Face folder. Other files there, such as an earlier result, may be replaced.
 _PRETRAINED_FILES = (
     "*config.json *.index.json *.safetensors pytorch_model*.bin tokenizer* vocab.* merges.txt *.model *.spm "
@@ -39,6 +41,7 @@ class Subject:
     device: str | None = None
     method: str | None = None  # The method that the samples are for, if that is not forward.
     streaming: Streaming | None = None
+    text: TextOptions = field(default_factory=TextOptions)
 
     @property
     def kind(self) -> Literal["pretrained", "file", "factory"]:
@@ -48,7 +51,7 @@ class Subject:
             return "file"
         if self.model.lower().endswith((".pt2", ".pt", ".onnx")):
             raise CastplanError(f"There is no model file {self.model}. Check the path.")
-        if re.fullmatch(r"\w[\w.]*:\w[\w.]*", self.model):
+        if IMPORTED_NAME.fullmatch(self.model):
             return "factory"
         raise CastplanError(
             f'"{self.model}" is not a model. Give a .pt2, TorchScript or ONNX file, package.module:factory, or '
@@ -79,8 +82,20 @@ class Subject:
                     f"{path} needs a preprocessor, which only hf: models bring. Save the model's input tensors with "
                     "numpy.savez, named after its arguments."
                 )
+        self._check_text_options()
         if self.weights is not None and not self.weights.is_file():
             raise CastplanError(f"There is no weights file {self.weights}. Check the path.")
+
+    def _check_text_options(self) -> None:
+        suffixes = {path.suffix.lower() for path in self.sample_files}
+        if len(self.text.columns) > (1 if self.text.is_chat else 2):
+            raise CastplanError("Give --column once, or twice for pairs. With --chat, give it once.")
+        if self.text.columns and suffixes.isdisjoint(TABLES):
+            raise CastplanError(f"--column is for samples in {', '.join(TABLES)} files. Leave it out.")
+        if self.text.is_chat and suffixes.isdisjoint((*TABLES, *TEXT)):
+            raise CastplanError("--chat is for samples that are text. Leave it out.")
+        if self.streaming and (self.text.is_chat or suffixes.intersection(TABLES)):
+            raise CastplanError("Chats and the rows of a table are not the steps of a stream. Leave out --stream.")
 
     def inputs(self) -> Iterator[Path]:
         """The files that loading reads."""

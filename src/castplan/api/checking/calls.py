@@ -13,7 +13,7 @@ from castplan.capture.streams import carried_leaves, described, misfit
 from castplan.inputs.episodes import Steps
 from castplan.inputs.interface import by_name
 from castplan.inputs.samples import Batch, Stream
-from castplan.metrics.outputs import Comparison, check_fits, compare, named_outputs, scales_of
+from castplan.metrics.outputs import Comparison, Metric, check_fits, compare, named_outputs, scales_of
 from castplan.process._compat import pytree
 
 
@@ -23,7 +23,7 @@ class OneCall:
         _check_comparable(self._expected.outputs)
         self.sizes = scales_of([self._expected.outputs])
 
-    def compare(self, file: OpenFile, metric: str, floors: Mapping[str, float], notes: set[str]) -> Comparison:
+    def compare(self, file: OpenFile, metric: Metric, floors: Mapping[str, float], notes: set[str]) -> Comparison:
         want, got = _matched(self._expected, file, {}, False, notes)
         check_fits(metric, want)
         return compare(want, got, metric, floors)
@@ -51,7 +51,7 @@ class PlayedStream:
             outputs = pytree.tree_map_only(torch.Tensor, torch.clone, expected.outputs)
             self._expected.append(expected._replace(outputs=outputs))
 
-    def compare(self, file: OpenFile, metric: str, floors: Mapping[str, float], notes: set[str]) -> Comparison:
+    def compare(self, file: OpenFile, metric: Metric, floors: Mapping[str, float], notes: set[str]) -> Comparison:
         wanted, given, carried = Steps(), Steps(), dict[str, Any]()
         for expected in self._expected:
             want, got = _matched(expected, file, carried, bool(given), notes)

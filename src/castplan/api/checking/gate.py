@@ -27,7 +27,7 @@ from castplan.capture.streams import with_first_values
 from castplan.inputs.samples import Batch, Stream, Streams, read_batches
 from castplan.inputs.spool import Mapped
 from castplan.metrics.distances import check_enough_rows
-from castplan.metrics.outputs import Comparison, floors_of, overall
+from castplan.metrics.outputs import Comparison, Metric, floors_of, overall
 from castplan.process.state import isolated
 from castplan.report.data import OutputReport
 from castplan.report.summary import metric_used, output_reports
@@ -60,7 +60,7 @@ def check(
     model: Any,
     samples: Iterable[Any],
     tolerance: float,
-    metric: str,
+    metric: Metric,
     imports: Sequence[str] = (),
     timed: bool = False,
     method: str = "forward",
@@ -124,7 +124,7 @@ def check(
         passed=max(errors.values()) <= tolerance,
         error=max(errors.values()),
         tolerance=tolerance,
-        metric=metric_used(metric, reports),
+        metric=metric_used(metric, reports) if isinstance(metric, str) else "custom",
         errors=errors,
         batches=len(worst),
         worst_batch=1 + max(range(len(worst)), key=lambda number: worst[number].error),
@@ -190,7 +190,7 @@ def _streams(
 
 
 def _compare_all(
-    files: dict[str, OpenFile], played: Sequence[OneCall | PlayedStream], metric: str, notes: set[str]
+    files: dict[str, OpenFile], played: Sequence[OneCall | PlayedStream], metric: Metric, notes: set[str]
 ) -> dict[str, list[Comparison]]:
     """Each sample's error in each runtime that can run the file. FP32 runs as `played` is read, one at a time."""
     comparisons: dict[str, dict[int, Comparison]] = {how: {} for how in files}

@@ -13,7 +13,7 @@ from castplan.base.log import caught
 from castplan.capture import low_models
 from castplan.capture.generation import prompts
 from castplan.inputs.samples import each_fitted
-from castplan.metrics.outputs import Comparison, compare
+from castplan.metrics.outputs import Comparison, Metric, compare
 from castplan.programs.generation import as_steps, folder_call
 from castplan.worker.process import RunError, Worker
 from castplan.worker.session import UnsupportedFileError
@@ -43,7 +43,7 @@ class FolderCheck:
             except RunError as error:
                 raise CastplanError(f"Cannot load {path} ({error}). Check that all its files are there.") from error
 
-    def compare_all(self, samples: Any, steps: int, metric: str) -> dict[str, list[Comparison]]:
+    def compare_all(self, samples: Any, steps: int, metric: Metric) -> dict[str, list[Comparison]]:
         comparisons: dict[str, list[Comparison]] = {how: [] for how in self.sessions}
         for number, run in enumerate(self._runs(samples, steps), 1):
             for how, session in self.sessions.items():
