@@ -105,6 +105,7 @@ class Conversion:
         `device`, to write for another one; "tvm" also takes `cpu` and `fixed_sizes`.
         A file holds one method, which is `forward` unless
         `method` names another. A model that generates is saved as a folder, in the format "onnx", "openvino" or "aoti".
+        So is any other transformers model, if `path` has no suffix and `format` is "onnx" or "openvino".
 
         If a generic result misses the tolerance in the format's runtime, the search is repeated with more room, and
         the file follows the new plan, which is the `plan` of what is returned.
@@ -118,8 +119,9 @@ class Conversion:
         self, path: PathLike, format: str | None = None, *, method: str | None = None, **options: Any
     ) -> Saved:
         """Like `save`, but a file that misses the tolerance is an error at once."""
+        model = self._origin and self._origin.measured.model
         with isolated():
-            saved = save(self._converted, self.plan, self._expected, Path(path), format, method, options)
+            saved = save(self._converted, self.plan, self._expected, Path(path), format, method, options, model)
         for note in saved.notes:
             print(one_line(f"{saved.path}: {note}"), file=sys.stderr)
         if saved.how_to_load:

@@ -65,7 +65,7 @@ class MeasuredModel:
         self, model: Any, captured: Captured, policy: Policy, metric: Metric, extras: Extras, progress: Progress
     ) -> None:
         program = captured.program
-        self._model, self._program, self._policy, self._extras = model, program, policy, extras
+        self.model, self._program, self._policy, self._extras = model, program, policy, extras
         self._observed = observed = Observed(program, captured.batches, progress)
         for numbers in observed.by_entry.values():
             check_fits(metric, observed.reference(numbers[0]))
@@ -88,7 +88,7 @@ class MeasuredModel:
         """The user has had the model since it was measured."""
         observed, extras = self._observed, self._extras
         self._bench.progress.expect(Tuner.steps(self._policy) + bool(extras.gradients) + extras.compile)
-        with evaluating(self._model) if extras.gradients else nullcontext():
+        with evaluating(self.model) if extras.gradients else nullcontext():
             if self._writes_to_model() != self._writes or (
                 self._program.is_torch
                 and difference(observed.reference(0), self._program.reference(observed.batches[0])) > SAME
@@ -101,7 +101,7 @@ class MeasuredModel:
         return Tuner(backend_for(self._policy, self._bench))
 
     def _writes_to_model(self) -> list[int]:
-        return writes_to(self._model) if isinstance(self._model, nn.Module) else []
+        return writes_to(self.model) if isinstance(self.model, nn.Module) else []
 
     def _check_rows(self, tolerance: float | None) -> None:
         if self._bench.metric == "top1":
@@ -120,7 +120,7 @@ class MeasuredModel:
         plan, meaning = tuned.plan, observed.edits(tuned.plan)
         converted = tuned.converted or program.converted(meaning, bench.example, observed.reference(0))
         for_page = extras.measure_for_page and not observed.has_episodes and extras.measure_for_page(bench.judge, tuned)
-        details = Details(title_of(self._model), op_ranges(program.graph, observed.profile, plan), for_page or None)
+        details = Details(title_of(self.model), op_ranges(program.graph, observed.profile, plan), for_page or None)
         report = report_of(program, meaning, observed.profile, tuned, details)
         return Outcome(self._module(tuned, converted), plan, report, converted, self._expected(tuned.verdict))
 

@@ -1,6 +1,7 @@
 """Saving: write a draft, reload it, compare it with FP32, and only then give it its name."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,16 @@ import torch
 
 from castplan.backends.runtimes import runtimes_for
 from castplan.backends.writing.destinations import add_receipt, check_output, put_in_place_with_side_files
-from castplan.backends.writing.formats import folder_format_for, format_for
+from castplan.backends.writing.formats import folder_format_for, format_for, names_a_folder
 from castplan.backends.writing.job import Case, Job, Written, case_for, resized_case
+from castplan.backends.writing.library_folders import LibraryFolder
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError, ToleranceError, figure
 from castplan.base.files import drafting, identity_of
 from castplan.base.folders import replacing_folder
+from castplan.base.generation import FILE_NAMES
 from castplan.base.log import caught, log
+from castplan.capture.huggingface import is_pretrained
 from castplan.core.plan import Plan
 from castplan.core.targets import check_target
 from castplan.metrics.outputs import Metric, overall
@@ -71,7 +75,9 @@ def save(
     name: str | None,
     method: str | None,
     options: Mapping[str, Any],
+    model: Any = None,
 ) -> Saved:
+    """`model` is the FP32 one, which knows what else belongs in a folder."""
     generates = plan.cache is not None
     format = folder_format_for(name or plan.policy.goal.format) if generates else format_for(path, name)
     write = format.writer(options, generates)
@@ -96,8 +102,15 @@ def save(
     def cases(pairs: Sequence[tuple[Inputs, Any]]) -> list[Case]:
         return list(filter(None, (case_for(source, *pair, expected.metric, scales=expected.scales) for pair in pairs)))
 
-    check_output(format, path, generates)
-    with replacing_folder(path) if generates else drafting(path) as draft:
+    library = None
+    if not generates and method in (None, "forward") and is_pretrained(model) and names_a_folder(path, format):
+        library = LibraryFolder(model, format.name, source.interface.names)  # type: ignore[attr-defined]
+    is_folder = generates or library is not None
+    check_output(format, path, is_folder)
+    with ExitStack() as drafts:
+        folder = drafts.enter_context(replacing_folder(path)) if is_folder else path.parent
+        file = folder / FILE_NAMES[format.name].alone if library else path
+        draft = folder if generates else drafts.enter_context(drafting(file))
         first = cases([*expected.firsts, *expected.cases])[0]
         resized = [resized_case(*pair, expected.metric, expected.scales, plan) for pair in source.other_sizes()]
         log.info("Writing %s as %s", path, format.name)
@@ -116,11 +129,13 @@ def save(
                 expected.bad_luck,
             )
         if not generates:
-            put_in_place_with_side_files(format, draft, path, written.companions)
+            put_in_place_with_side_files(format, draft, file, written.companions)
+        notes += library.complete(folder) if library else []
+        how_to_load = library.how_to_load(folder) if library else written.how_to_load
     sides = (path.with_name(side.name) for side in written.companions)
-    files = tuple(sorted(filter(Path.is_file, path.rglob("*")))) if generates else (path, *sides)
+    files = tuple(sorted(filter(Path.is_file, path.rglob("*")))) if is_folder else (path, *sides)
     size = sum({identity_of(file): file.stat().st_size for file in files}.values())  # A link adds nothing.
-    lines = (f"path = {str(path)!r}", *written.how_to_load) if written.how_to_load else ()
+    lines = (f"path = {str(path)!r}", *how_to_load) if how_to_load else ()
     state = {name: tensor.clone() for name, tensor in written.state.items()}
     printed = tuple(map(one_line, notes))
     return Saved(path, format.name, errors, printed, dict(written.load_options), lines, plan, state, files, size)

@@ -126,7 +126,8 @@ def convert(
             "--output",
             "-o",
             metavar="OUT",
-            help="A file to write: .pt2, .pt, .onnx, .xml, or any name with --format. With --task generate, a folder. "
+            help="A file to write: .pt2, .pt, .onnx, .xml, or any name with --format. With --task generate, or for a "
+            "transformers model with no suffix, a folder. "
             "May be repeated.",
         ),
     ] = None,

@@ -56,7 +56,7 @@ def _write_all(job: Job, result: Conversion) -> list[Saved]:
         if job.page_output:
             result.report.to_html(job.page_output, title=_title(job.subject.model))
             written.append(job.page_output)
-        for path, format, options in job.outputs:
+        for path, format, options, _ in job.outputs:
             saved.append(result.save_as_planned(path, format.name, **options))
             written.append(path)
     except CastplanError as error:

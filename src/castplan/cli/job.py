@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from castplan.backends.writing.destinations import check_output
-from castplan.backends.writing.formats import FORMATS, Format, folder_format_for, format_for, format_of
+from castplan.backends.writing.formats import FORMATS, Format, folder_format_for, format_for, format_of, names_a_folder
 from castplan.base.errors import CastplanError
 from castplan.base.files import check_destination, identity_of
 from castplan.base.sizes import bytes_in
@@ -23,6 +23,7 @@ class Output(NamedTuple):
     path: Path
     format: Format
     options: dict[str, str]
+    is_folder: bool
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,11 @@ def job_for(
         goal = plan.policy.goal if plan else TARGETS.get(options["target"], TARGETS["generic"])
         outputs = _folders(paths, formats or [goal.format], subject.device)
     else:
-        outputs = _outputs(paths, formats, subject.device, cpu, options["target"])
+        outputs = _outputs(paths, formats, subject, cpu, options["target"])
     inputs = [*subject.inputs(), *filter(None, [plan_path])]
-    _check_destinations(inputs, outputs, list(filter(None, [plan_output, page_output])), generates)
+    _check_destinations(inputs, outputs, list(filter(None, [plan_output, page_output])))
 
-    options = options | {"target": options["target"] or _default_target(outputs, plan_path)}
+    options = options | {"target": options["target"] or _default_target(outputs, plan_path, generates)}
     options |= {"cpu": cpu} if cpu not in (None, HOST) and _takes_cpu(options["target"]) else {}
     _check_metric(options["metric"])
     bytes_in(options["max_size"])
@@ -110,21 +111,21 @@ def _check_metric(metric: str) -> None:
 
 
 def _outputs(
-    paths: Sequence[Path], formats: Sequence[str], device: str | None, cpu: str | None, target: str | None
+    paths: Sequence[Path], formats: Sequence[str], subject: Subject, cpu: str | None, target: str | None
 ) -> list[Output]:
     names: list[str | None] = list(formats)
     if len(formats) != len(paths):
         if len(formats) > 1 or (formats and not paths):
             raise CastplanError("Give --format once, or once for each -o, and at least one -o.")
         names = [formats[0] if formats and path in _described_by(formats[0], paths) else None for path in paths]
-    outputs = []
+    outputs, device = [], subject.device
     for path, name in zip(paths, names, strict=True):
         format = format_for(path, name)
         format.require()
         format.check_device(device)
         options = {"device": device} if device else {}
         options |= {"cpu": cpu} if cpu and format.name == "tvm" else {}
-        outputs.append(Output(path, format, options))
+        outputs.append(Output(path, format, options, subject.kind == "pretrained" and names_a_folder(path, format)))
     if cpu and not _takes_cpu(target) and not any("cpu" in output.options for output in outputs):
         raise CastplanError(
             "--cpu is for TVM libraries, and for --target onnxruntime. Add --format tvm -o model.so, or leave it out."
@@ -136,7 +137,9 @@ def _folders(paths: Sequence[Path], formats: Sequence[str | None], device: str |
     if len(formats) > 1 and len(formats) != len(paths):
         raise CastplanError("Give --format once, or once for each -o.")
     pairs = zip(paths, cycle(formats))
-    outputs = [Output(path, folder_format_for(name), {"device": device} if device else {}) for path, name in pairs]
+    outputs = [
+        Output(path, folder_format_for(name), {"device": device} if device else {}, True) for path, name in pairs
+    ]
     for output in outputs:
         output.format.require()
     return outputs
@@ -151,14 +154,15 @@ def _described_by(format: str, paths: Sequence[Path]) -> list[Path]:
     return unnamed or packages
 
 
-def _default_target(outputs: Sequence[Output], plan: Path | None) -> str:
-    """A file for OpenVINO is of use only there, so it may as well be tuned there."""
-    return "openvino" if {output.format.name for output in outputs} == {"openvino"} and plan is None else "generic"
+def _default_target(outputs: Sequence[Output], plan: Path | None, generates: bool) -> str:
+    """A file for OpenVINO, or a folder for one runtime, is of use only there, so it may as well be tuned there."""
+    formats = {output.format.name for output in outputs} if plan is None else set()
+    if formats == {"onnx"} and not generates and all(output.is_folder for output in outputs):
+        return "onnxruntime"
+    return "openvino" if formats == {"openvino"} else "generic"
 
 
-def _check_destinations(
-    inputs: Sequence[Path], outputs: Sequence[Output], other_outputs: Sequence[Path], are_folders: bool
-) -> None:
+def _check_destinations(inputs: Sequence[Path], outputs: Sequence[Output], other_outputs: Sequence[Path]) -> None:
     """Refuses a path that cannot be written, or that the command also reads or writes under any name."""
     taken = {identity_of(path): f"an input of this command ({path})" for path in inputs}
 
@@ -172,11 +176,11 @@ def _check_destinations(
     for path in other_outputs:
         check_destination(path)
         claim(path, str(path))
-        if are_folders and any(path.resolve().is_relative_to(output.path.resolve()) for output in outputs):
+        if any(output.is_folder and path.resolve().is_relative_to(output.path.resolve()) for output in outputs):
             raise CastplanError(f"{path} is inside a folder that this command replaces. Choose another place.")
     for output in outputs:
-        if not are_folders and (weights := output.format.weights_beside(output.path)):
+        if not output.is_folder and (weights := output.format.weights_beside(output.path)):
             claim(weights, f"{weights}, where the weights of {output.path} may go,")
-        if not are_folders and (state := output.format.state_beside(output.path)):
+        if not output.is_folder and (state := output.format.state_beside(output.path)):
             claim(state, f"{state}, where the state of {output.path} may go,")
-        check_output(output.format, output.path, are_folders)
+        check_output(output.format, output.path, output.is_folder)

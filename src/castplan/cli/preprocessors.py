@@ -14,7 +14,7 @@ from castplan.base.generation import MASK, TOKENS
 from castplan.capture.huggingface import special_tokens
 from castplan.cli.examples import Chat, Example
 from castplan.cli.pretrained_name import PretrainedName
-from castplan.models.checkpoints import Checkpoint, NoTokenizerError, tokenizer_in
+from castplan.models.checkpoints import Checkpoint, NoTokenizerError, is_cross_encoder, tokenizer_in
 
 Features = Mapping[str, torch.Tensor]
 
@@ -28,8 +28,6 @@ _INPUT_KINDS = {
     "input_values": "sound",
     "input_features": "sound",
 }
-# sentence-transformers leaves one of these in the config of a model that scores pairs.
-_MARKS_OF_A_CROSS_ENCODER = ("sentence_transformers", "sbert_ce_default_activation_function")
 _IMAGE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # By the number of channels.
 
 
@@ -133,8 +131,7 @@ class TransformersPreprocessor(Preprocessor):
     def _single_or_pair(self, example: str | tuple[str, str]) -> Sequence[str]:
         if not isinstance(example, str):
             return example
-        has_scores = hasattr(self._model, "num_labels")
-        if has_scores and any(hasattr(self._model.config, mark) for mark in _MARKS_OF_A_CROSS_ENCODER):
+        if is_cross_encoder(self._model):
             raise CastplanError(
                 f"{self._name} scores pairs of texts, and this is one text. Give a table with a column for each: "
                 "--samples pairs.csv --column query --column passage."

@@ -55,6 +55,12 @@ class Checkpoint(NamedTuple):
 _named: WeakKeyDictionary[Any, Checkpoint] = WeakKeyDictionary()
 
 
+def is_cross_encoder(model: Any) -> bool:
+    """sentence-transformers leaves a mark in the config of a model that scores pairs of texts."""
+    marks = ("sentence_transformers", "sbert_ce_default_activation_function")
+    return hasattr(model, "num_labels") and any(hasattr(model.config, mark) for mark in marks)
+
+
 def remember_checkpoint(model: Any, checkpoint: Checkpoint) -> None:
     """For whoever loads a model, and so knows where its tokenizer is."""
     _named[model] = checkpoint

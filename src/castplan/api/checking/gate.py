@@ -18,9 +18,11 @@ from castplan.backends.runtimes import runtimes_for
 from castplan.backends.writing.formats import format_of
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError
+from castplan.base.generation import FILE_NAMES
 from castplan.base.log import caught
 from castplan.base.scratch import Scratch, needing_temporary_room
 from castplan.capture.generation.prompts import STEPS
+from castplan.capture.huggingface import is_pretrained
 from castplan.capture.model import argument_names
 from castplan.capture.onnx_file import OnnxFile, onnx_frontend
 from castplan.capture.streams import with_first_values
@@ -74,8 +76,10 @@ def check(
     format = format_of(path)
     format.require()
     notes: set[str] = set()
+    alone = path / FILE_NAMES[format.name].alone if path.is_dir() else path
+    file_path = alone if is_pretrained(model) and not model.can_generate() and alone.is_file() else path
     with isolated(), needing_temporary_room(), Worker() as worker, Scratch() as scratch:
-        if path.is_dir():
+        if path.is_dir() and file_path == path:
             folder = FolderCheck(path, format.name, model, worker, notes)
             samples = read_batches(samples, None)
             comparisons, sessions = folder.compare_all(samples, steps, metric), folder.sessions
@@ -91,7 +95,7 @@ def check(
             else:
                 batches = read_batches(samples, device)
                 first, played = batches[0], Mapped(partial(OneCall, reference), batches)
-            opened = _comparable(path, format.name, model, scratch, notes) if is_onnx else path
+            opened = _comparable(file_path, format.name, model, scratch, notes) if is_onnx else file_path
             files = _open_everywhere(
                 opened, format.name, device, worker, imports, notes, method, isinstance(samples, Streams)
             )

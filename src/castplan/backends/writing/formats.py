@@ -155,6 +155,12 @@ def format_for(path: Path, name: str | None) -> Format:
     raise CastplanError(f"Cannot tell a format from the name {path}. The formats are: {known}.")
 
 
+def names_a_folder(path: Path, format: Format) -> bool:
+    """For a transformers model that does not generate. A folder's name may have a dot where no file's could."""
+    is_no_file = path.suffix.lower() != format.suffix if format.needs_its_suffix else not path.suffix
+    return format.name in ("onnx", "openvino") and is_no_file and not path.is_file()
+
+
 def folder_format_for(name: str | None) -> Format:
     if name not in FILE_NAMES:
         given = "needs a format" if name is None else f"cannot be saved as {name}"
@@ -171,5 +177,5 @@ def _format_of_folder(path: Path) -> Format:
         raise CastplanError(f"{path} holds a model in {' and '.join(found)}. Put each in a folder of its own.")
     if not found:
         wanted = ", ".join(each for files in decoders.values() for each in files if each)
-        raise CastplanError(f"The folder {path} holds no model that generates: none of {wanted}. Check the path.")
+        raise CastplanError(f"The folder {path} holds no model: none of {wanted}. Check the path.")
     return FORMATS[found[0]]

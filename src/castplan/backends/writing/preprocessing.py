@@ -20,13 +20,15 @@ from castplan.models.checkpoints import (
 _NAMES_A_PLACE = ("file", "path", "dir", "folder", "root")  # The endings of such keys.
 
 
-def write_preprocessing(checkpoint: Checkpoint, folder: Path, takes_text: bool) -> list[str]:
+def write_preprocessing(
+    checkpoint: Checkpoint, folder: Path, takes_text: bool, needs_tokenizer: bool = True
+) -> list[str]:
     """Gives notes on what is left out. The folder already has the model's config."""
     try:
         tokenizer = tokenizer_in(checkpoint)
     except NoTokenizerError as error:
         caught("The folder gets no tokenizer.")
-        tokenizer, notes = None, [lacks_a_tokenizer(str(error))]
+        tokenizer, notes = None, [lacks_a_tokenizer(str(error))] if needs_tokenizer else []
     else:
         notes = []
     if any(map(checkpoint.file, PROCESSOR_CONFIGS)):
