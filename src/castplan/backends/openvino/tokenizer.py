@@ -22,7 +22,7 @@ def write_tokenizer(folder: Path) -> list[str]:
     if not (folder / TOKENIZER_CONFIG).is_file():
         return []
     if importlib.util.find_spec(_PACKAGE) is None:
-        return [_lacking('openvino-tokenizers is not installed. Run pip install "castplan[genai]" and save again')]
+        return [_lacking('openvino-tokenizers is not installed. Run pip install ".[genai]" and save again')]
     tokenizer = tokenizer_in(Checkpoint(str(folder)))
     tokenizer.padding_side = "left"  # GenAI continues each row of a batch from its end.
     try:
