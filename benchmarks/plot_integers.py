@@ -42,7 +42,7 @@ def main(figures, picture):
     runs = {title: run["files"] for title, run in json.loads(Path(figures).read_text()).items()}
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "castplan", "font.size": 9})
     figure, (row,) = pyplot.subplots(
-        1, len(runs), figsize=(3.2 * len(runs), 3.3), sharey=True, squeeze=False, layout="constrained"
+        1, len(runs), figsize=(3.2 * len(runs), 3.6), sharey=True, squeeze=False, layout="constrained"
     )
     for axes, (title, files) in zip(row, runs.items(), strict=True):
         draw(axes, title, files)
@@ -51,7 +51,7 @@ def main(figures, picture):
                 f"| {title} | {name} | {files[name]['unseen']:.1e} | {speed:.2f} | {files[name]['bytes'] / 1e6:.0f} |"
             )
     row[0].set_ylabel("speed against the fastest FP32 file")
-    figure.legend(*row[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(*row[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(picture, metadata={"Date": None})
 
 
