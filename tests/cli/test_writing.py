@@ -163,7 +163,7 @@ def test_bad_usage_is_reported_before_torch_is_imported():
         "convert hf:a@b@c --samples a.npz": "Write hf:ID, hf:ID@REV",
         "convert hf:.@main --samples a.npz": "only a hub name has revisions",
         f"{convert} gone.npz": "no samples file",
-        f"{convert} plan.json": "Cannot tell what plan.json holds",
+        f"{convert} plan.json": "plan.json needs a preprocessor",
         f"{convert} p.txt": "needs a preprocessor",
         f"{convert} --weights gone.pt": "no weights file",
         f"{convert} --dtype int3": "dtype must be",
