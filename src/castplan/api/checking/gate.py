@@ -26,6 +26,7 @@ from castplan.capture.huggingface import is_pretrained
 from castplan.capture.model import argument_names
 from castplan.capture.onnx_file import OnnxFile, onnx_frontend
 from castplan.capture.streams import with_first_values
+from castplan.core.policy import CUSTOM_METRIC
 from castplan.inputs.samples import Batch, Stream, Streams, read_batches
 from castplan.inputs.spool import Mapped
 from castplan.metrics.distances import check_enough_rows
@@ -79,7 +80,7 @@ def check(
     alone = path / FILE_NAMES[format.name].alone if path.is_dir() else path
     file_path = alone if is_pretrained(model) and not model.can_generate() and alone.is_file() else path
     with isolated(), needing_temporary_room(), Worker() as worker, Scratch() as scratch:
-        if path.is_dir() and file_path == path:
+        if file_path.is_dir():
             folder = FolderCheck(path, format.name, model, worker, notes)
             samples = read_batches(samples, None)
             comparisons, sessions = folder.compare_all(samples, steps, metric), folder.sessions
@@ -128,7 +129,7 @@ def check(
         passed=max(errors.values()) <= tolerance,
         error=max(errors.values()),
         tolerance=tolerance,
-        metric=metric_used(metric, reports) if isinstance(metric, str) else "custom",
+        metric=metric_used(metric, reports) if isinstance(metric, str) else CUSTOM_METRIC,
         errors=errors,
         batches=len(worst),
         worst_batch=1 + max(range(len(worst)), key=lambda number: worst[number].error),
