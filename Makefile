@@ -9,7 +9,7 @@ OLDEST_TORCH := 2.11.0
 NEWEST_TORCH := 2.14.1
 TORCH ?= $(NEWEST_TORCH)
 
-.PHONY: demo test test-quick test-slow test-torch test-torch-range test-lowest test-genai gpu lint wheel benchmark cpp-tools arm-tools browser optimum
+.PHONY: demo test test-quick test-slow test-torch test-torch-range test-lowest test-genai gpu lint wheel benchmark cpp-tools arm-tools browser optimum genai
 
 demo: $(VENV)/.core
 	$(BIN)/castplan demo
@@ -51,6 +51,8 @@ test-genai: BIN = .venv-genai/bin
 test-genai: .venv-genai/.installed
 	$(PYTEST) tests/api/test_genai.py $(ARGS)
 
+genai: .venv-genai/.installed
+
 .venv-genai/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-genai
 	.venv-genai/bin/pip install --quiet $(shell grep '^torch==' constraints.txt) --editable ".[dev,genai]" openvino-genai
@@ -73,8 +75,10 @@ lint: $(VENV)/.dev
 wheel: $(VENV)/.core
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 
-benchmark: $(VENV)/.dev
-	$(BIN)/python benchmarks/models.py $(ARGS)
+# Any case of docs/benchmarks.md: make benchmark CASE=speed ARGS="--models distilgpt2"
+CASE ?= floats
+benchmark: $(VENV)/.benchmarks
+	$(BIN)/python -m benchmarks $(CASE) $(ARGS)
 
 # For the tests of the C++ headers. For Debian and Ubuntu.
 cpp-tools:
@@ -98,7 +102,7 @@ optimum: .venv-optimum/.installed
 .venv-optimum/.installed:
 	$(PYTHON) -m venv .venv-optimum
 	.venv-optimum/bin/pip install --quiet $(shell grep '^torch==' constraints.txt) \
-		ctranslate2 onnxruntime openvino optimum-intel optimum-onnx
+		nncf onnxruntime openvino optimum-intel optimum-onnx
 	.venv-optimum/bin/pip uninstall --quiet --yes openvino-telemetry
 	touch $@
 
@@ -109,6 +113,10 @@ $(VENV)/.core: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.core
 	$(BIN)/pip install --quiet $(CONSTRAINTS) --editable ".[dev]"
+	touch $@
+
+$(VENV)/.benchmarks: $(VENV)/.dev
+	$(BIN)/pip install --quiet $(CONSTRAINTS) --editable ".[benchmarks]"
 	touch $@
 
 $(VENV)/.timm: $(VENV)/.dev

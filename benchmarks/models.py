@@ -1,81 +1,138 @@
-"""FP32, the stock low-precision options and castplan on pretrained models, interleaved in one run.
+"""The one set of pretrained models, with real inputs. Any other checkpoint's name or folder works as well."""
 
-python benchmarks/models.py [MODEL ...]
-"""
-
-import argparse
-import platform
-import re
-import time
+import random
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import skimage.data
 import torch
 import transformers
-from real_inputs import MODELS, turn_cache_off
 
-import castplan
-from castplan.inputs.samples import Batch
-from castplan.report.comparison import Option, measure, render, stock_options
+from benchmarks import texts
 
-TOLERANCE = 1e-2
+CHECKPOINTS = {
+    "all-MiniLM-L6-v2": "sentence-transformers/all-MiniLM-L6-v2",
+    "bart-large-mnli": "facebook/bart-large-mnli",
+    "bert-base-NER": "dslim/bert-base-NER",
+    "distilbert-sst2": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "distilgpt2": "distilbert/distilgpt2",
+    "flan-t5-small": "google/flan-t5-small",
+    "resnet-50": "microsoft/resnet-50",
+    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+}
+USUAL = ["distilgpt2", "flan-t5-small", "distilbert-sst2", "resnet-50"]
+PHOTOS = ["astronaut", "chelsea", "coffee", "rocket", "retina", "hubble_deep_field", "immunohistochemistry"]
+SAMPLES, TOKENS = 64, 32
 
-
-def processor(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    text = info.read_text() if info.exists() else ""
-    name = re.search(r"model name\s*: (.*)", text)
-    features = sorted(set(re.findall(r"\b(avx2|avx512f|avx512_bf16|avx512_fp16|amx_bf16|asimdhp)\b", text)))
-    return f"{name[1] if name else platform.processor()} ({', '.join(features)}), {torch.get_num_threads()} threads"
-
-
-def run(name: str, device: torch.device, seconds: float) -> None:
-    model, samples, unseen = MODELS[name]()
-    model.to(device)
-    turn_cache_off(model)
-    batches = [Batch((), batch).map(lambda tensor: tensor.to(device)) for batch in unseen]
-
-    options = stock_options(model, [torch.float16, torch.bfloat16])
-    stock = list(options)
-    took = []
-    for target in ("generic", "native"):
-        start = time.perf_counter()
-        result = castplan.convert(model, samples, target=target, tolerance=TOLERANCE)
-        took.append(f"{target} {time.perf_counter() - start:.0f} s")
-        options[f"castplan {target}"] = Option(result.module)
-
-    rows = measure(options, batches, {"L2 error": "l2", "logits error": "logits"}, seconds)
-    shapes = ", ".join(
-        f"{key} {tuple(value.shape)}" for key, value in unseen[0].items() if key.endswith(("input_ids", "values"))
-    )
-    print(f"\n{name}: timed on {shapes}\n{render(rows)}")
-    rival = min(
-        (row for row in rows if row.name in stock and row.errors["logits error"] <= TOLERANCE),
-        key=lambda row: row.seconds,
-    )
-    print(
-        f"  native ({result.report.chosen}) runs at {rival.seconds / rows[-1].seconds:.2f}x the speed of {rival.name}, "
-        f"the fastest stock option within {TOLERANCE}.\n  Converting took: {', '.join(took)}.",
-        flush=True,
-    )
+Batch = dict[str, torch.Tensor]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS)}; by default all")
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--seconds", type=float, default=20, help="time spent timing each model")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.models) - set(MODELS):
-        parser.error(f"unknown model {', '.join(sorted(unknown))}; choose from {', '.join(MODELS)}")
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    print(f"{processor(arguments.device)}; torch {torch.__version__}, transformers {transformers.__version__}")
-    for name in arguments.models or MODELS:
-        run(name, arguments.device, arguments.seconds)
+class Inputs(NamedTuple):
+    samples: list[Batch]
+    unseen: list[Batch]  # No tool is given these.
 
 
-if __name__ == "__main__":
-    main()
+class FirstOutput(torch.nn.Module):
+    """Positional inputs and the first output alone, so that every tool gets the same graph."""
+
+    def __init__(self, model: torch.nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+        self.eval()
+
+    def forward(self, *inputs: torch.Tensor) -> Batch:
+        name, output = next(iter(self.model(**dict(zip(self.names, inputs, strict=True))).items()))
+        return {name: output}
+
+
+def checkpoint_of(name: str) -> str:
+    return CHECKPOINTS.get(name) or (str(Path(name).resolve()) if Path(name).is_dir() else name)
+
+
+def load(name: str, keeps_cache: bool = False) -> Any:
+    """By default it makes no key-value cache, so that every tool does the same work."""
+    config = transformers.AutoConfig.from_pretrained(checkpoint_of(name))
+    model = getattr(transformers, config.architectures[0]).from_pretrained(checkpoint_of(name), dtype=torch.float32)
+    for module in model.modules():
+        if not keeps_cache and hasattr(getattr(module, "config", None), "use_cache"):
+            module.config.use_cache = False
+    return model
+
+
+def weight_bytes(model: torch.nn.Module) -> int:
+    return sum(weight.nbytes for weight in model.parameters())
+
+
+class Encoder:
+    """Makes a model's batches from texts or pictures."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.takes_pictures = model, model.main_input_name == "pixel_values"
+        if self.takes_pictures:
+            self.processor = transformers.AutoImageProcessor.from_pretrained(model.name_or_path)
+        else:
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
+            self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+
+    def pictures(self, pictures: list[Any], **options: Any) -> Batch:
+        return dict(self.processor(pictures, return_tensors="pt", **options))
+
+    def texts(self, given: list[str], most_tokens: int | None = None, answers: list[str] | None = None) -> Batch:
+        """A model with an encoder and a decoder is given the answers too, or else the start of each text."""
+        tokens = self.tokenizer(given, padding=True, truncation=True, max_length=most_tokens, return_tensors="pt")
+        batch = {"input_ids": tokens.input_ids, "attention_mask": tokens.attention_mask}
+        if self.model.config.is_encoder_decoder and self.model.can_generate():
+            start = tokens.input_ids[:, : tokens.input_ids.shape[1] // 2]
+            labels = self.tokenizer(answers, padding=True, return_tensors="pt").input_ids if answers else start
+            batch["decoder_input_ids"] = self.model.prepare_decoder_input_ids_from_labels(labels)
+        return batch
+
+
+def crops(chance: random.Random) -> Iterator[Any]:
+    photos = {name: getattr(skimage.data, name)() for name in PHOTOS}
+    while True:
+        photo = photos[chance.choice(PHOTOS)]
+        side = chance.randint(min(photo.shape[:2]) // 2, min(photo.shape[:2]))
+        top, left = (chance.randint(0, size - side) for size in photo.shape[:2])
+        yield photo[top : top + side, left : left + side]
+
+
+def few_inputs(model: Any, with_answers: bool = False) -> Inputs:
+    """Four prompts or three photographs, one to a batch. The unseen ones have other sizes, and the last has several.
+
+    castplan makes up a decoder's inputs where samples have none. For other tools, ask for them `with_answers`.
+    """
+    encoder = Encoder(model)
+    if encoder.takes_pictures:
+        singles = [encoder.pictures([getattr(skimage.data, name)()]) for name in PHOTOS[:4]]
+        pair = encoder.pictures([skimage.data.retina(), skimage.data.colorwheel()], size={"shortest_edge": 160})
+        return Inputs(singles[1:], [singles[0], pair])
+    pairs = zip(texts.UNSEEN_PROMPTS, texts.UNSEEN_ANSWERS, strict=True)
+    unseen = [encoder.texts([prompt], answers=[answer]) for prompt, answer in pairs]
+    unseen.append(encoder.texts(texts.UNSEEN_PROMPTS, answers=texts.UNSEEN_ANSWERS))
+    samples = [encoder.texts([prompt], answers=texts.UNSEEN_ANSWERS[:1]) for prompt in texts.PROMPTS]
+    for batch in [] if with_answers else samples:
+        batch.pop("decoder_input_ids", None)
+    return Inputs(samples, unseen)
+
+
+def many_inputs(model: Any, rows: int) -> tuple[Inputs, dict[str, list[Batch]]]:
+    """Enough to calibrate on, and unseen ones of the same size. With them come some of other sizes and kinds."""
+    encoder = Encoder(model)
+    source = crops(random.Random(0)) if encoder.takes_pictures else iter(texts.paragraphs())
+
+    def batches(count: int) -> list[Batch]:
+        groups = (list(islice(source, rows)) for _ in range(max(count // rows, 1)))
+        return [encoder.pictures(group) if encoder.takes_pictures else encoder.texts(group, TOKENS) for group in groups]
+
+    inputs = Inputs(batches(SAMPLES), batches(max(2 * rows, 16)))
+    if encoder.takes_pictures:
+        return inputs, {"other sizes": [encoder.pictures(list(islice(source, 3)), size={"shortest_edge": 192})]}
+    long_texts = [" ".join(islice(source, 3)) for _ in range(2)]
+    return inputs, {
+        "other sizes": [encoder.texts(list(islice(source, 3)), 12), encoder.texts(long_texts, 3 * TOKENS)],
+        "other text": [encoder.texts(kind, TOKENS) for kind in texts.other_kinds(rows)],
+    }

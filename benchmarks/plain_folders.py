@@ -32,7 +32,7 @@ def stepwise(model, tokens, prompt):
 class PlainFolder:
     """One generation."""
 
-    def __init__(self, path):
+    def __init__(self, path, load_options=None):
         self._known = {}
         if (path / "model.onnx").exists():
             import onnxruntime
@@ -40,7 +40,7 @@ class PlainFolder:
             self._session = onnxruntime.InferenceSession(path / "model.onnx", providers=["CPUExecutionProvider"])
             self._run = self._in_onnx_runtime
         else:
-            self._compiled = import_openvino().compile_model(path / "openvino_model.xml", "CPU")
+            self._compiled = import_openvino().compile_model(path / "openvino_model.xml", "CPU", load_options or {})
             self._request, self._run = self._compiled.create_infer_request(), self._in_openvino
 
     def stepwise(self, tokens, prompt):

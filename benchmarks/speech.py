@@ -6,7 +6,8 @@ import subprocess
 
 import numpy
 import soundfile
-from real_inputs import PROMPTS, UNSEEN_PROMPTS
+
+from benchmarks.texts import PROMPTS, UNSEEN_PROMPTS
 
 VOICES = ("en-us", "en-gb+f3", "en-gb-scotland+m3", "en-us+f5", "en-029+m7")
 

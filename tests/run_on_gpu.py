@@ -18,7 +18,8 @@ def commands():
     in_parallel = ["-n", str(processes), "--dist", "loadgroup"] if find_spec("xdist") else []
     tests = ["-m", "pytest", "-q", "--tb=short", "-m", "device", *in_parallel, "tests/cpp", "tests/devices"]
     # The benchmark comes last, so that it has the card to itself.
-    return {"Tests": (tests, {"OMP_NUM_THREADS": "1"}), "Benchmark": (["benchmarks/gpu.py", "--seconds", "2"], {})}
+    benchmark = ["-m", "benchmarks", "gpu", "--results", "build/benchmarks"]
+    return {"Tests": (tests, {"OMP_NUM_THREADS": "1"}), "Benchmark": (benchmark, {})}
 
 
 def main():

@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 from language_models import VOCABULARY
-from plain_folders import PlainFolder, stepwise
 
 import castplan
+from benchmarks.plain_folders import PlainFolder, stepwise
 
 pytestmark = pytest.mark.lengthy
 

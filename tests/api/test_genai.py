@@ -7,9 +7,9 @@ import tokenizers
 import torch
 import transformers
 from language_models import VOCABULARY, language_model
-from plain_folders import PlainFolder, steps_of
 
 import castplan
+from benchmarks.plain_folders import PlainFolder, steps_of
 from castplan.base.openvino_import import import_openvino
 
 pytestmark = pytest.mark.lengthy

@@ -67,7 +67,7 @@ def test_a_beam_search_reorders_the_state(optimum, folder_for, kind):
     model, options = converted(kind)[0], {"num_beams": 3, **greedily(6)}
     prompt = prompts_for(model, 9, 5)
     optimum.load("model", folder_for(kind, "openvino"))
-    assert torch.equal(optimum.generate("model", prompt, **options)[0], model.generate(**prompt, **options))
+    assert torch.equal(optimum.generate("model", prompt, **options), model.generate(**prompt, **options))
 
 
 def test_a_folder_for_a_gpu_tells_optimum_to_leave_tf32_off(tmp_path, folder_for):

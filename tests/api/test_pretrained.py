@@ -4,13 +4,14 @@ import pytest
 import torch
 from loaders import load, load_strictly
 from oracle import probability_moved, relative_error, watch, weight_bytes
-from real_inputs import MODELS
 
 import castplan
+from benchmarks.models import USUAL, few_inputs
+from benchmarks.models import load as pretrained
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
-# One format each keeps the suite short. benchmarks/files.py tries every model in every format.
+# One format each keeps the suite short.
 FILES = {"distilgpt2": [".pt"], "flan-t5-small": [".pt2"], "distilbert-sst2": [".onnx"], "resnet-50": []}
 
 
@@ -19,9 +20,10 @@ def uncached(model, batch):
     return model(**batch, **({"use_cache": False} if hasattr(model.config, "use_cache") else {}))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", USUAL)
 def test_generic_and_its_files(name, tmp_path):
-    model, samples, unseen = MODELS[name]()
+    model = pretrained(name, keeps_cache=True)
+    samples, unseen = few_inputs(model)
     config = model.config.to_dict()
     result = castplan.convert(model, samples)
     assert model.config.to_dict() == config
@@ -55,7 +57,8 @@ def test_generic_and_its_files(name, tmp_path):
 
 @pytest.mark.parametrize("name", ["distilgpt2", "flan-t5-small"])
 def test_native(name):
-    model, samples, unseen = MODELS[name]()
+    model = pretrained(name, keeps_cache=True)
+    samples, unseen = few_inputs(model)
     module = castplan.convert(model, samples, target="native", metric="logits").module
     for batch in unseen:
         expected, outputs = uncached(model, batch), module(**batch)

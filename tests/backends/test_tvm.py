@@ -11,15 +11,15 @@ import pytest
 import torch
 import transformers
 import tvm
-import tvm_models
 from models import Mlp, Wrapped, noise
 from oracle import relative_error, weight_bytes
 from torch import nn
 from torch.nn import functional as F
 from tvm import relax
-from tvm_profile import run_library
 
 import castplan
+from benchmarks import models as pretrained
+from benchmarks.tvm_profile import run_library
 from castplan.backends.tvm import cpus
 from castplan.worker.process import RunError
 
@@ -254,9 +254,10 @@ def test_a_torchscript_file_reaches_tvm(tmp_path):
 
 @pytest.mark.hub
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["resnet-18", "distilbert-sst2"])
+@pytest.mark.parametrize("name", ["resnet-50", "distilbert-sst2"])
 def test_pretrained_models(name, tmp_path):
-    model, samples, _ = tvm_models.MODELS[name]()
+    model = pretrained.load(name)
+    samples = pretrained.few_inputs(model).samples
     result = castplan.convert(model, samples[0])
     path = result.save(tmp_path / "m.so", format="tvm").path
     (logits,), expected = call(path, *samples[0].values()), model(**samples[0]).logits

@@ -12,9 +12,9 @@ from models import Mlp, Wrapped, noise
 from oracle import relative_error
 from torch import nn
 from tvm import relax
-from tvm_profile import MULTIPLY_ADD, executed, profile, run_library
 
 import castplan
+from benchmarks.tvm_profile import MULTIPLY_ADD, executed, profile, run_library
 from castplan.base.tools import arm_tools
 from castplan.worker.process import RunError
 

@@ -15,10 +15,10 @@ import torch
 from commands import run_command
 from loaders import MatMul
 from onnx import numpy_helper
-from onnx_nodes import NOT_RUN, RIGHT, node_cases, outcome_of
 from oracle import relative_error
 
 import castplan
+from benchmarks.cases.onnx_nodes import NOT_RUN, RIGHT, node_cases, outcome_of
 from castplan import CastplanError
 from castplan.base.openvino_import import import_openvino
 from castplan.worker.process import Worker

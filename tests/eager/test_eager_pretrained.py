@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from oracle import Kernels, probability_moved, watch, weight_bytes
-from real_inputs import MODELS
 from safetensors.torch import save_model
 
 import castplan
+from benchmarks.models import few_inputs, load
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
@@ -19,7 +19,8 @@ def generate(model, batch):
 
 @pytest.fixture(scope="module")
 def t5():
-    model, samples, unseen = MODELS["flan-t5-small"]()
+    model = load("flan-t5-small", keeps_cache=True)
+    samples, unseen = few_inputs(model)
     return model, castplan.convert(model, samples).plan, [*unseen, *samples]
 
 
@@ -74,7 +75,8 @@ def test_t5_reloads_into_a_model_with_no_weights(t5, writer, tmp_path):
 
 
 def test_gpt2_decodes_under_a_native_plan():
-    model, samples, unseen = MODELS["distilgpt2"]()
+    model = load("distilgpt2", keeps_cache=True)
+    samples, unseen = few_inputs(model)
     served = castplan.apply(model, castplan.convert(model, samples, target="native", metric="logits").plan)
     steps = served.generate(**unseen[0], max_new_tokens=16, return_dict_in_generate=True, output_logits=True)
     with torch.no_grad():

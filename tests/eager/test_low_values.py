@@ -13,9 +13,9 @@ from oracle import Kernels, relative_error, watch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
-from training import saved_bytes
 
 import castplan
+from benchmarks.cases.training import saved_bytes
 from castplan import CastplanError
 
 pytestmark = pytest.mark.lengthy
