@@ -16,6 +16,9 @@ def small_columns(tensor: torch.Tensor) -> list[tuple[int, torch.Tensor]]:
     for axis in sorted({1, tensor.dim() - 1} if tensor.dim() > 1 else ()):
         if not 1 < tensor.shape[axis] <= _MOST_COLUMNS or tensor.numel() < _FEWEST_ROWS * tensor.shape[axis]:
             continue
+        rough = torch.linalg.vector_norm(tensor, dim=[other for other in range(tensor.dim()) if other != axis])
+        if rough.max() < _GAP * rough.min():  # That settles most outputs, with no copy of them.
+            continue
         columns = with_float64(tensor).nan_to_num(0.0, 0.0, 0.0).movedim(axis, 0).flatten(1)
         sizes, order = torch.linalg.vector_norm(columns, dim=1, dtype=torch.float64).sort(descending=True)
         for gap in (sizes[:-1] > _GAP * sizes[1:]).nonzero().flatten().tolist():

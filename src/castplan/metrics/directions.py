@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from castplan.inputs.episodes import Steps
 from castplan.metrics.outputs import Metric, logits_among, named_outputs
+from castplan.metrics.pieces import finite, in_pieces, norm
 
 _MOVED = 0.35  # The probability that small errors of logits move, as a share of their spread under the softmax.
 _WITH_DIRECTIONS = ("auto", "l2", "logits", "kl", "cosine", "top1", "absolute")
@@ -25,23 +26,36 @@ def directions_for(
     found = []
     for name, output in named if metric in _WITH_DIRECTIONS else ():
         if output.is_floating_point() and output.numel():
-            noise = torch.randn(output.shape, generator=random).to(output)
             values = torch.atleast_1d(output.detach())
-            direction = _direction(values, noise.view_as(values), str(metric), name in logits, scales.get(name, 0.0))
-            found.append((output, direction.nan_to_num(0, 0, 0).view_as(output)))
+            size = max(norm(finite, values), scales.get(name, 0.0) * math.sqrt(values.numel()))
+            whole, direction = _Whole(size, values.numel(), name in logits), values.new_empty(values.shape)
+            for piece, own in in_pieces(values, direction):
+                noise = torch.randn(piece.shape, generator=random).to(piece)
+                own.copy_(finite(_direction(piece, noise, str(metric), whole)))
+            found.append((output, direction.view_as(output)))
     return found
 
 
-def _direction(values: torch.Tensor, noise: torch.Tensor, metric: str, are_logits: bool, scale: float) -> torch.Tensor:
-    finite, rows = values.nan_to_num(0, 0, 0), values.numel() // values.shape[-1]
+class _Whole(NamedTuple):
+    """The output that a piece is of."""
+
+    norm: float
+    elements: int
+    is_logits: bool
+
+
+def _direction(values: torch.Tensor, noise: torch.Tensor, metric: str, whole: _Whole) -> torch.Tensor:
+    rows = whole.elements // values.shape[-1]
     if metric == "absolute":
-        return noise * math.sqrt(2 * math.log(1 + values.numel()) / values.numel())  # The largest of so many errors.
+        return noise * math.sqrt(2 * math.log(1 + whole.elements) / whole.elements)  # The largest of so many errors.
     if metric == "cosine":
-        return noise / finite.norm(dim=-1, keepdim=True) / math.sqrt(2 * rows)
-    relative = noise / max(float(finite.double().norm()), scale * math.sqrt(values.numel()))
-    if not are_logits:
+        return noise / finite(values).norm(dim=-1, keepdim=True) / math.sqrt(2 * rows)
+    relative = noise / whole.norm
+    if not whole.is_logits:
         return relative * (metric not in ("kl", "top1"))
     probabilities = values.softmax(-1)
     weighted = probabilities.sqrt() * noise
     spread = (weighted - probabilities * weighted.sum(-1, keepdim=True)) / math.sqrt(rows)
-    return {"kl": spread / math.sqrt(2), "top1": spread}.get(metric, relative + _MOVED * spread)
+    if metric in ("kl", "top1"):
+        return spread / math.sqrt(2) if metric == "kl" else spread
+    return relative + _MOVED * spread

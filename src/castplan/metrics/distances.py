@@ -8,14 +8,19 @@ import torch
 from torch import Tensor
 
 from castplan.base.errors import CastplanError, figure, first_few
+from castplan.metrics.pieces import by_row
 
 _FEWEST_MOVES = 3  # If no row of n moves, the true share may still be 3 / n.
 
 
 def kl(want: Tensor, got: Tensor) -> float:
     """In nats a row. A class that FP32 rules out counts for nothing, and so does a row that rules out all."""
-    exact, rounded = (logits.double().log_softmax(-1) for logits in (want, got))
-    return max(float((exact.exp() * (exact - rounded)).nan_to_num(0.0).sum(-1).mean()), 0.0)
+
+    def divergence(*logits: Tensor) -> Tensor:
+        exact, rounded = (rows.double().log_softmax(-1) for rows in logits)
+        return (exact.exp() * (exact - rounded)).nan_to_num(0.0).sum(-1)
+
+    return max(float(by_row(divergence, want, got).mean()), 0.0)
 
 
 def cosine(want: Tensor, got: Tensor) -> float:

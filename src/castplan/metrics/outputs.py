@@ -15,6 +15,7 @@ from castplan.inputs.episodes import Steps
 from castplan.metrics.columns import small_columns
 from castplan.metrics.detections import aligned
 from castplan.metrics.distances import DISTANCES, check_metric_fits, has_rows
+from castplan.metrics.pieces import by_row, finite, norm
 from castplan.metrics.spectral import is_waveform, magnitudes
 from castplan.process._compat import leaves_with_paths, pytree
 from castplan.process.devices import with_float64
@@ -159,7 +160,7 @@ def scales_of(steps: Sequence[Any]) -> dict[str, float]:
     squares: dict[str, list[float]] = defaultdict(list)
     for name, leaf in (pair for step in steps for pair in named_outputs(step)):
         if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel():
-            squares[name].append(_norm(leaf.nan_to_num(0.0, 0.0, 0.0)) ** 2 / leaf.numel())
+            squares[name].append(norm(finite, leaf) ** 2 / leaf.numel())
     return {name: math.sqrt(fmean(each)) for name, each in squares.items()}
 
 
@@ -180,7 +181,7 @@ def difference(expected: Any, actual: Any) -> float:
     """Between two FP32 runs. NaN from the model has an error of its own, later."""
     expected, actual = pytree.tree_map_only(
         torch.Tensor,
-        lambda tensor: tensor.masked_fill(tensor.isnan(), 0) if tensor.isnan().any() else tensor,
+        lambda tensor: tensor.masked_fill(tensor.isnan(), 0) if tensor.sum().isnan() else tensor,
         (expected, actual),
     )
     return compare(expected, actual, "l2").error
@@ -222,28 +223,28 @@ def _compare_output(name: str, want: Any, got: Any, as_logits: bool, scale: floa
         error = max(error, _relative_l2(want.index_select(axis, group), got.index_select(axis, group)))
     if not as_logits or want.dim() == 0 or want.numel() == 0 or want.shape[-1] == 1:  # A lone score has no rivals.
         return OutputError(name, error, numbers=want.numel())
-    # A row that is all -inf has no softmax. The L2 check has already required the same of `got`.
-    moved = (want.softmax(-1) - got.softmax(-1)).abs().sum(-1).nan_to_num(0.0).mean().item() / 2
-    same_top = want.argmax(-1) == got.argmax(-1)
+    moved = by_row(_probability_moved, want, got).mean().item()
+    same_top = want.max(-1).indices == got.max(-1).indices
     rivals = want.topk(min(_RIVALS, want.shape[-1])).indices
     spread = (got.gather(-1, rivals) - want.gather(-1, rivals)).nan_to_num(0, 0, 0).std(-1).mean().item()
     counts = int(same_top.sum()), same_top.numel(), want.numel()
     return OutputError(name, max(error, moved), False, *counts, if_undecided=max(error, _MOVED_AMONG_RIVALS * spread))
 
 
+def _probability_moved(want: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
+    """A row that is all -inf has no softmax. The L2 check has already required the same of `got`."""
+    return (want.softmax(-1) - got.softmax(-1)).abs().sum(-1).nan_to_num(0.0) / 2
+
+
 def _relative_l2(want: torch.Tensor, got: torch.Tensor, scale: float = 0.0) -> float:
-    difference = _norm(got - want)
+    difference = norm(torch.sub, got, want)
     if not math.isfinite(difference):
-        finite = want.isfinite()
-        if not torch.equal(want[~finite], got[~finite]) or not got[finite].isfinite().all():
+        is_finite = want.isfinite()
+        if not torch.equal(want[~is_finite], got[~is_finite]) or not got[is_finite].isfinite().all():
             return math.inf
-        want, got = want[finite], got[finite]
-        difference = _norm(got - want)
+        want, got = want[is_finite], got[is_finite]
+        difference = norm(torch.sub, got, want)
     if difference == 0:
         return 0.0
-    size = max(_norm(want), scale * math.sqrt(want.numel()))
+    size = max(norm(torch.positive, want), scale * math.sqrt(want.numel()))
     return difference / size if size else math.inf
-
-
-def _norm(tensor: torch.Tensor) -> float:
-    return torch.linalg.vector_norm(with_float64(tensor), dtype=torch.float64).item()

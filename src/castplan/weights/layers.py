@@ -15,7 +15,7 @@ from castplan.weights.rounding import decoded, unpacked
 
 LARGEST_BYTE, LARGEST_SIGNED = 255, 127
 SMALLEST_PEAK = 1e-20  # A row of zeros is divided by this.
-_PIECE = 1 << 22  # More weights than this are decoded in pieces, which stay in the cache.
+_PIECE = 1 << 20  # More weights than this are decoded in pieces, which stay in the cache.
 
 
 def rounded_inputs(x: Tensor, integers: Integers) -> Tensor:
@@ -31,12 +31,13 @@ def rounded_inputs(x: Tensor, integers: Integers) -> Tensor:
 
 def integer_linear(x: Tensor, stored: Tensor, scales: Tensor, bias: Tensor | None, scheme: str, kernel: str) -> Tensor:
     x = rounded_inputs(x, integers_of(scheme))
-    if stored.numel() > _PIECE and not torch.compiler.is_compiling():
-        pieces = zip(*(each.split(max(_PIECE // x.shape[-1], 1)) for each in (stored, scales)), strict=True)
-        result = torch.cat([_product(x, *piece) for piece in pieces], -1)
-    else:
+    if stored.numel() <= _PIECE or torch.compiler.is_compiling():
         result = _product(x, stored, scales)
-    return result if bias is None else result + bias
+        return result if bias is None else result + bias
+    result, step = x.new_empty(*x.shape[:-1], len(stored)), max(_PIECE // x.shape[-1], 1)
+    for outputs in (slice(start, start + step) for start in range(0, len(stored), step)):
+        result[..., outputs] = _product(x, stored[outputs], scales[outputs])
+    return result if bias is None else result.add_(bias)
 
 
 def _product(x: Tensor, stored: Tensor, scales: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import pickle
 import signal
 import sys
 import traceback
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import CastplanError, cause_of
+from .messages import Message
 from .session import BaseSession, Options, UnsupportedFileError
 
 READY = b"castplan worker ready\n"
@@ -19,11 +19,11 @@ class Host:
     def __init__(self) -> None:
         self._sessions: dict[int, BaseSession] = {}
 
-    def answer(self, message: bytes) -> bytes:
+    def answer(self, message: Message) -> Message:
         """The reply holds "done" and the result, or else the kind of failure with its message and its traceback."""
         try:
-            request, *arguments = pickle.loads(message)
-            return pickle.dumps(("done", getattr(self, request)(*arguments)))
+            request, *arguments = message.content()
+            return Message.of(("done", getattr(self, request)(*arguments)))
         except UnsupportedFileError as error:
             return _failure("unsupported", str(error))
         except CastplanError as error:
@@ -58,12 +58,12 @@ class Host:
             getattr(getattr(torch.ops, namespace), name)  # This raises if the operator is still unknown.
 
 
-def _failure(kind: str, message: str) -> bytes:
-    return pickle.dumps((kind, (message, traceback.format_exc())))
+def _failure(kind: str, message: str) -> Message:
+    return Message.of((kind, (message, traceback.format_exc())))
 
 
 def serve() -> None:
-    """Answer until the parent closes the pipe. Messages are pickled twice, so that a bad one is still read whole."""
+    """Answer until the parent closes the pipe."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # From here on, nothing that a runtime reads or prints can touch the pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -73,7 +73,6 @@ def serve() -> None:
     replies.flush()
     host = Host()
     while requests.peek(1):
-        pickle.dump(host.answer(pickle.load(requests)), replies)
-        replies.flush()
+        host.answer(Message.read_from(requests)).write_to(replies)
     del host
     os._exit(0)  # Python's own shutdown takes most of a second once torch is loaded.

@@ -16,6 +16,7 @@ from castplan.base.errors import CastplanError
 from castplan.base.log import caught, log, tolerating
 from castplan.process._compat import defining_module
 from castplan.worker.host import READY, Host
+from castplan.worker.messages import Message
 from castplan.worker.session import UnsupportedFileError
 
 # The child reads the runtimes' files under another package name, and any import of castplan fails there.
@@ -69,15 +70,16 @@ class Worker:
         return True
 
     def ask(self, *request: Any) -> Any:
-        question = pickle.dumps(request)
-        outcome, result = pickle.loads(self._host.answer(question) if self._host else self._ask_child(question))
+        question = Message.of(request)
+        reply = self._host.answer(question.copy()).copy() if self._host else self._ask_child(question)
+        outcome, result = reply.content()
         if outcome == "done":
             return result
         message, traceback = result
         log.debug("The runtime raised an exception:\n%s", traceback)
         raise _FAILURES[outcome](message)
 
-    def _ask_child(self, message: bytes) -> bytes:
+    def _ask_child(self, message: Message) -> Message:
         self._child = self._child or _Child()
         try:
             return self._child.exchange(message)
@@ -96,14 +98,13 @@ class _Child:
         self._is_ready = self._is_busy = False
         log.info("Started the worker, process %d", self._process.pid)
 
-    def exchange(self, message: bytes) -> bytes:
+    def exchange(self, message: Message) -> Message:
         self._is_busy = True
         try:
             # Python's start-up files may have printed before the child took its standard output for itself.
             self._is_ready = self._is_ready or any(line.endswith(READY) for line in self._process.stdout)
-            pickle.dump(message, self._process.stdin)
-            self._process.stdin.flush()
-            reply = pickle.load(self._process.stdout)
+            message.write_to(self._process.stdin)
+            reply = Message.read_from(self._process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
             raise self._crash() from error
         self._is_busy = False
