@@ -99,10 +99,10 @@ browser:
 # Without its telemetry package, OpenVINO reports nothing.
 optimum: .venv-optimum/.installed
 
-.venv-optimum/.installed:
+.venv-optimum/.installed: Makefile
 	$(PYTHON) -m venv .venv-optimum
 	.venv-optimum/bin/pip install --quiet $(shell grep '^torch==' constraints.txt) \
-		nncf onnxruntime openvino optimum-intel optimum-onnx
+		nncf onnxruntime openvino optimum-intel optimum-onnx sentence-transformers
 	.venv-optimum/bin/pip uninstall --quiet --yes openvino-telemetry
 	touch $@
 

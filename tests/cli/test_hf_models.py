@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy
 import pytest
 import safetensors.torch
-import tokenizers
 import torch
 import transformers
 from commands import run_command
 from PIL import Image
+from text_models import tokenizer_of
 
 import castplan
 from castplan.cli.loading import loaded
@@ -37,9 +37,7 @@ def _folder(tmp_path, monkeypatch):
 def save(model, folder="m", without=(), **config):
     """Saves the model with a tokenizer, and then edits the checkpoint and its config."""
     model.eval().save_pretrained(folder)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 4, "b": 5}, "?"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    tokenizer_of().save_pretrained(folder)
     weights = safetensors.torch.load_file(f"{folder}/model.safetensors")
     kept = {name: weight.clone() for name, weight in weights.items() if not name.startswith(without)}
     safetensors.torch.save_file(kept, f"{folder}/model.safetensors")

@@ -8,7 +8,7 @@ import huggingface_hub.constants
 import peft
 import pytest
 import safetensors.torch
-import tokenizers
+import text_models
 import torch
 import transformers
 
@@ -35,9 +35,7 @@ def _folder(tmp_path, monkeypatch):
 
 def tokenizer_of(words, **settings):
     vocabulary = {word: number for number, word in enumerate(["<end>", *words])}
-    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<end>"))
-    splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, eos_token="<end>", **settings)
+    return text_models.tokenizer_of(vocabulary, eos_token="<end>", **settings)
 
 
 def saved(folder, words=FORWARDS, **settings):

@@ -6,10 +6,10 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 import transformers
 from commands import run_command
+from text_models import tokenizer_of
 
 from castplan import CastplanError
 from castplan.cli.examples import TextOptions, examples_in
@@ -99,14 +99,8 @@ def test_a_long_table_is_sampled_evenly_in_constant_memory():
 
 
 def save(model, template=None):
-    words = {"?": 0, "user": 1, "assistant": 2, "|": 3, "a": 4, "b": 5}
-    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    inner.post_processor = tokenizers.processors.TemplateProcessing("| $A", "| $A | $B:1", [("|", 3)])
     names = ["input_ids", "attention_mask", *([] if model.can_generate() else ["token_type_ids"])]
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, pad_token="?", chat_template=template, model_input_names=names
-    )
+    tokenizer = tokenizer_of(separator="|", pad_token="?", chat_template=template, model_input_names=names)
     model.save_pretrained("m")
     tokenizer.save_pretrained("m")
     return tokenizer

@@ -39,6 +39,8 @@ from castplan.capture.generation.prompts import read_prompts
 from castplan.capture.model import capture
 from castplan.capture.onnx_file import onnx_file_for, with_arrays_read
 from castplan.capture.selecting import Selector
+from castplan.capture.sentence_models import RERANKER, sentence_class_of
+from castplan.capture.sentence_samples import with_texts_read
 from castplan.core.plan import Plan
 from castplan.core.policy import CUSTOM_METRIC
 from castplan.core.selectors import select
@@ -204,7 +206,8 @@ def convert(
             or ONNX file. It is not changed.
         samples: Real inputs: one batch (a tensor, a tuple of arguments or a mapping of keyword arguments),
             or a list or other iterable of batches, which is read once. For a model with state, a `Stream` or a list
-            of them. None if only `methods` are to be converted.
+            of them. For a `SentenceTransformer` also a list of texts, and for a `CrossEncoder` a list of pairs.
+            None if only `methods` are to be converted.
         dtype: float16 or bfloat16 for that and FP32 alone. "int8" or "int4" for the narrowest integers to use.
             "auto" is float16 for `generic`, and for any other target whatever its runtime has.
         tolerance: The largest error allowed on any batch. None applies the rules with no search.
@@ -231,6 +234,8 @@ def convert(
     Raises:
         CastplanError: For any bad input. It is a `ToleranceError` if the tolerance cannot be met.
     """
+    if metric == "auto" and plan is None and sentence_class_of(model) == RERANKER:
+        metric = "logits"  # Its scores are logits, and are named so in a folder's file.
     policy = policy_from(model, dtype, tolerance, metric, keep_fp32, force_low, target, io, cpu)
     most_size = bytes_in(max_size)
     if plan is not None:
@@ -255,7 +260,7 @@ def convert(
         model, samples = onnx_file, with_arrays_read(samples)
 
     with isolated(), ExitStack() as modes:
-        gradients = None
+        gradients, samples = None, with_texts_read(model, samples)
         if loss and isinstance(model, nn.Module):
             samples = read_samples(samples)
             gradients = GradientJudge(model, samples, loss)

@@ -2,24 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from castplan.backends.runtimes import runtimes_for
-from castplan.backends.writing.destinations import add_receipt, check_output, put_in_place_with_side_files
+from castplan.backends.writing.destinations import add_receipt
 from castplan.backends.writing.formats import folder_format_for, format_for, names_a_folder
 from castplan.backends.writing.job import Case, Job, Written, case_for, resized_case
-from castplan.backends.writing.library_folders import LibraryFolder
+from castplan.backends.writing.library_folders import LibraryFolder, has_library
+from castplan.backends.writing.places import File, FileInAFolder, Folder
+from castplan.backends.writing.sentence_sources import AsItsTransformer
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError, ToleranceError, figure
-from castplan.base.files import drafting, identity_of
-from castplan.base.folders import replacing_folder
-from castplan.base.generation import FILE_NAMES
+from castplan.base.files import identity_of
 from castplan.base.log import caught, log
-from castplan.capture.huggingface import is_pretrained
+from castplan.capture.sentence_models import sentence_class_of
 from castplan.core.plan import Plan
 from castplan.core.targets import check_target
 from castplan.metrics.outputs import Metric, overall
@@ -99,18 +99,16 @@ def save(
                 f"Saving as {path} would overwrite {each}, which is the FP32 model. Choose another name."
             )
 
+    place = Folder(path, format) if generates else File(path, format)
+    if not generates and has_library(model, method) and names_a_folder(path, format):
+        source, expected = _as_the_library_calls_it(model, source, expected)
+        place = FileInAFolder(path, format, LibraryFolder(model, format.name, source.interface.names))  # type: ignore[attr-defined]
+
     def cases(pairs: Sequence[tuple[Inputs, Any]]) -> list[Case]:
         return list(filter(None, (case_for(source, *pair, expected.metric, scales=expected.scales) for pair in pairs)))
 
-    library = None
-    if not generates and method in (None, "forward") and is_pretrained(model) and names_a_folder(path, format):
-        library = LibraryFolder(model, format.name, source.interface.names)  # type: ignore[attr-defined]
-    is_folder = generates or library is not None
-    check_output(format, path, is_folder)
     with ExitStack() as drafts:
-        folder = drafts.enter_context(replacing_folder(path)) if is_folder else path.parent
-        file = folder / FILE_NAMES[format.name].alone if library else path
-        draft = folder if generates else drafts.enter_context(drafting(file))
+        draft = place.open(drafts)
         first = cases([*expected.firsts, *expected.cases])[0]
         resized = [resized_case(*pair, expected.metric, expected.scales, plan) for pair in source.other_sizes()]
         log.info("Writing %s as %s", path, format.name)
@@ -128,17 +126,24 @@ def save(
                 notes,
                 expected.bad_luck,
             )
-        if not generates:
-            put_in_place_with_side_files(format, draft, file, written.companions)
-        notes += library.complete(folder) if library else []
-        how_to_load = library.how_to_load(folder) if library else written.how_to_load
-    sides = (path.with_name(side.name) for side in written.companions)
-    files = tuple(sorted(filter(Path.is_file, path.rglob("*")))) if is_folder else (path, *sides)
+        written = place.finish(draft, written)
+    files = tuple(place.files(written))
     size = sum({identity_of(file): file.stat().st_size for file in files}.values())  # A link adds nothing.
-    lines = (f"path = {str(path)!r}", *how_to_load) if how_to_load else ()
+    lines = (f"path = {str(path)!r}", *written.how_to_load) if written.how_to_load else ()
     state = {name: tensor.clone() for name, tensor in written.state.items()}
-    printed = tuple(map(one_line, notes))
+    printed = tuple(map(one_line, (*notes, *written.notes)))
     return Saved(path, format.name, errors, printed, dict(written.load_options), lines, plan, state, files, size)
+
+
+def _as_the_library_calls_it(model: Any, source: Any, expected: Expected) -> tuple[Any, Expected]:
+    if not sentence_class_of(model):
+        return source, expected
+    inner = AsItsTransformer(model, source)
+    cases, firsts = (
+        [(inputs, inner.renamed(reference)) for inputs, reference in pairs]
+        for pairs in (expected.cases, expected.firsts)
+    )
+    return inner.source, replace(expected, cases=cases, firsts=firsts, scales=inner.renamed(expected.scales or {}))
 
 
 def check_holds_integers(format: str, plan: Plan) -> None:

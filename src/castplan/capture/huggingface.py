@@ -29,7 +29,7 @@ DECODER_NOTE = (
 )
 
 
-def is_pretrained(module: nn.Module) -> bool:
+def is_pretrained(module: object) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
@@ -49,7 +49,7 @@ def inside_peft(model: Any) -> Any:
     return model.get_base_model()
 
 
-def can_generate(model: nn.Module) -> bool:
+def can_generate(model: Any) -> bool:
     parts: list[Any] = list(filter(is_pretrained, model.modules()))
     return any(part.can_generate() for part in parts)
 

@@ -3,7 +3,8 @@
 import logging
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,8 @@ from castplan.base.errors import CastplanError, ToleranceError
 from castplan.base.log import caught, log
 from castplan.base.signals import cleaning_up_when_stopped
 from castplan.cli.examples import ROWS, TextOptions
-from castplan.cli.job import Gate, check_usage, job_for
+from castplan.cli.job import Gate, Job, check_usage, job_for
+from castplan.cli.model_folders import models_in
 from castplan.cli.subject import Streaming, Subject
 from castplan.cli.terminal import show
 
@@ -178,11 +180,7 @@ def convert(
     options["max_size"] = max_size
     text = TextOptions(column or (), chat, rows)
     subject = Subject(model, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry), text)
-    job = job_for(subject, options, output or (), formats or (), cpu, save_plan, report)
-
-    from castplan.cli import convert as command
-
-    show(command.run(job, as_json))
+    _convert(partial(job_for, subject, options, output or (), formats or (), cpu, save_plan, report), as_json)
 
 
 @app.command()
@@ -221,11 +219,12 @@ def check(
     text = TextOptions(column or (), chat, rows)
     subject = Subject(against, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry), text)
     gate = Gate(tolerance, metric, timed or min_speedup is not None, min_speedup, steps)
-    check_usage(files, subject, gate)
+    found = [model for path in files for model in models_in(path)]
+    check_usage([model.path for model in found], subject, gate)
 
     from castplan.cli import check as command
 
-    shown, passed = command.run(files, subject, gate, as_json)
+    shown, passed = command.run(found, subject, gate, as_json)
     show(shown)
     raise typer.Exit(0 if passed else 1)
 
@@ -268,11 +267,7 @@ def explain(
     options["max_size"] = max_size
     text = TextOptions(column or (), chat, rows)
     subject = Subject(model, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry), text)
-    job = job_for(subject, options, page_output=output)
-
-    from castplan.cli import convert as command
-
-    show(command.run(job, as_json))
+    _convert(partial(job_for, subject, options, page_output=output), as_json)
 
 
 @app.command()
@@ -297,6 +292,14 @@ def fetch_tvm_runtime(verbose: Verbose = False) -> None:
     from castplan.backends.tvm.fetch_runtime import fetch_runtime
 
     show(str(fetch_runtime()))
+
+
+def _convert(job_for_model: Callable[..., Job], as_json: bool) -> None:
+    subject = job_for_model().subject
+
+    from castplan.cli import convert as command
+
+    show(command.run(subject, job_for_model, as_json))
 
 
 def _options(

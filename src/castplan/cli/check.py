@@ -3,15 +3,16 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from castplan.api.checking.gate import Checked, check
+from castplan.api.checking.kept import KeptRuns
 from castplan.api.checking.speed import Speed
 from castplan.base.errors import CastplanError, figure
 from castplan.capture.generation.prompts import STEPS
 from castplan.cli.job import Gate
 from castplan.cli.loading import loaded
+from castplan.cli.model_folders import Found
 from castplan.cli.models import load_metric
 from castplan.cli.subject import Subject
 from castplan.process.devices import is_present, parse_device
@@ -36,25 +37,26 @@ class Verdict(NamedTuple):
         return asdict(self.checked) | {"passed": self.passed, "worst_sample": self.worst_sample}
 
 
-def run(paths: Sequence[Path], subject: Subject, gate: Gate, as_json: bool) -> tuple[str, bool]:
+def run(files: Sequence[Found], subject: Subject, gate: Gate, as_json: bool) -> tuple[str, bool]:
     """Returns what goes to standard output, and whether every file passed."""
-    verdicts = _verdicts(paths, subject, gate)
+    verdicts = _verdicts(files, subject, gate)
     passed, is_alone = all(verdict.passed for verdict in verdicts), len(verdicts) == 1
     if as_json:
-        files = [verdict.as_data() for verdict in verdicts]
-        return json.dumps(as_json_data(files[0] if is_alone else {"passed": passed, "files": files}), indent=2), passed
+        data = [verdict.as_data() for verdict in verdicts]
+        return json.dumps(as_json_data(data[0] if is_alone else {"passed": passed, "files": data}), indent=2), passed
     return "\n\n".join([*map(_render, verdicts), *([] if is_alone else [_side_by_side(verdicts)])]), passed
 
 
-def _verdicts(paths: Sequence[Path], subject: Subject, gate: Gate) -> list[Verdict]:
+def _verdicts(files: Sequence[Found], subject: Subject, gate: Gate) -> list[Verdict]:
     device, verdicts = parse_device(subject.device or "cpu"), []
     if not is_present(device):
         raise CastplanError(f"This machine has no {subject.device} to check the file on. Leave --device out.")
     with loaded(subject) as (model, batches, origins):
         how = subject.imports, gate.is_timed, subject.method or "forward", gate.steps or STEPS, device
         metric = load_metric(gate.metric)
-        for path in paths:
-            checked = check(path, model, batches, gate.tolerance, metric, *how)
+        kept = KeptRuns(is_on=len(files) > 1)
+        for path, library in files:
+            checked = check(path, model, batches, gate.tolerance, metric, *how, kept, library)
             speedup = _speedup(checked)
             if gate.min_speedup is not None and speedup is None:
                 raise CastplanError(f"{path} can only be simulated here, so it has no speed. Leave --min-speedup out.")

@@ -1,25 +1,30 @@
 """`castplan convert`, and `castplan explain`, which is a conversion that writes only the page."""
 
 import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from castplan.api.conversion import Conversion, convert, with_room_to_save
 from castplan.api.saving import Saved
+from castplan.backends.writing.library_folders import has_library
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError, figure
 from castplan.base.sizes import size
-from castplan.cli.job import Job
+from castplan.capture.huggingface import can_generate, is_pretrained
+from castplan.cli.job import Job, Saving
 from castplan.cli.loading import loaded
 from castplan.cli.models import load_metric
+from castplan.cli.subject import Subject
 from castplan.report.data import as_json_data
 
 
-def run(job: Job, as_json: bool) -> str:
+def run(subject: Subject, job_for_model: Callable[..., Job], as_json: bool) -> str:
     """Returns what goes to standard output."""
-    with loaded(job.subject) as (model, batches, _):
-        method = job.subject.method
+    with loaded(subject) as (model, batches, _):
+        method = subject.method
+        job = job_for_model(saving=Saving(has_library(model, method), is_pretrained(model) and can_generate(model)))
         samples: Any = {"samples": None, "methods": {method: batches}} if method else {"samples": batches}
         options: dict[str, Any] = job.options | {"metric": load_metric(job.options["metric"])}
         result, saved = with_room_to_save(convert(model, **samples, **options), partial(_write_all, job))

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from castplan.backends.writing.destinations import check_output
 from castplan.backends.writing.formats import FORMATS, Format, folder_format_for, format_for, format_of, names_a_folder
+from castplan.base.embeddings import EMBEDDING, POOLING
 from castplan.base.errors import CastplanError
 from castplan.base.files import check_destination, identity_of
 from castplan.base.sizes import bytes_in
 from castplan.cli.subject import IMPORTED_NAME, Subject
+from castplan.cli.terminal import note
 from castplan.core.arm_cpus import HOST
 from castplan.core.plan import Plan
 from castplan.core.policy import METRICS, Policy
@@ -35,6 +37,13 @@ class Job:
     page_output: Path | None
 
 
+class Saving(NamedTuple):
+    """How a model can be saved, which only the loaded model can tell."""
+
+    has_library: bool  # Whether a name with no suffix is a folder.
+    can_generate: bool = False
+
+
 @dataclass(frozen=True)
 class Gate:
     """What `castplan check` asks of each file."""
@@ -54,8 +63,12 @@ def job_for(
     cpu: str | None = None,
     plan_output: Path | None = None,
     page_output: Path | None = None,
+    *,
+    saving: Saving | None = None,
 ) -> Job:
+    """Before the model is loaded there is no `saving`, and only what is wrong for any model is refused."""
     subject.check()
+    saving = saving or Saving(has_library=subject.kind != "file")
     plan_path = options["plan"]
     plan = None if plan_path is None else Plan.load(plan_path)
     if options["task"] not in (None, "generate"):
@@ -67,7 +80,11 @@ def job_for(
         goal = plan.policy.goal if plan else TARGETS.get(options["target"], TARGETS["generic"])
         outputs = _folders(paths, formats or [goal.format], subject.device)
     else:
-        outputs = _outputs(paths, formats, subject, cpu, options["target"])
+        outputs = _outputs(paths, formats, subject, cpu, options["target"], saving.has_library)
+        makes_own_calls = not (plan or subject.streaming or options["outputs"])
+        if saving.can_generate and makes_own_calls and outputs and all(output.is_folder for output in outputs):
+            note("The folder of such a model is loaded to generate, so this is done as with --task generate.")
+            generates, options = True, options | {"task": "generate"}
     inputs = [*subject.inputs(), *filter(None, [plan_path])]
     _check_destinations(inputs, outputs, list(filter(None, [plan_output, page_output])))
 
@@ -83,7 +100,14 @@ def job_for(
         options["plan"], policy = plan, plan.policy
     for output in outputs:
         check_target(policy.goal, output.format.name)
-    return Job(subject, options, outputs, plan_output, page_output)
+    return Job(replace(subject, may_pool=_may_pool(options, plan)), options, outputs, plan_output, page_output)
+
+
+def _may_pool(options: dict[str, Any], plan: Plan | None) -> bool:
+    """Outputs that the user names, or a plan that was made for the token states, are for the model with no pooling."""
+    if plan is not None:
+        return any(op.key.module.startswith(POOLING) for op in plan.ops)
+    return not options["task"] and (not options["outputs"] or EMBEDDING in options["outputs"])
 
 
 def check_usage(paths: Sequence[Path], subject: Subject, gate: Gate) -> None:
@@ -95,9 +119,7 @@ def check_usage(paths: Sequence[Path], subject: Subject, gate: Gate) -> None:
     for path in paths:
         format_of(path).require()
         if path.is_dir() and subject.streaming:
-            raise CastplanError(
-                "A folder is checked by generating from prompts. Leave out --stream, --chunk and --carry."
-            )
+            raise CastplanError("A folder holds no model with state. Leave out --stream, --chunk and --carry.")
     subject.check()
 
 
@@ -111,7 +133,12 @@ def _check_metric(metric: str) -> None:
 
 
 def _outputs(
-    paths: Sequence[Path], formats: Sequence[str], subject: Subject, cpu: str | None, target: str | None
+    paths: Sequence[Path],
+    formats: Sequence[str],
+    subject: Subject,
+    cpu: str | None,
+    target: str | None,
+    has_library: bool,
 ) -> list[Output]:
     names: list[str | None] = list(formats)
     if len(formats) != len(paths):
@@ -125,7 +152,7 @@ def _outputs(
         format.check_device(device)
         options = {"device": device} if device else {}
         options |= {"cpu": cpu} if cpu and format.name == "tvm" else {}
-        outputs.append(Output(path, format, options, subject.kind == "pretrained" and names_a_folder(path, format)))
+        outputs.append(Output(path, format, options, has_library and names_a_folder(path, format)))
     if cpu and not _takes_cpu(target) and not any("cpu" in output.options for output in outputs):
         raise CastplanError(
             "--cpu is for TVM libraries, and for --target onnxruntime. Add --format tvm -o model.so, or leave it out."

@@ -1,7 +1,10 @@
 """Loads the model and the samples that a command works on."""
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +24,7 @@ from castplan.cli.streams import read_streams
 from castplan.cli.subject import Subject
 from castplan.cli.terminal import stdout_reserved
 from castplan.inputs.samples import Batch, Stream, Streams, each_fitted, read_batches, read_samples
+from castplan.inputs.sources import Source, Sourced
 from castplan.inputs.spool import Mapped, Spool
 
 
@@ -34,17 +38,22 @@ class Loaded(NamedTuple):
 def loaded(subject: Subject) -> Iterator[Loaded]:
     """Inside this block, an error about a batch names its file, and nothing reaches standard output."""
     origins: list[str] = []
+    sources: list[list[Source]] = []
+    above = _folders_above(subject.samples)
 
     def noting_origins(samples: Iterator[Sample]) -> Iterator[Any]:
-        for origin, sample in samples:
-            origins.append(origin)
-            yield sample
+        for sample in samples:
+            origins.append(sample.origin)
+            sources.append(
+                [row._replace(origin=above.sub("", row.origin)) for row in sample.rows or [Source(sample.origin)]]
+            )
+            yield sample.batch
 
     try:
         with stdout_reserved():
             for name in subject.imports:
                 import_module(name)
-            model, preprocessor, unloaded = load_model(subject)
+            model, preprocessor, unloaded, _ = load_model(subject)
             if subject.streaming:
                 batches = read_samples(noting_origins(read_streams(subject, subject.streaming, model, preprocessor)))
             else:
@@ -61,8 +70,14 @@ def loaded(subject: Subject) -> Iterator[Loaded]:
                 batches = Streams(Stream(Mapped(fitted, all_steps([each])), each.carry) for each in batches)
             elif isinstance(model, ExportedProgram):
                 batches = Spool(each_fitted(batches, in_declared_dtypes(model)))
-            yield Loaded(model, batches, origins)
+            yield Loaded(model, batches if isinstance(batches, Streams) else Sourced(batches, sources), origins)
     except CastplanError as error:
         if error.batch is None:
             raise
         raise type(error)(f"{error}\nBatch {error.batch} is {origins[error.batch - 1]}.") from error
+
+
+def _folders_above(samples: Sequence[Path]) -> re.Pattern[str]:
+    """It matches where the samples lie, in an origin. People pass reports around, so those leave it out."""
+    folders = sorted({os.path.join(path.parent, "") for path in samples}, key=len, reverse=True)
+    return re.compile(rf"(?:^|(?<= of ))(?:{'|'.join(map(re.escape, folders))})")

@@ -16,6 +16,7 @@ from torch.export.passes import move_to_device_pass
 from castplan.base.errors import CastplanError, did_you_mean, summary
 from castplan.capture.model import load
 from castplan.capture.onnx_file import OnnxFile
+from castplan.capture.sentence_models import Pooling, add_pooling
 from castplan.cli.preprocessors import Preprocessor
 from castplan.cli.pretrained import load_pretrained
 from castplan.cli.pretrained_name import parse_name
@@ -30,12 +31,13 @@ class Model(NamedTuple):
     model: nn.Module | ExportedProgram | OnnxFile
     preprocessor: Preprocessor | None = None
     unloaded: Collection[str] = ()  # The names of weights that no file gave a value.
+    pooling: Pooling | None = None  # It is added once the weights are loaded.
 
 
 def load_model(subject: Subject) -> Model:
     """The model goes to the subject's device only if this machine has it."""
     wanted = None if subject.device is None else parse_device(subject.device)
-    model, preprocessor, unloaded = _load(subject)
+    model, preprocessor, unloaded, pooling = _load(subject)
     if isinstance(model, OnnxFile):
         if subject.weights is not None:
             raise CastplanError("An ONNX file has its own weights. Leave --weights out.")
@@ -43,6 +45,8 @@ def load_model(subject: Subject) -> Model:
     if subject.weights is not None:
         load_weights(model, subject.weights)
         unloaded = ()
+    if pooling is not None and isinstance(model, nn.Module):
+        add_pooling(model, pooling)
     if wanted is not None and is_present(wanted):
         model = move_to_device_pass(model, wanted) if isinstance(model, ExportedProgram) else model.to(wanted)
     return Model(model.eval() if isinstance(model, nn.Module) else model, preprocessor, unloaded)
@@ -50,7 +54,7 @@ def load_model(subject: Subject) -> Model:
 
 def _load(subject: Subject) -> Model:
     if subject.kind == "pretrained":
-        return Model(*load_pretrained(parse_name(subject.model)))
+        return Model(*load_pretrained(parse_name(subject.model), subject.may_pool))
     if subject.kind == "file":
         return Model(load(Path(subject.model)))
     return Model(_from_factory(*subject.model.split(":")))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy
@@ -12,8 +13,10 @@ from torch.nn import functional
 from castplan.base.errors import CastplanError, summary
 from castplan.base.generation import MASK, TOKENS
 from castplan.capture.huggingface import special_tokens
+from castplan.capture.sentence_models import RERANKER, Pooling, SentenceSettings, leaves_prompts_out
 from castplan.cli.examples import Chat, Example
 from castplan.cli.pretrained_name import PretrainedName
+from castplan.cli.terminal import note
 from castplan.models.checkpoints import Checkpoint, NoTokenizerError, is_cross_encoder, tokenizer_in
 
 Features = Mapping[str, torch.Tensor]
@@ -85,7 +88,9 @@ class TimmPreprocessor(Preprocessor):
 
 
 class TransformersPreprocessor(Preprocessor):
-    def __init__(self, name: PretrainedName, model: Any, tokenizer: Checkpoint, processor: Checkpoint) -> None:
+    def __init__(
+        self, name: PretrainedName, model: Any, tokenizer: Checkpoint, processor: Checkpoint, settings: SentenceSettings
+    ) -> None:
         """`tokenizer` and `processor` say where those are."""
         configs = (module.config for module in model.modules() if hasattr(module, "config"))
         channels = next((config.num_channels for config in configs if hasattr(config, "num_channels")), 3)
@@ -93,10 +98,23 @@ class TransformersPreprocessor(Preprocessor):
         self._model, self._is_bare = model, model.base_model is model
         self._tokenizer_source, self._processor_source = tokenizer, processor
         self._loaded: Any = None
+        self._settings, self._prompts = settings, cycle(settings.prompts)  # The texts take turns with the prompts.
+
+    def fit_prompts_to(self, pooling: Pooling) -> None:
+        default, *others = self._settings.prompts
+        if not leaves_prompts_out(pooling):
+            return
+        self._prompts = cycle([default])
+        if others:
+            note(f"{self._name} does not pool its prompts, so the embedding is for its default prompt, {default!r}.")
+        if default:
+            tokenizer = self._load("AutoTokenizer", "text")
+            tokens = tokenizer(default)[TOKENS]
+            pooling.skipped_tokens = len(tokens) - (tokens[-1] in tokenizer.all_special_ids)
 
     def text(self, example: Example) -> Features:
         tokenizer = self._load("AutoTokenizer", "text")
-        longest = length_limit(self._model, tokenizer.model_max_length)
+        longest = length_limit(self._model, self._settings.most_tokens or tokenizer.model_max_length)
         characters = CHARACTERS_PER_TOKEN * longest
         if isinstance(example, list):  # The template adds the special tokens, and its end must stay.
             whole = tokenizer(
@@ -105,7 +123,9 @@ class TransformersPreprocessor(Preprocessor):
             features = {name: row[:, -longest:] for name, row in whole.items()}
         else:
             kept = slice(-characters, None) if tokenizer.truncation_side == "left" else slice(characters)
-            texts = [[text[kept]] for text in self._single_or_pair(example)]
+            first, *second = self._single_or_pair(example)
+            parts = (next(self._prompts) + first, *second)
+            texts = [[text[kept].lower() if self._settings.is_lowercased else text[kept]] for text in parts]
             features = tokenizer(*texts, return_tensors="pt", truncation=True, max_length=longest)
         if _length(features) > MOST_TOKENS:
             raise CastplanError(
@@ -131,7 +151,7 @@ class TransformersPreprocessor(Preprocessor):
     def _single_or_pair(self, example: str | tuple[str, str]) -> Sequence[str]:
         if not isinstance(example, str):
             return example
-        if is_cross_encoder(self._model):
+        if is_cross_encoder(self._model) or self._settings.kind == RERANKER:
             raise CastplanError(
                 f"{self._name} scores pairs of texts, and this is one text. Give a table with a column for each: "
                 "--samples pairs.csv --column query --column passage."

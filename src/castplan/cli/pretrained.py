@@ -1,5 +1,6 @@
 """Loads `hf:ID` models, with transformers or with timm."""
 
+import inspect
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ import torch
 from torch import nn
 
 from castplan.base.errors import CastplanError, did_you_mean, summary
+from castplan.capture.huggingface import DECODER_INPUT
+from castplan.capture.sentence_models import Pooling, SentenceSettings, load_pooling, settings_in
 from castplan.cli import adapters
 from castplan.cli.checkpoint_fit import check_unused
 from castplan.cli.preprocessors import Preprocessor, TimmPreprocessor, TransformersPreprocessor
@@ -31,9 +34,10 @@ class Pretrained(NamedTuple):
     model: nn.Module
     preprocessor: Preprocessor
     unloaded: Collection[str] = ()  # The model's weights that the checkpoint lacks.
+    pooling: Pooling | None = None  # What makes an embedding of its outputs.
 
 
-def load_pretrained(name: PretrainedName) -> Pretrained:
+def load_pretrained(name: PretrainedName, may_pool: bool = True) -> Pretrained:
     try:
         import transformers
     except ImportError:
@@ -41,10 +45,10 @@ def load_pretrained(name: PretrainedName) -> Pretrained:
     transformers.logging.disable_progress_bar()
     with _explaining_failures(name):
         if base := adapters.base_of(name):
-            return _with_transformers(name, base)
+            return _with_transformers(name, base, may_pool)
         settings, _ = transformers.PreTrainedConfig.get_config_dict(name.location, **name.checkpoint.options)
         is_from_timm = "architecture" in settings and not settings.get("architectures") and not name.model_class
-        return _with_timm(name) if is_from_timm else _with_transformers(name, None)
+        return _with_timm(name) if is_from_timm else _with_transformers(name, None, may_pool)
 
 
 def _with_timm(name: PretrainedName) -> Pretrained:
@@ -62,7 +66,7 @@ def _with_timm(name: PretrainedName) -> Pretrained:
     return Pretrained(model, TimmPreprocessor(name, model))
 
 
-def _with_transformers(name: PretrainedName, base: PretrainedName | None) -> Pretrained:
+def _with_transformers(name: PretrainedName, base: PretrainedName | None, may_pool: bool) -> Pretrained:
     """`base` is the checkpoint that `name` has an adapter for, if it has one."""
     model, unloaded = _without_adapter(base or name, has_adapter=base is not None)
     source = name.checkpoint
@@ -70,11 +74,25 @@ def _with_transformers(name: PretrainedName, base: PretrainedName | None) -> Pre
         unloaded = adapters.load_adapter(name, model, unloaded)
         source = source if any(map(source.file, (TOKENIZER_CONFIG, "tokenizer.json"))) else base.checkpoint
     source = _at_its_commit(with_shared_tokenizer(source))
+    settings = settings_in(source)
+    pooling = _pooling_for(model, settings) if may_pool and not name.model_class else None
+    if pooling is not None and model.base_model is not model:  # sentence-transformers loads it with no head.
+        unloaded, model = [key.removeprefix(f"{model.base_model_prefix}.") for key in unloaded], model.base_model
     remember_checkpoint(model, source)
     # An adapter may bring a processor and no tokenizer, or the reverse.
     places = [place.checkpoint for place in (name, base) if place]
     processing = next((place for place in places if any(map(place.file, PROCESSOR_CONFIGS))), source)
-    return Pretrained(model, TransformersPreprocessor(name, model, source, processing), unloaded)
+    preprocessor = TransformersPreprocessor(name, model, source, processing, settings)
+    if pooling is not None:
+        preprocessor.fit_prompts_to(pooling)
+    return Pretrained(model, preprocessor, unloaded, pooling)
+
+
+def _pooling_for(model: Any, settings: SentenceSettings) -> Pooling | None:
+    if settings.pools and DECODER_INPUT in inspect.signature(model.forward).parameters:
+        note(f"{type(model).__name__} has a decoder, so its own outputs are judged, and not a pooled embedding.")
+        return None
+    return load_pooling(settings) if settings.pools else None
 
 
 def _without_adapter(name: PretrainedName, has_adapter: bool) -> tuple[Any, Collection[str]]:

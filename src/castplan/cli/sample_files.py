@@ -15,15 +15,15 @@ from castplan.cli.examples import Example, TextOptions, examples_in
 from castplan.cli.preprocessors import Preprocessor
 from castplan.cli.sample_paths import ARRAYS, IMAGES, SOUND, TABLES
 from castplan.cli.text_files import read_lines
+from castplan.inputs.sources import Source, in_batches
 
-_ROWS_IN_A_BATCH = 16
-_FEWEST_BATCHES = 4  # One of four is kept out of calibration.
 _PLAIN = TextOptions()
 
 
 class Sample(NamedTuple):
     origin: str  # The file that it came from, with the line if that is text.
     batch: Any
+    rows: Sequence[Source] = ()  # They are given for text.
 
 
 class _Line(NamedTuple):
@@ -51,7 +51,7 @@ def read_samples(
             yield from _batches_of_rows(path, preprocessor, options)
         else:
             lines = [_Line(text, f"line {number} of {path}") for number, text in reading(path, read_lines).items()]
-            yield from (_preprocessed(line.origin, preprocessor.text, _as_asked(line.text, options)) for line in lines)
+            yield from (_text(line.origin, line.text, preprocessor, options) for line in lines)
             by_length = sorted([*extremes, *lines], key=lambda line: len(line.text))
             extremes = [by_length[0], by_length[-1]]
     if extremes and preprocessor and not are_steps:
@@ -60,22 +60,25 @@ def read_samples(
         pair = _preprocessed(
             origin, preprocessor.padded_pair, longest.text, shortest.text, partial(_as_asked, options=options)
         )
-        yield from () if pair.batch is None else [pair]
+        yield from () if pair.batch is None else [pair._replace(rows=[Source(origin, is_repeat=True)])]
 
 
 def _batches_of_rows(path: Path, preprocessor: Preprocessor, options: TextOptions) -> Iterator[Sample]:
     """A model that cannot be given padding gets one row at a time."""
-    rows = reading(path, partial(examples_in, options=options))
-    size = max(1, min(_ROWS_IN_A_BATCH, len(rows) // _FEWEST_BATCHES))
-    for start in range(0, len(rows), size):
-        own = rows[start : start + size]
-        singles = [
-            _preprocessed(f"row {number} of {path}", preprocessor.text, _as_asked(example, options))
-            for number, example in own
-        ]
-        origin = f"rows {first_few([str(row.number) for row in own])} of {path}"
+    for rows in in_batches(reading(path, partial(examples_in, options=options))):
+        singles = [_text(f"row {number} of {path}", example, preprocessor, options) for number, example in rows]
+        origin = f"rows {first_few([str(row.number) for row in rows])} of {path}"
         joined = _preprocessed(origin, preprocessor.padded, [single.batch for single in singles])
-        yield from singles if size == 1 or joined.batch is None else [joined]
+        sources = [single.rows[0] for single in singles]
+        yield from singles if len(rows) == 1 or joined.batch is None else [joined._replace(rows=sources)]
+
+
+def _text(origin: str, example: Example, preprocessor: Preprocessor, options: TextOptions) -> Sample:
+    if isinstance(example, list):
+        texts: tuple[str, ...] = ("\n".join(f"{message['role']}: {message.get('content')}" for message in example),)
+    else:
+        texts = (example,) if isinstance(example, str) else example
+    return _preprocessed(origin, preprocessor.text, _as_asked(example, options))._replace(rows=[Source(origin, texts)])
 
 
 def _as_asked(example: Example, options: TextOptions) -> Example:

@@ -19,8 +19,8 @@ from castplan.cli.sample_paths import ARRAYS, SOUND, TABLES, TEXT, sample_paths
 IMPORTED_NAME = re.compile(r"\w[\w.]*:\w[\w.]*")  # package.module:name
 # What loading reads from a Hugging Face folder. Other files there, such as an earlier result, may be replaced.
 _PRETRAINED_FILES = (
-    "*config.json *.index.json *.safetensors pytorch_model*.bin tokenizer* vocab.* merges.txt *.model *.spm "
-    "special_tokens_map.json added_tokens.json adapter_model.bin *.jinja */*.jinja *.codes normalizer.json"
+    "*config*.json modules.json *.index.json *.safetensors pytorch_model*.bin tokenizer* vocab.* merges.txt *.model "
+    "*.spm special_tokens_map.json added_tokens.json adapter_model.bin *.jinja */*.jinja *.codes normalizer.json"
 ).split()
 
 
@@ -42,6 +42,7 @@ class Subject:
     method: str | None = None  # The method that the samples are for, if that is not forward.
     streaming: Streaming | None = None
     text: TextOptions = field(default_factory=TextOptions)
+    may_pool: bool = True  # Whether an hf: embedder gives its embedding, and not only its token states.
 
     @property
     def kind(self) -> Literal["pretrained", "file", "factory"]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from castplan.inputs.episodes import Steps
+from castplan.metrics.answers import unread_among
 from castplan.metrics.outputs import Metric, logits_among, named_outputs
 from castplan.metrics.pieces import finite, in_pieces, norm
 
@@ -22,10 +23,11 @@ def directions_for(
         pairs = (pair for step in outputs for pair in directions_for(step, metric, scales, random))
         return [(output, direction / math.sqrt(len(outputs))) for output, direction in pairs]
     named = [(name, leaf) for name, leaf in named_outputs(outputs) if isinstance(leaf, torch.Tensor)]
-    logits = logits_among([name for name, _ in named], metric)
+    names = [name for name, _ in named]
+    logits, unread = logits_among(names, metric), unread_among(names)
     found = []
     for name, output in named if metric in _WITH_DIRECTIONS else ():
-        if output.is_floating_point() and output.numel():
+        if output.is_floating_point() and output.numel() and name not in unread:
             values = torch.atleast_1d(output.detach())
             size = max(norm(finite, values), scales.get(name, 0.0) * math.sqrt(values.numel()))
             whole, direction = _Whole(size, values.numel(), name in logits), values.new_empty(values.shape)

@@ -13,38 +13,41 @@ from castplan.metrics.pieces import by_row
 _FEWEST_MOVES = 3  # If no row of n moves, the true share may still be 3 / n.
 
 
-def kl(want: Tensor, got: Tensor) -> float:
-    """In nats a row. A class that FP32 rules out counts for nothing, and so does a row that rules out all."""
-
-    def divergence(*logits: Tensor) -> Tensor:
-        exact, rounded = (rows.double().log_softmax(-1) for rows in logits)
-        return (exact.exp() * (exact - rounded)).nan_to_num(0.0).sum(-1)
-
-    return max(float(by_row(divergence, want, got).mean()), 0.0)
+def _kl(want: Tensor, got: Tensor) -> Tensor:
+    """In nats. A class that FP32 rules out counts for nothing, and so does a row that rules out all."""
+    exact, rounded = (logits.double().log_softmax(-1) for logits in (want, got))
+    return (exact.exp() * (exact - rounded)).nan_to_num(0.0).sum(-1)
 
 
-def cosine(want: Tensor, got: Tensor) -> float:
-    """For the worst row. Two rows of zeros agree."""
+def _cosine(want: Tensor, got: Tensor) -> Tensor:
+    """One minus the cosine. Two rows of zeros agree."""
     exact, rounded = (
         torch.nn.functional.normalize(rows.double().nan_to_num(0, 0, 0), dim=-1, eps=1e-300) for rows in (want, got)
     )
-    return float((exact - rounded).square().sum(-1).max()) / 2  # Unlike 1 less the product, this has no noise near 0.
+    return (exact - rounded).square().sum(-1) / 2  # Unlike 1 less the product, this has no noise near 0.
 
 
-def top1(want: Tensor, got: Tensor) -> float:
-    return float((want.argmax(-1) != got.argmax(-1)).double().mean())
+def _top1(want: Tensor, got: Tensor) -> Tensor:
+    return (want.argmax(-1) != got.argmax(-1)).double()
 
 
-def absolute(want: Tensor, got: Tensor) -> float:
-    return float((want.double() - got.double()).nan_to_num(0.0).abs().max())
+def _absolute(want: Tensor, got: Tensor) -> Tensor:
+    return (want.double() - got.double()).nan_to_num(0.0).abs()
 
 
-DISTANCES: dict[str, Callable[[Tensor, Tensor], float]] = {
-    "kl": kl,
-    "cosine": cosine,
-    "top1": top1,
-    "absolute": absolute,
+# Each gives a distance for every vector along the last dimension, or for every number.
+DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "kl": _kl,
+    "cosine": _cosine,
+    "top1": _top1,
+    "absolute": _absolute,
 }
+AVERAGED = ("kl", "top1")  # For the others, the worst counts.
+
+
+def distance(metric: str, want: Tensor, got: Tensor) -> float:
+    distances = by_row(DISTANCES[metric], want, got)
+    return max(float(distances.mean() if metric in AVERAGED else distances.max()), 0.0)
 
 
 def has_rows(output: Any) -> bool:

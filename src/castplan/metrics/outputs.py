@@ -3,18 +3,20 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean, median_low
 from typing import Any
 
 import torch
 
+from castplan.base.embeddings import EMBEDDING
 from castplan.base.errors import CastplanError, summary
 from castplan.inputs.containers import boxed, unboxed
 from castplan.inputs.episodes import Steps
+from castplan.metrics.answers import Answers, answers_in, unread_among
 from castplan.metrics.columns import small_columns
 from castplan.metrics.detections import aligned
-from castplan.metrics.distances import DISTANCES, check_metric_fits, has_rows
+from castplan.metrics.distances import AVERAGED, DISTANCES, check_metric_fits, distance, has_rows
 from castplan.metrics.pieces import by_row, finite, norm
 from castplan.metrics.spectral import is_waveform, magnitudes
 from castplan.process._compat import leaves_with_paths, pytree
@@ -44,6 +46,8 @@ class Comparison:
     steps: tuple[float, ...] = ()  # For an episode, the error at each step.
     rows: int = 0  # If the error is a share of rows, how many there are. Such errors are pooled over the batches.
     if_undecided: float = 0.0  # It is given if the error depends on how sure the model is, and this does not.
+    answers: Answers | None = field(default=None, compare=False, repr=False)  # Those of the output that is read most.
+    divergence: float | None = None  # For an episode of logits: the mean KL divergence, whatever the metric.
 
 
 def overall(comparisons: Sequence[Comparison]) -> float:
@@ -93,25 +97,58 @@ def compare(reference: Any, outputs: Any, metric: Metric, scales: Mapping[str, f
     """An output that is smaller than its root mean square in `scales` is judged against that instead."""
     if isinstance(reference, Steps):
         return _compare_steps(reference, outputs, metric)
+    return _compare_call(reference, outputs, metric, scales or {}, with_answers=True)
+
+
+def _compare_call(
+    reference: Any, outputs: Any, metric: Metric, scales: Mapping[str, float], with_answers: bool
+) -> Comparison:
     reference, outputs = boxed(reference), boxed(outputs)
     expected, actual = named_outputs(reference), pytree.tree_leaves(outputs)
     if len(expected) != len(actual):
         return Comparison(math.inf, ())
     if metric == "detections":
         return _compare_detections(reference, pytree.tree_structure(reference).unflatten(actual))
-    logits = logits_among([name for name, _ in expected], metric)
-    each = tuple(
+    names = [name for name, _ in expected]
+    logits, unread = logits_among(names, metric), unread_among(names)
+    judged = [
+        (name, want, got)
+        for (name, want), got in zip(expected, actual, strict=True)
+        if name not in unread or not _are_alike(want, got)
+    ]
+    found = tuple(
         OutputError(name, _relative_l2(magnitudes(want), magnitudes(got.to(want.device))))
         if metric == "spectral" and _are_sounds(want, got)
-        else _by_metric(metric, name in logits, want, got, (scales or {}).get(name, 0.0), name)
-        for (name, want), got in zip(expected, actual, strict=True)
+        else _by_metric(metric, name in logits, want, got, scales.get(name, 0.0), name)
+        for name, want, got in judged
     )
-    if isinstance(metric, str):
-        rows = max((output.rows for output in each), default=0) if metric == "top1" else 0
-        error = max((output.error for output in each), default=0.0)
-        undecided = (output.if_undecided or output.error for output in each)
-        return Comparison(error, each, (), rows, max(undecided, default=0.0) if metric in ("auto", "logits") else 0.0)
-    return Comparison(_call_metric(metric, reference, actual), each)
+    answers = _answers(judged, found, metric, logits) if with_answers else None
+    if not isinstance(metric, str):
+        return Comparison(_call_metric(metric, reference, actual), found, answers=answers)
+    rows = max((output.rows for output in found), default=0) if metric == "top1" else 0
+    error = max((output.error for output in found), default=0.0)
+    undecided = max((output.if_undecided or output.error for output in found), default=0.0)
+    return Comparison(error, found, (), rows, undecided if metric in ("auto", "logits") else 0.0, answers)
+
+
+def _answers(
+    judged: Sequence[tuple[str, Any, Any]], errors: Sequence[OutputError], metric: Metric, logits: Sequence[str]
+) -> Answers | None:
+    """Those of the embedding, or else of the first logits, or else of the output with the most error."""
+    logits = logits or logits_among([name for name, _, _ in judged], "auto")
+    ranked = [
+        ((name == EMBEDDING, name in logits, 0.0 if name in logits else output.error), name, want, got)
+        for (name, want, got), output in zip(judged, errors, strict=True)
+        if _are_alike(want, got) and want.is_floating_point() and want.dim() and want.numel()
+    ]
+    if not ranked or any(output.error == math.inf for output in errors):
+        return None
+    _, name, want, got = max(ranked, key=lambda entry: entry[0])
+    return answers_in(name, want, got, metric, name in logits and name != EMBEDDING)
+
+
+def _are_alike(want: Any, got: Any) -> bool:
+    return isinstance(want, torch.Tensor) and isinstance(got, torch.Tensor) and want.shape == got.shape
 
 
 def _by_metric(metric: Metric, are_logits: bool, want: Any, got: Any, scale: float, name: str) -> OutputError:
@@ -125,18 +162,18 @@ def _by_metric(metric: Metric, are_logits: bool, want: Any, got: Any, scale: flo
     if found.error == math.inf and (want.any() or not got.isfinite().all()):  # No error is small beside zeros.
         return found
     is_judged = are_logits or metric not in ("kl", "top1")
-    return replace(found, error=DISTANCES[metric](with_float64(want), with_float64(got)) if is_judged else 0.0)
+    return replace(found, error=distance(metric, with_float64(want), with_float64(got)) if is_judged else 0.0)
 
 
 def _are_sounds(want: Any, got: Any) -> bool:
-    return is_waveform(want) and isinstance(got, torch.Tensor) and want.shape == got.shape
+    return is_waveform(want) and _are_alike(want, got)
 
 
 def _compare_steps(reference: Steps, outputs: Steps, metric: Metric) -> Comparison:
     """The worst step counts, so that an error which builds up is not averaged away."""
     scales = scales_of(reference)
-    steps = [compare(*pair, metric, scales) for pair in zip(reference, outputs, strict=True)]
-    together: Any = fmean if metric in ("kl", "top1") else max  # These are defined over all the rows.
+    steps = [_compare_call(*pair, metric, scales, with_answers=False) for pair in zip(reference, outputs, strict=True)]
+    together: Any = fmean if metric in AVERAGED else max  # These are defined over all the rows.
     by_name = defaultdict(list)
     for output in (output for step in steps for output in step.outputs):
         by_name[output.name].append(output)
@@ -152,7 +189,16 @@ def _compare_steps(reference: Steps, outputs: Steps, metric: Metric) -> Comparis
         for name, each in by_name.items()
     )
     errors = tuple(step.error for step in steps)
-    return Comparison(together(errors), tuple(merged), errors, sum(step.rows for step in steps))
+    whole = Comparison(together(errors), tuple(merged), errors, sum(step.rows for step in steps))
+    if list(by_name) != ["logits"] or whole.error == math.inf or not whole.outputs[0].rows:
+        return whole
+    divergence = whole.error if metric == "kl" else fmean(map(_divergence, reference, outputs))
+    return replace(whole, divergence=divergence)
+
+
+def _divergence(reference: Any, outputs: Any) -> float:
+    want, got = (with_float64(pytree.tree_leaves(side)[0]) for side in (reference, outputs))
+    return distance("kl", want, got.to(want.device))
 
 
 def scales_of(steps: Sequence[Any]) -> dict[str, float]:

@@ -18,8 +18,8 @@ from castplan.process._compat import pytree
 
 
 class OneCall:
-    def __init__(self, reference: Reference, batch: Batch) -> None:
-        self._expected = reference(batch)
+    def __init__(self, expected: Referred) -> None:
+        self._expected = expected
         _check_comparable(self._expected.outputs)
         self.sizes = scales_of([self._expected.outputs])
 
@@ -96,6 +96,7 @@ def _matched(
     expected: Referred, file: OpenFile, carried: Mapping[str, Any], continues: bool, notes: set[str]
 ) -> tuple[Any, list[Any]]:
     outputs = file.run({**expected.arguments, **carried}, expected.is_flat, continues)
+    outputs = file.as_read(expected.arguments, outputs) if file.as_read else outputs
     return match_outputs(expected.outputs, named_outputs(outputs), notes)
 
 

@@ -1,6 +1,6 @@
 """Runs samples through a file, in one runtime."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -38,6 +38,7 @@ class OpenFile:
         self._path, self._runtime, self._worker, self._notes = path, runtime, worker, notes
         self.session = self._open(stateful)
         self._declared, self._settings = self.session.inputs, self.session.settings()
+        self.as_read: Callable[[Mapping[str, Any], Any], Any] | None = None  # What a library makes of its outputs.
         self._float_dtype: torch.dtype | None = None  # What a file that refuses float32 takes instead.
         self._first: tuple[Batch, Any] | None = None  # A call, and its outputs.
         self._state: dict[str, torch.Tensor] = {}  # The model's buffers that the file takes as inputs.

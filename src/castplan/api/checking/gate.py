@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from castplan.api.checking.calls import OneCall, PlayedStream
+from castplan.api.checking.embeddings import embedding_reader
 from castplan.api.checking.files import OpenFile
 from castplan.api.checking.generation import FolderCheck, Step, first_step_above
-from castplan.api.checking.reference import Reference, reference_for
+from castplan.api.checking.kept import KeptRuns
+from castplan.api.checking.reference import Reference, Referred, reference_for
 from castplan.api.checking.speed import Speed, measure_speed
 from castplan.backends.runtimes import runtimes_for
 from castplan.backends.writing.formats import format_of
@@ -69,38 +71,43 @@ def check(
     method: str = "forward",
     steps: int = STEPS,
     device: torch.device | None = None,
+    kept: KeptRuns | None = None,
+    library: Path | None = None,
 ) -> Checked:
     """`imports` are the modules that the worker must import before it can load the file. `steps` is for a folder.
 
     A torch model runs where its weights are. `device` is for a model that has none to show it, such as an ONNX file.
+    `kept` is shared by several checks of one model and samples. `library` is the folder that has the file's config.
     """
     format = format_of(path)
     format.require()
-    notes: set[str] = set()
+    notes, kept = set[str](), kept or KeptRuns(is_on=False)
     alone = path / FILE_NAMES[format.name].alone if path.is_dir() else path
     file_path = alone if is_pretrained(model) and not model.can_generate() and alone.is_file() else path
     with isolated(), needing_temporary_room(), Worker() as worker, Scratch() as scratch:
         if file_path.is_dir():
             folder = FolderCheck(path, format.name, model, worker, notes)
             samples = read_batches(samples, None)
-            comparisons, sessions = folder.compare_all(samples, steps, metric), folder.sessions
+            comparisons, sessions = folder.compare_all(samples, steps, metric, kept), folder.sessions
             measure, other_token = partial(folder.speed, samples, steps), folder.first_other_token
         else:
             is_onnx = isinstance(model, OnnxFile)
             weights = () if is_onnx else model.parameters()
             device = next((weight.device for weight in weights), device or torch.device("cpu"))
-            reference = reference_for(model, device, notes, method)
+            reference = reference_for(model, device, kept.notes, method)
             played: Sequence[OneCall | PlayedStream]
             if isinstance(samples, Streams):
                 first, played = _streams(samples, model, reference, device, notes, method)
             else:
                 batches = read_batches(samples, device)
-                first, played = batches[0], Mapped(partial(OneCall, reference), batches)
+                first, played = batches[0], Mapped(OneCall, kept.of("calls", partial(_untimed, reference), batches))
             opened = _comparable(file_path, format.name, model, scratch, notes) if is_onnx else file_path
             files = _open_everywhere(
                 opened, format.name, device, worker, imports, notes, method, isinstance(samples, Streams)
             )
+            as_read = embedding_reader(model, library, notes)
             for file in files.values():
+                file.as_read = as_read
                 file.offer_state({} if is_onnx else dict(model.named_buffers()))
             with _about_batch(1, "Batch 1 does not fit. "):
                 if is_onnx and metric == "auto" and (better := reference(first).metric):
@@ -135,11 +142,16 @@ def check(
         worst_batch=1 + max(range(len(worst)), key=lambda number: worst[number].error),
         outputs=reports,
         first_overflow=first_overflow,
-        notes=tuple(sorted(map(one_line, notes))),
+        notes=tuple(sorted(map(one_line, notes | kept.notes))),
         speed=speed,
         first_step_above=first_step_above(comparisons, tolerance),
         first_other_token=other_token,
     )
+
+
+def _untimed(reference: Reference, batch: Batch) -> Referred:
+    """Its `call` would hold the batch in memory."""
+    return reference(batch)._replace(call=tuple)
 
 
 def _comparable(path: Path, format: str, model: OnnxFile, scratch: Path, notes: set[str]) -> Path:

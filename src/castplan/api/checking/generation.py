@@ -6,15 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from castplan.api.checking.kept import KeptRuns
 from castplan.api.checking.speed import Speed, speed_of
 from castplan.backends.runtimes import Session, runtimes_for
 from castplan.base.errors import CastplanError
 from castplan.base.log import caught
 from castplan.capture import low_models
 from castplan.capture.generation import prompts
-from castplan.inputs.samples import each_fitted
+from castplan.inputs.samples import Batch, each_fitted
 from castplan.metrics.outputs import Comparison, Metric, compare
-from castplan.programs.generation import as_steps, folder_call
+from castplan.programs.generation import Continued, as_steps, folder_call
 from castplan.worker.process import RunError, Worker
 from castplan.worker.session import UnsupportedFileError
 
@@ -43,9 +44,10 @@ class FolderCheck:
             except RunError as error:
                 raise CastplanError(f"Cannot load {path} ({error}). Check that all its files are there.") from error
 
-    def compare_all(self, samples: Any, steps: int, metric: Metric) -> dict[str, list[Comparison]]:
+    def compare_all(self, samples: Any, steps: int, metric: Metric, kept: KeptRuns) -> dict[str, list[Comparison]]:
         comparisons: dict[str, list[Comparison]] = {how: [] for how in self.sessions}
-        for number, run in enumerate(self._runs(samples, steps), 1):
+        runs = kept.of("generations", partial(self._continued, steps), prompts.read_prompts(self._model, samples))
+        for number, run in enumerate(each_fitted(range(len(runs)), runs.__getitem__), 1):
             for how, session in self.sessions.items():
                 try:
                     logits = session.run(folder_call(run))
@@ -66,11 +68,8 @@ class FolderCheck:
         call = folder_call(generate())
         return speed_of(generate, self._model.device, {how: (each, call) for how, each in self.sessions.items()})
 
-    def _runs(self, samples: Any, steps: int) -> Any:
-        batches = prompts.read_prompts(self._model, samples)
-        return each_fitted(
-            batches, lambda each: prompts.continued(self._model, prompts.prompt_in(self._model, each), steps)
-        )
+    def _continued(self, steps: int, batch: Batch) -> Continued:
+        return prompts.continued(self._model, prompts.prompt_in(self._model, batch), steps)
 
 
 def first_step_above(comparisons: Mapping[str, Sequence[Comparison]], tolerance: float) -> Step | None:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shutil
 from collections.abc import Collection
 from pathlib import Path
@@ -11,6 +12,17 @@ from castplan.backends.writing.preprocessing import lacks_a_tokenizer, without_p
 from castplan.base.errors import CastplanError
 from castplan.base.generation import MASK, TOKENS
 from castplan.base.log import caught, tolerating
+from castplan.base.scratch import Scratch
+from castplan.capture.huggingface import is_pretrained
+from castplan.capture.sentence_models import (
+    EMBEDDER,
+    FILES,
+    MODULES,
+    RERANKER,
+    SentenceSettings,
+    sentence_class_of,
+    settings_in,
+)
 from castplan.models.checkpoints import (
     CONFIG,
     Checkpoint,
@@ -21,22 +33,29 @@ from castplan.models.checkpoints import (
     without_subfolder,
 )
 
-_MODULES = "modules.json"
-_OF_SENTENCE_TRANSFORMERS = (_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
+# These classes move between versions. Optimum needs an older one, and all of them read the first spelling.
+_MOVED_MODULE = re.compile(rb'"sentence_transformers\.[\w.]+\.(Transformer|Pooling|Normalize|Dense|LayerNorm)"')
 _OPTIMUM = {"onnx": ("onnxruntime", "ORT"), "openvino": ("intel", "OV")}
 
 
+def has_library(model: Any, method: str | None) -> bool:
+    """Whether a name with no suffix is a folder for this model."""
+    return method in (None, "forward") and (is_pretrained(model) or bool(sentence_class_of(model)))
+
+
 class LibraryFolder:
-    def __init__(self, model: Any, format: str, inputs: Collection[str]) -> None:
+    def __init__(self, given: Any, format: str, inputs: Collection[str]) -> None:
         """Refuses a file that the library would give less than the model reads. `inputs` are the file's."""
+        kind = sentence_class_of(given)
+        model = given.transformers_model if kind else given
         self._model, self._format, self._takes_text = model, format, model.main_input_name == TOKENS
-        self._scores_pairs = is_cross_encoder(model)
+        self._scores_pairs = kind == RERANKER or is_cross_encoder(model)
         if model.can_generate():
             raise CastplanError(
                 f'A folder of {type(model).__name__} is loaded to generate. Convert with task="generate", or give a '
                 "file's name, which ends in .onnx or .xml."
             )
-        self._checkpoint, self._why_unknown = _checkpoint_or_cause(model)
+        self._checkpoint, self._why_unknown = (self._saved(given), "") if kind else _checkpoint_or_cause(model)
         if missing := [name for name in self._needed_inputs() if name not in inputs]:
             raise CastplanError(
                 f"The samples have no {' or '.join(missing)}, so the folder would ignore what its tokenizer gives "
@@ -50,19 +69,32 @@ class LibraryFolder:
         if self._checkpoint is None:
             return [lacks_a_tokenizer(self._why_unknown)]
         checkpoint = without_subfolder(self._checkpoint)
+        settings = settings_in(checkpoint)
+        self._scores_pairs |= settings.kind == RERANKER
         if self._model.base_model is self._model or self._scores_pairs:
-            _copy_sentence_modules(checkpoint, folder)
+            _copy_sentence_modules(settings, folder)
         return write_preprocessing(checkpoint, folder, self._takes_text, needs_tokenizer=self._takes_text)
 
     def how_to_load(self, folder: Path) -> list[str]:
-        if self._scores_pairs or (folder / _MODULES).exists():
-            name = "CrossEncoder" if self._scores_pairs else "SentenceTransformer"
+        if self._scores_pairs or (folder / MODULES).exists():
+            name = RERANKER if self._scores_pairs else EMBEDDER
             return [f"from sentence_transformers import {name}", f"model = {name}(path, backend={self._format!r})"]
         package, prefix = _OPTIMUM[self._format]
         _, has_head, task = type(self._model).__name__.rpartition("For")
         task = "AudioClassification" if task == "SequenceClassification" and not self._takes_text else task
         name = f"{prefix}ModelFor{task if has_head else 'FeatureExtraction'}"
         return [f"from optimum.{package} import {name}", f"model = {name}.from_pretrained(path)"]
+
+    def _saved(self, sentence_model: Any) -> Checkpoint:
+        """All but the transformer's weights. Its prompts, limit and modules may differ from any checkpoint's."""
+        self._scratch = Scratch()
+        folder = str(self._scratch.path / "model")
+        vars(self._model)["save_pretrained"] = lambda path, **_: self._model.config.save_pretrained(path)
+        try:
+            sentence_model.save(folder, create_model_card=False)
+        finally:
+            del vars(self._model)["save_pretrained"]
+        return Checkpoint(folder)
 
     def _needed_inputs(self) -> list[str]:
         given = [MASK] if self._takes_text else []
@@ -81,15 +113,12 @@ def _checkpoint_or_cause(model: Any) -> tuple[Checkpoint | None, str]:
         return (Checkpoint(model.name_or_path) if has_processor else None), str(error)
 
 
-def _copy_sentence_modules(checkpoint: Checkpoint, folder: Path) -> None:
+def _copy_sentence_modules(settings: SentenceSettings, folder: Path) -> None:
     """Without its pooling and its norm, a folder still loads, and gives other embeddings."""
-    for name in _OF_SENTENCE_TRANSFORMERS:
-        if found := checkpoint.file(name):
-            shutil.copyfile(found, folder / name)
-    modules = json.loads((folder / _MODULES).read_bytes()) if (folder / _MODULES).exists() else []
-    names = [module["path"] for module in modules if module["path"]]
-    if odd := [name for name in names if Path(name).name != name or name == ".."]:
-        raise CastplanError(f"{_MODULES} of {checkpoint} names {odd[0]!r}, which is no folder beside it. Mend that.")
+    checkpoint, names = settings.checkpoint, [module.folder for module in settings.modules if module.folder]
+    for name in FILES:
+        if settings.modules and (found := checkpoint.file(name)):
+            (folder / name).write_bytes(_MOVED_MODULE.sub(rb'"sentence_transformers.models.\1"', found.read_bytes()))
     source = Path(checkpoint.location)
     if names and not source.is_dir():
         from huggingface_hub import snapshot_download
