@@ -16,6 +16,7 @@ from benchmarks.processes import quieten
 
 def run(name: str, arguments: list[str]) -> list[str]:
     """Gives the models that failed. The others still run, since a run is long."""
+    quieten()  # transformers reads its settings when a case imports it.
     case = case_named(name)
     parser = argparse.ArgumentParser(f"python -m benchmarks {name}", description=case.__doc__)
     parser.add_argument("--models", nargs="+", default=case.MODELS, help=f"by default {' '.join(case.MODELS[:8])}")
@@ -23,7 +24,6 @@ def run(name: str, arguments: list[str]) -> list[str]:
     if hasattr(case, "add_options"):
         case.add_options(parser)
     options, machine, measured, failed = parser.parse_args(arguments), results.this_machine(), {}, []
-    quieten()
     for model in options.models:
         try:
             with tempfile.TemporaryDirectory() as folder:

@@ -32,7 +32,8 @@ EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16"}
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--parts", nargs="*", choices=["default", "sizes"], default=["default", "sizes"])
+    parts = ["default", "sizes"]
+    parser.add_argument("--parts", nargs="*", choices=parts, default=parts, help="with none, only the peers are made")
     parser.add_argument("--samples", type=int, default=32, help="the prompts that every tool calibrates on")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--keep", type=Path, help="keep the peers' folders here, and use those that are there")
@@ -64,12 +65,19 @@ def optimum_folders(name: str, prompts: list[str], kept: Path, with_int4: bool) 
     return folders
 
 
-def our_folders(model: Any, samples: list[Any], peers: dict[str, Figures], parts: list[str], folder: Path) -> Figures:
-    folders = {}
+def our_folders(
+    model: Any, samples: list[Any], peers: dict[str, Figures], parts: list[str], folder: Path
+) -> tuple[dict[str, Figures], dict[str, str]]:
+    """With them come castplan's refusals, which the report names, so that one does not cost the other figures."""
+    folders, refusals = {}, {}
 
-    def add(label: str, convert: Callable[[], castplan.Conversion]) -> castplan.Conversion:
-        result, converting = timed(convert)
-        saved, saving = timed(partial(result.save, folder / f"castplan-{len(folders)}", "openvino"))
+    def add(label: str, convert: Callable[[], castplan.Conversion]) -> castplan.Conversion | None:
+        try:
+            result, converting = timed(convert)
+            saved, saving = timed(partial(result.save, folder / f"castplan-{len(folders)}", "openvino"))
+        except castplan.CastplanError as error:
+            refusals[label] = " ".join(str(error).split())
+            return None
         folders[label] = {"seconds_to_make": converting + saving, "path": saved.path, "options": {}}
         return result
 
@@ -78,9 +86,9 @@ def our_folders(model: Any, samples: list[Any], peers: dict[str, Figures], parts
         add(DEFAULT, convert)
     if "sizes" in parts:
         int8, *int4 = (weight_bytes_in(peers[label]["path"]) for label in (INT8, INT4, AWQ))
-        result = add(AT_INT8, partial(convert, metric="kl", tolerance=None, max_size=int8))
-        add(AT_INT4, partial(result.at, max_size=min(int4)))
-    return folders
+        if result := add(AT_INT8, partial(convert, metric="kl", tolerance=None, max_size=int8)):
+            add(AT_INT4, partial(result.at, max_size=min(int4)))
+    return folders, refusals
 
 
 @torch.no_grad()
@@ -94,7 +102,8 @@ def measure(name: str, options: Namespace, folder: Path) -> Iterator[tuple[str, 
     folders = optimum_folders(name, prompts, kept, with_int4=options.parts != ["default"])
     if not options.parts:
         return
-    folders |= our_folders(model, samples, folders, options.parts, folder)
+    ours, refusals = our_folders(model, samples, folders, options.parts, folder)
+    folders |= ours
 
     # The first rows are real text, for KL. The last are FP32's own continuations, which is what a tolerance is about.
     unseen = english[-2 * (REAL_TEXTS + CONTINUATIONS) :]
@@ -113,15 +122,16 @@ def measure(name: str, options: Namespace, folder: Path) -> Iterator[tuple[str, 
     loads = {label: (own.pop("path"), own["options"]) for label, own in folders.items()}
     request = {"folders": loads, "prompt": tokens[0, :TOKENS].tolist(), "tokens": STEPS, "rounds": options.rounds}
     decoded = in_environment("genai", "decode_in_genai", **request)
-    figures = {"model": Path(name).name, "genai": decoded["version"], "samples": options.samples}
+    figures = {"model": Path(name).name, "genai": decoded["version"], "samples": options.samples, "refusals": refusals}
     figures["folders"] = {label: own | decoded["times"][label] for label, own in folders.items()}
     yield f"{figures['model']}: {' and '.join(options.parts)}", figures
 
 
 def report(results: dict[str, Figures]) -> str:
-    duels, rows = [], []
+    duels, rows, refusals = [], [], []
     for run in results.values():
         folders = run["folders"]
+        refusals += [f"For {run['model']}, {label} is refused: {why}" for label, why in run["refusals"].items()]
         correct = [label for label, own in folders.items() if "made_by" in own and own["error"] <= TOLERANCE]
         fastest = sorted(correct, key=lambda label: statistics.median(folders[label]["seconds"]))[:1]
         for ours, theirs in [*((DEFAULT, peer) for peer in fastest), (AT_INT8, INT8), (AT_INT4, INT4), (AT_INT4, AWQ)]:
@@ -135,6 +145,7 @@ def report(results: dict[str, Figures]) -> str:
     return "\n\n".join([
         table(["Model", "Folder", "Against", "Size", "KL", "Speed"], duels),
         table([*header, "Time to make", "Against Optimum's int8"], rows),
+        *refusals,
         f"The tools are {'; '.join(sorted(tools))}.",
     ])  # fmt: skip
 
