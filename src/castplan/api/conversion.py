@@ -150,7 +150,7 @@ class Conversion:
 def _searched(outcome: Outcome, measured: MeasuredModel, most_size: float) -> Conversion:
     """A timed target has run its own file already, so only a generic result may be searched again when it is saved."""
     writes = None if outcome.plan.policy.goal.is_timed else writes_to(outcome.converted.module)
-    return Conversion(*outcome, _Origin(measured, most_size, writes))
+    return Conversion(*outcome[:-1], _Origin(measured, most_size, writes))
 
 
 def with_room_to_save(result: Conversion, save_files: Callable[[Conversion], T]) -> tuple[Conversion, T]:
@@ -283,4 +283,4 @@ def convert(
         measured = MeasuredModel(model, captured, policy, metric, extras, bars)
         if plan is None:
             return _searched(measured.search(policy.tolerance, most_size), measured, most_size)
-        return Conversion(*measured.follow(plan), _Origin(measured, most_size, None))
+        return Conversion(*measured.follow(plan)[:-1], _Origin(measured, most_size, None))

@@ -48,6 +48,7 @@ class Outcome(NamedTuple):
     report: Report
     converted: Converted
     expected: Expected
+    tuned: Tuned
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class MeasuredModel:
         for_page = extras.measure_for_page and not observed.has_episodes and extras.measure_for_page(bench.judge, tuned)
         details = Details(title_of(self.model), op_ranges(program.graph, observed.profile, plan), for_page or None)
         report = report_of(program, meaning, observed.profile, tuned, details)
-        return Outcome(self._module(tuned, converted), plan, report, converted, self._expected(tuned.verdict))
+        return Outcome(self._module(tuned, converted), plan, report, converted, self._expected(tuned.verdict), tuned)
 
     def encoded_by_name(self, plan: Plan) -> dict[str, Encoded]:
         graph, encoded = self._program.graph, self._observed.edits(plan).encoded

@@ -25,7 +25,7 @@ from castplan.core.precisions import EXACT, FLOAT16, FLOAT16_WEIGHTS, FP32, FULL
 from castplan.core.rules import Kind
 from castplan.inputs.episodes import part_to_time
 from castplan.programs.program import Converted
-from castplan.search.backend import INTEGERS, TORCH_NAME, Backend, Bench, integer_family
+from castplan.search.backend import INTEGERS, TORCH_NAME, Backend, Bench, Timing, integer_family
 from castplan.search.calibration import Group
 from castplan.search.integers import worth_measuring
 from castplan.search.shapes import Shapes
@@ -115,6 +115,13 @@ class InRuntime(Backend):
             timers[TORCH_NAME] = partial(seconds_per_call, partial(self.bench.clock.once, in_torch))
         seconds = effort * _TIMING_SECONDS if len(files) > 1 else 0
         return self.bench.clock.compare_timers(timers, seconds, _TIMING_ROUNDS + effort)
+
+    def timing(self, plan: Plan, seconds: float) -> Timing:
+        if plan.cache is None:
+            return Timing(seconds)
+        file = self._files.opened(plan, self.program.entries[0])
+        [number] = self.judge.observed.typical({number for number in file.cases if number is not None})
+        return Timing(seconds, *file.session.pace(file.cases[number].batch))
 
     def converted(self, plan: Plan) -> Converted | None:
         return self._files.converted(plan)

@@ -122,6 +122,14 @@ class Session:
     def least_time(self, batch: Batch) -> float:
         return self._use("least_time", "forward", *batch)
 
+    def pace(self, generation: Batch) -> tuple[float, float | None]:
+        """For a folder: the seconds until the first token, and the tokens that each row then gets in a second."""
+        return self._use("pace", generation.kwargs)
+
+    def continuation(self, generation: Batch, preferred: torch.Tensor) -> torch.Tensor:
+        """For a folder: the tokens, which are its own from the first step at which it prefers another than FP32."""
+        return self._use("continuation", generation.kwargs, preferred)
+
     def close(self) -> None:
         self._worker.ask("close", self._number)
 

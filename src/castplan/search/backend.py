@@ -33,6 +33,13 @@ _WORTH_INTEGERS = 1 << 16  # With fewer weights, rounding the input takes longer
 
 
 @dataclass(frozen=True)
+class Timing:
+    seconds: float  # Of one call, or one whole generation, on a batch of median work.
+    prompt_seconds: float | None = None  # For a folder that generates: until its first token.
+    tokens_per_second: float | None = None  # After that, for each row.
+
+
+@dataclass(frozen=True)
 class Tuned:
     plan: Plan
     verdict: Verdict
@@ -48,6 +55,8 @@ class Tuned:
     module: nn.Module | None = None  # It is given if the result is more than the rewritten graph.
     converted: Converted | None = None  # The rewritten graph, if tuning has built it already.
     gradients: GradientReport | None = None
+    timing: Timing | None = None
+    fp32_timing: Timing | None = None
 
 
 @dataclass(frozen=True)
@@ -144,6 +153,10 @@ class Backend:
     def seconds(self, plans: Mapping[str, Plan], is_second_look: bool) -> Mapping[str, float]:
         """The time of one call of each, and under `TORCH_NAME` that of the FP32 model in torch, if that differs."""
         raise NotImplementedError
+
+    def timing(self, plan: Plan, seconds: float) -> Timing:
+        """For the report, from the plan's time in the race."""
+        return Timing(seconds)
 
     def why_no_gain(self) -> str:
         """For a race in which FP32 had no rival, although the tolerance ruled out none."""

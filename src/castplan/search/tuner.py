@@ -87,12 +87,15 @@ class Tuner:
             notes.append("No plan within the tolerance was faster than FP32 as a whole.")
         elif chosen == FP32_NAME and not notes and not tuned.plan.lowers_anything:
             notes.append(backend.why_no_gain())
+        was_run = len(seconds) > 1 and not backend.policy.cpu  # Otherwise they are no times of this machine.
         return replace(
             backend.as_reported(tuned),
             notes=(*tuned.notes, *backend.notes, *notes),
             frontier=self._frontier(tuned, chosen, found.sources, speedups if seconds else None),
             speedups=speedups,
             chosen=chosen if seconds else None,
+            timing=backend.timing(tuned.plan, seconds[chosen]) if was_run else None,
+            fp32_timing=backend.timing(found.plans[baseline].plan, seconds[baseline]) if was_run else None,
             converted=backend.converted(tuned.plan),
             runtime=backend.runtime,
             speedup_over_torch=seconds[TORCH_NAME] / seconds[chosen] if TORCH_NAME in seconds else None,
@@ -167,7 +170,7 @@ class Tuner:
         verdict = verify(plan, judge, self._backend.bench.progress)
         if error_to_expect(verdict.comparisons, plan.policy.metric) > limit:
             raise ToleranceError(f"Its error is {figure(verdict.error)}, which leaves no room for new data.")
-        return Tuned(plan, verdict, held_out=())
+        return Tuned(plan, verdict, held_out=tuple(range(len(verdict.comparisons))))
 
     def _with_other_kernels(self, plan: Plan, like: Tuned) -> Tuned:
         """A plan that rounds as a verified one does. The worst batch shows if its kernels give the same."""

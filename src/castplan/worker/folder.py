@@ -1,6 +1,8 @@
 """Generates from a folder in Optimum's layout, whoever wrote it, on tokens that are given."""
 
 import importlib
+import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -49,7 +51,28 @@ class Session(BaseSession):
     def bind(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
         return partial(self._generate, **kwargs)
 
-    def _generate(self, encoder_inputs: Mapping[str, Any], tokens: Any, mask: Any, prompt: int) -> Any:
+    def pace(self, call: dict[str, Any]) -> tuple[float, float | None]:
+        """The seconds until the first token, and the tokens that each row then gets in a second."""
+        times = [time.perf_counter()]
+        self._generate(**call, on_step=lambda *_: times.append(time.perf_counter()))
+        first, *steps = numpy.diff(times).tolist()
+        return first, 1 / statistics.median(steps) if steps else None
+
+    def continuation(self, call: dict[str, Any], preferred: Any) -> Any:
+        """A row keeps the given tokens while its top one is the `preferred` of that step, and then takes its own."""
+        tokens, strayed = call["tokens"].copy(), numpy.zeros(len(call["tokens"]), bool)
+
+        def choose(end: int, logits: Any) -> None:
+            if end < tokens.shape[1]:
+                strayed[logits.argmax(-1) != preferred[end - call["prompt"]]] = True
+                tokens[strayed, end] = logits.argmax(-1)[strayed]
+
+        self._generate(**call | {"tokens": tokens}, on_step=choose)
+        return tokens
+
+    def _generate(
+        self, encoder_inputs: Mapping[str, Any], tokens: Any, mask: Any, prompt: int, on_step: Any = lambda *_: None
+    ) -> Any:
         if bool(encoder_inputs) != bool(self._encoder):
             has = "an encoder, and the model has none" if self._encoder else "no encoder, and the model has one"
             raise CastplanError(f"The folder has {has}. Check that it was made from this model.")
@@ -71,6 +94,7 @@ class Session(BaseSession):
             # After its first step, a merged decoder gives placeholders for the encoder's keys and values.
             known |= {name: each for name, each in _as_past(outputs).items() if not (new and ".encoder." in name)}
             logits.append(numpy.asarray(outputs["logits"][:, new - end if new else -1 :], numpy.float32))
+            on_step(end, logits[-1][:, -1])
         return numpy.concatenate(logits, 1).swapaxes(0, 1)
 
 
