@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
@@ -120,10 +120,11 @@ class MeasuredModel:
         program.forget_trials()
         plan, meaning = tuned.plan, observed.edits(tuned.plan)
         converted = tuned.converted or program.converted(meaning, bench.example, observed.reference(0))
-        for_page = extras.measure_for_page and not observed.has_episodes and extras.measure_for_page(bench.judge, tuned)
+        for_page = extras.measure_for_page and observed.most_calls == 1 and extras.measure_for_page(bench.judge, tuned)
         details = Details(title_of(self.model), op_ranges(program.graph, observed.profile, plan), for_page or None)
         report = report_of(program, meaning, observed.profile, tuned, details)
-        return Outcome(self._module(tuned, converted), plan, report, converted, self._expected(tuned.verdict), tuned)
+        expected = replace(self._expected(tuned.verdict), drafts=tuned.drafts)
+        return Outcome(self._module(tuned, converted), plan, report, converted, expected, tuned)
 
     def encoded_by_name(self, plan: Plan) -> dict[str, Encoded]:
         graph, encoded = self._program.graph, self._observed.edits(plan).encoded

@@ -1,5 +1,6 @@
 """Saving: write a draft, reload it, compare it with FP32, and only then give it its name."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from castplan.backends.writing.formats import folder_format_for, format_for, nam
 from castplan.backends.writing.job import Case, Job, Written, case_for, resized_case
 from castplan.backends.writing.library_folders import LibraryFolder, has_library
 from castplan.backends.writing.places import File, FileInAFolder, Folder
+from castplan.backends.writing.reuse import Draft
 from castplan.backends.writing.sentence_sources import AsItsTransformer
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError, ToleranceError, figure
@@ -65,6 +67,7 @@ class Expected:
     scales: Mapping[str, float] | None = None  # An output that is smaller than its scale is judged against that.
     # For a share of rows: how much higher the module's own is on these cases than on all the samples.
     bad_luck: float = 0.0
+    drafts: Sequence[Draft | None] = ()  # The files that the search has verified on them.
 
 
 def save(
@@ -113,7 +116,8 @@ def save(
         resized = [resized_case(*pair, expected.metric, expected.scales, plan) for pair in source.other_sizes()]
         log.info("Writing %s as %s", path, format.name)
         job = Job(source, draft, device, cases(expected.cases) + resized, first, plan)
-        written = write(job, **options)
+        verified = [draft for draft in expected.drafts if draft and not options and draft.stands_for(job, format)]
+        written = verified[0].copied(job) if verified else write(job, **options)
         add_receipt(format, draft, written.companions)
         notes = [*source.notes(), *written.notes]
         with Worker() as worker:
@@ -163,6 +167,10 @@ def _verify(
     draft, errors = written.stand_in or job.path, {}
     options = {"load_options": dict(written.load_options), **written.options}
     for runtime in runtimes_for(format, draft, options):
+        how = (runtime.how_saved or runtime.how).format(**options)
+        if written.errors.get(runtime.name, math.inf) < job.limit:
+            errors[how] = written.errors[runtime.name]
+            continue
         try:
             session = runtime.open(draft, options, worker)
             error = overall(
@@ -177,7 +185,6 @@ def _verify(
                 f"The file was not written, because it does not load and run {runtime.how}: {failure}.\n"
                 "Check that stock torch can write the FP32 model in this format, or try another."
             ) from failure
-        how = (runtime.how_saved or runtime.how).format(**options)
         if not runtime.is_simulation and (ran_on := session.device) != job.device.type:
             notes.append(f"It is for {job.device}, but was verified on {ran_on} alone. Run castplan check there.")
         errors[how] = max(error - bad_luck, 0.0)

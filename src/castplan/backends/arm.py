@@ -114,7 +114,7 @@ class _AsLibrary(Judge):
 
     def affordable(self, quickly: bool = False) -> list[int]:
         facts = self.observed.facts
-        is_one_call = not self.observed.has_episodes and not self.observed.program.graph.has_state
+        is_one_call = self.observed.most_calls == 1 and not self.observed.program.graph.has_state
         first = self.observed.by_entry[self.observed.program.entries[0]]
         return sorted(first, key=lambda number: -facts[number].records)[:_LIBRARY_BATCHES] if is_one_call else []
 

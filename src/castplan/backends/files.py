@@ -2,27 +2,32 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from castplan.backends.runtimes import Runtime, Session, runtimes_for
 from castplan.backends.writing import job
 from castplan.backends.writing.formats import Format
+from castplan.backends.writing.reuse import Draft
 from castplan.base.scratch import Scratch
 from castplan.core.plan import Plan
 from castplan.inputs.samples import Batch
-from castplan.metrics.outputs import Comparison, compare
+from castplan.metrics.outputs import Comparison, compare, overall
+from castplan.process._compat import pytree
 from castplan.programs.program import Converted
 from castplan.search.backend import Bench
 from castplan.search.judge import Judge
 from castplan.search.objectives import Case
+from castplan.weights.mapping import give_back_freed_memory, is_large
+from castplan.weights.store import writes_to
 from castplan.worker.process import Worker, with_operators
 from castplan.worker.session import Options
 
 # So many batches run in the file, whose inputs are all in memory at once. Any others are only emulated.
 _FEWEST_BATCHES, _MOST_BATCHES, _INPUT_BYTES = 16, 256, 64 << 20
+_ENOUGH_FOR_SAVING = 4
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,6 @@ class OpenFile:
         return self.session.time(Batch((*args, *self.written.state.values()), kwargs), case.method)
 
 
-class _Draft(NamedTuple):
-    folder: Scratch
-    path: Path
-    written: job.Written
-
-
 class Files(Judge):
     """A judge whose real runs are those of a file. Writing one takes long, so every search is emulated."""
 
@@ -54,9 +53,12 @@ class Files(Judge):
     def __init__(self, bench: Bench, format: Format) -> None:
         super().__init__(bench.judge.observed, self._measurer, slow_kernels=True)
         self._bench, self._format, self._worker = bench, format, Worker()
-        self._drafts: dict[tuple[bytes, str], _Draft] = {}  # Each entry has a file of its own.
+        self._drafts: dict[tuple[bytes, str], Draft] = {}  # Each entry has a file of its own.
         self._open: dict[tuple[bytes, str], OpenFile] = {}
         self._converted: dict[Hashable, Converted] = {}
+        self._errors_at_other_sizes: dict[tuple[bytes, str], float] = {}
+        self._exports: dict[Hashable, Any] = {}
+        self.opens_one_plan = is_large(self.observed.program.weight_bytes(None))  # A runtime copies the weights.
 
     @contextmanager
     def in_a_worker(self) -> Iterator[None]:
@@ -75,17 +77,37 @@ class Files(Judge):
 
     @cached_property
     def _batches_in_a_file(self) -> int:
-        inputs = () if self.observed.has_episodes else self.observed.batches[0]
+        inputs = pytree.tree_leaves(self.observed.batches[0])
         size = sum(getattr(leaf, "nbytes", 0) for leaf in inputs) or _INPUT_BYTES
         return min(max(_INPUT_BYTES // size, _FEWEST_BATCHES), _MOST_BATCHES)
 
     def opened(self, plan: Plan, entry: str) -> OpenFile:
         key = plan.digest, entry
-        if key not in self._drafts:
-            self._drafts[key] = self._write(plan, entry)
         if key not in self._open:
-            self._open[key] = self._opening(self._drafts[key])
+            if self.opens_one_plan and any(digest != plan.digest for digest, _ in self._open):
+                self._open.clear()
+                self._worker.close()
+            self._open[key] = self._opening(self._draft(plan, entry))
+            self._errors_at_other_sizes[key] = self._open[key].error_at_other_sizes
         return self._open[key]
+
+    def takes(self, plan: Plan, batch: int) -> bool:
+        cases = self._draft(plan, self.observed.facts[batch].entry).written.cases
+        return any(case.number == batch for case in cases)
+
+    def verified(self, plan: Plan) -> list[Draft]:
+        """The plan's files. Each has its error in this runtime, if it has run on enough samples for `save`."""
+        drafts, known = [], self._known.get(plan.digest, {})
+        for entry, numbers in self.observed.by_entry.items():
+            module = self.converted(plan).source_for(self._format.name, entry).module
+            draft = replace(self._draft(plan, entry), module=module, writes=writes_to(module))
+            real = [known[n, False] for n in numbers if (n, False) in known and self.takes(plan, n)]
+            if len(real) >= min(len(numbers), _ENOUGH_FOR_SAVING):
+                error = max(overall(real), self._errors_at_other_sizes[plan.digest, entry])
+                runtime = self._runtime_for(draft.path, dict(draft.written.options))
+                draft = replace(draft, written=replace(draft.written, errors={runtime.name: error}))
+            drafts.append(draft)
+        return drafts
 
     def sample_opened(self, path: Path) -> Session:
         """A small file, to be timed."""
@@ -100,7 +122,7 @@ class Files(Judge):
         for key in [key for key in self._drafts if key[0] not in kept]:
             if key in self._open:
                 self._open.pop(key).session.close()
-            self._drafts.pop(key).folder.close()
+            del self._drafts[key]  # Its folder goes too, unless a result holds it.
         for precisions in self._converted.keys() - set(map(_precisions, plans)):
             del self._converted[precisions]
 
@@ -131,7 +153,12 @@ class Files(Judge):
 
         return measure
 
-    def _write(self, plan: Plan, entry: str) -> _Draft:
+    def _draft(self, plan: Plan, entry: str) -> Draft:
+        if (plan.digest, entry) not in self._drafts:
+            self._drafts[plan.digest, entry] = self._write(plan, entry)
+        return self._drafts[plan.digest, entry]
+
+    def _write(self, plan: Plan, entry: str) -> Draft:
         observed, metric, format = self.observed, self._bench.metric, self._format
         source, generates = self.converted(plan).source_for(format.name, entry), plan.cache is not None
         numbers = (number for number in self.affordable() if observed.facts[number].entry == entry)
@@ -144,14 +171,18 @@ class Files(Judge):
         path = folder.path / f"model{'' if generates else format.suffix or ''}"
         if generates:
             path.mkdir()
-        task = job.Job(source, path, observed.program.device, cases + resized, cases[0], plan, observed.reference)
-        return _Draft(folder, path, format.writer((), generates)(task))
+        device = observed.program.device
+        task = job.Job(source, path, device, cases + resized, cases[0], plan, observed.reference, self._exports)
+        written = format.writer((), generates)(task)
+        return Draft(folder, path, written, device)
 
     def _runtime_for(self, path: Path, options: Options) -> Runtime:
         return next(runtime for runtime in runtimes_for(self._format.name, path, options) if not runtime.is_simulation)
 
-    def _opening(self, draft: _Draft) -> OpenFile:
-        _, path, written = draft
+    def _opening(self, draft: Draft) -> OpenFile:
+        path, written = draft.path, draft.written
+        if self.opens_one_plan:
+            give_back_freed_memory()
         options = {"load_options": dict(written.load_options), "require_device": True, **written.options}
         runtime = self._runtime_for(path, options)
         session = runtime.open(written.stand_in or path, options, with_operators(self._worker, written.operators, []))

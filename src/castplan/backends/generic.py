@@ -40,10 +40,12 @@ class Generic(Backend):
         return Family(INTEGERS, planner, costs, _FOR_ACTIVATIONS, self.integer_sites(planner, costs_of))
 
     def _may_widen(self, op: int) -> bool:
-        """That costs a cast of the weights in each call. Over an episode errors build up, so most ops need it there."""
+        """That costs a cast of the weights in each call. Over several calls errors build up, so most ops need it."""
         graph = self.program.graph
         weights = (graph.values[operand.value].root for operand in graph.weights_of(graph.ops[op]))
-        return self.judge.observed.has_episodes or any(self.profile.weights.get(root, 0) >= _LARGE for root in weights)
+        return self.judge.observed.most_calls > 1 or any(
+            self.profile.weights.get(root, 0) >= _LARGE for root in weights
+        )
 
     def _bytes(self, op: int, scheme: Scheme) -> float:
         graph, profile, precision = self.program.graph, self.profile, scheme.precision

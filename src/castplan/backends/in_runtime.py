@@ -9,7 +9,7 @@ from itertools import filterfalse
 
 from torch import nn
 
-from castplan.backends.files import Files, OpenFile
+from castplan.backends.files import Files
 from castplan.backends.runtimes import Session
 from castplan.backends.site_timing import SiteTimer
 from castplan.backends.torch.native import calling_all, typical_batches
@@ -25,7 +25,7 @@ from castplan.core.precisions import EXACT, FLOAT16, FLOAT16_WEIGHTS, FP32, FULL
 from castplan.core.rules import Kind
 from castplan.inputs.episodes import part_to_time
 from castplan.programs.program import Converted
-from castplan.search.backend import INTEGERS, TORCH_NAME, Backend, Bench, Timing, integer_family
+from castplan.search.backend import INTEGERS, TORCH_NAME, Backend, Bench, Timing, Tuned, integer_family
 from castplan.search.calibration import Group
 from castplan.search.integers import worth_measuring
 from castplan.search.shapes import Shapes
@@ -95,26 +95,27 @@ class InRuntime(Backend):
 
     def seconds(self, plans: Mapping[str, Plan], is_second_look: bool) -> Mapping[str, float]:
         """On a batch of median work for each entry."""
-        observed, effort = self.judge.observed, _SECOND_LOOK if is_second_look else 1
-        files = {
-            name: {entry: self._files.opened(plan, entry) for entry in observed.by_entry}
-            for name, plan in plans.items()
-        }
-        fitting = (
-            n for n, batch in enumerate(observed.facts) if all(n in own[batch.entry].cases for own in files.values())
-        )
-        numbers = observed.typical(set(fitting))
+        observed, files, clock = self.judge.observed, self._files, self.bench.clock
+        effort = _SECOND_LOOK if is_second_look else 1
+        takeable = (n for n in range(len(observed.facts)) if all(files.takes(plan, n) for plan in plans.values()))
+        numbers, seconds = observed.typical(set(takeable)), dict[str, float]()
 
-        def seconds_in(own: Mapping[str, OpenFile]) -> float:
-            return sum(own[observed.facts[number].entry].seconds(number) for number in numbers)
+        def seconds_in(plan: Plan) -> float:
+            return sum(files.opened(plan, observed.facts[number].entry).seconds(number) for number in numbers)
 
-        timers = {name: partial(seconds_in, own) for name, own in files.items()}
-        if self.program.is_torch:
+        # The last plan's file is still open.
+        for names in [[name] for name in reversed([*plans])] if files.opens_one_plan else [[*plans]]:
+            timers = {name: partial(seconds_in, plans[name]) for name in names}
+            least = effort * _TIMING_SECONDS if len(names) > 1 else 0
+            seconds |= clock.compare_timers(timers, least, _TIMING_ROUNDS + effort)
+        if self.program.is_torch:  # It decides nothing, so one round will do.
             batches = [part_to_time(observed.batches[number]) for number in numbers]
-            in_torch = calling_all(self.program, self._fp32_model(), batches)
-            timers[TORCH_NAME] = partial(seconds_per_call, partial(self.bench.clock.once, in_torch))
-        seconds = effort * _TIMING_SECONDS if len(files) > 1 else 0
-        return self.bench.clock.compare_timers(timers, seconds, _TIMING_ROUNDS + effort)
+            in_torch = partial(clock.once, calling_all(self.program, self._fp32_model(), batches))
+            seconds |= clock.compare_timers({TORCH_NAME: partial(seconds_per_call, in_torch)}, 0, 1)
+        return seconds
+
+    def as_reported(self, tuned: Tuned) -> Tuned:
+        return replace(tuned, drafts=self._files.verified(tuned.plan))
 
     def timing(self, plan: Plan, seconds: float) -> Timing:
         if plan.cache is None:

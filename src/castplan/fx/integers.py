@@ -1,6 +1,8 @@
 """Writes the layers that have integer weights into a rewritten graph, with the shaping of their inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -37,18 +39,20 @@ class IntegerLayers:
         if self._graph.ops[op].rule is Kind.LOOKUP:
             indices: Any = node.args[1]
             rows = self._call(integer_lookup, read(indices), encoded.stored, encoded.scales, decision.scheme)
-            rows = self._rotated(rows, encoded.rotation)
-            return rows if encoded.gain is None else self._call(aten.mul.Tensor, rows, encoded.gain)
+            with self._marking(nodes.SHAPES_ROWS):
+                return self._shaped(self._rotated(rows, encoded.rotation), encoded.gain, None)
         layer = _layer_at(node)
         x, bias = read(layer.activation), encoded.offset
         if layer.bias is not None:
             bias = read(layer.bias) if bias is None else self._call(aten.add.Tensor, read(layer.bias), bias)
         if layer.geometry:
-            x, geometry = self._shaped_image(x, encoded, layer)
+            with self._marking(nodes.SHAPES_INPUT):
+                x, geometry = self._shaped_image(x, encoded, layer)
             return self._call(integer_convolution, x, encoded.stored, encoded.scales, bias, decision.scheme, geometry)
         if norm := self._norms.get(op):
             encoded = encoded._replace(gain=None, shift=None if _is_layer_norm(norm) else encoded.shift)
-        x = self._rotated(self._shaped(x, encoded.gain, encoded.shift), encoded.rotation)
+        with self._marking(nodes.SHAPES_INPUT):
+            x = self._rotated(self._shaped(x, encoded.gain, encoded.shift), encoded.rotation)
         return self._call(integer_linear, x, encoded.stored, encoded.scales, bias, decision.scheme, decision.kernel)
 
     def with_shaping(self, norm: fx.Node, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -60,6 +64,14 @@ class IntegerLayers:
         x, shape, weight, bias, *rest = (*args, None) if len(args) == 3 else args
         bias = encoded.shift if bias is None else self._shaped(bias, encoded.gain, encoded.shift)
         return x, shape, self._shaped(weight, encoded.gain, None), bias, *rest
+
+    @contextmanager
+    def _marking(self, mark: str) -> Iterator[None]:
+        """Marks the nodes that are added in this block, so that an exporter can tell them from the model's own."""
+        last = next(iter(reversed(self._target.nodes)))
+        yield
+        for node in takewhile(lambda added: added is not last, reversed(self._target.nodes)):
+            node.meta[mark] = True
 
     def _norm_before(self, node: fx.Node, op: int) -> fx.Node | None:
         """The op that makes this layer's input, if it has a weight for each channel and only such layers read it."""

@@ -21,6 +21,8 @@ CHANGES = "castplan_changes"  # It marks a weight that another entry of the mode
 WIDENS = "castplan_widens"  # It marks the cast up of a low weight, which must not be folded into that weight.
 OP = "castplan_op"  # In a rewritten graph, the index of the op.
 VALUE = "castplan_value"  # In a rewritten graph, the index of the value that an op gives.
+SHAPES_INPUT = "castplan_shapes_input"  # It marks a step that prepares the input of a layer with integer weights.
+SHAPES_ROWS = "castplan_shapes_rows"  # It marks a step that turns the rows of an integer table into the model's own.
 SOURCE = "castplan_source"  # Among the marks: the `file.py:12` of an op that is being interpreted.
 
 COND = "higher_order::cond"

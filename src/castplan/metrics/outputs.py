@@ -210,8 +210,13 @@ def scales_of(steps: Sequence[Any]) -> dict[str, float]:
     return {name: math.sqrt(fmean(each)) for name, each in squares.items()}
 
 
+def own_scales(outputs: Any) -> dict[str, float]:
+    """What one sample says of each output's usual size. Steps are judged against each other, so they say nothing."""
+    return {} if isinstance(outputs, Steps) else scales_of([outputs])
+
+
 def floors_of(sizes: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """From the `scales_of` each batch: the size that an output is judged against, if it is smaller itself."""
+    """From the `own_scales` of each batch: the size that an output is judged against, if it is smaller itself."""
     names = dict.fromkeys(name for batch in sizes for name in batch)
     return {name: _NEAR_ZERO * median_low(batch[name] for batch in sizes if name in batch) for name in names}
 

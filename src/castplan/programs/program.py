@@ -81,6 +81,9 @@ class FileSource(Protocol):
     plays_episodes: ClassVar[bool]  # Whether its runtime takes a whole episode as one call.
 
     @property
+    def module(self) -> torch.nn.Module: ...
+
+    @property
     def device(self) -> torch.device: ...
 
     @property

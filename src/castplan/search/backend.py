@@ -54,6 +54,7 @@ class Tuned:
     speedup_over_torch: float | None = None  # The result's speed there, over the FP32 model's in torch.
     module: nn.Module | None = None  # It is given if the result is more than the rewritten graph.
     converted: Converted | None = None  # The rewritten graph, if tuning has built it already.
+    drafts: Sequence[Any] = ()  # The files in which it was verified.
     gradients: GradientReport | None = None
     timing: Timing | None = None
     fp32_timing: Timing | None = None

@@ -28,6 +28,7 @@ from castplan.ops.layers import Layer, as_rows, layer_in
 from castplan.programs.program import Call, Inputs, Probe, Program
 from castplan.weights.channels import evenly
 from castplan.weights.encoder import Encoded, Encoder, Seen
+from castplan.weights.mapping import Mapper
 
 _MOST_ROWS = 4096  # Of each input. More add little to its second moments.
 _UNSEEN_EVERY = 4
@@ -88,6 +89,7 @@ class Calibration:
                 advance()
         self.groups = [self._group(ops, may_shape=bool(seen)) for ops in self._probe.groups()]
         self._by_op = {op: group for group in self.groups for op in group.names}
+        self._mapper = Mapper(program.weight_bytes(None))
         room = _ENCODINGS_KEPT * program.weight_bytes(None) + (1 << 20)
         self._encoded: LRUCache[Hashable, dict[str, Encoded]] = LRUCache(room, getsizeof=_bytes_of)
 
@@ -100,7 +102,10 @@ class Calibration:
                 weights = self._encoded.get(key := (group, decision.scheme))
                 if weights is None:
                     assert decision.precision.integers is not None
-                    weights = self._encoded[key] = group.encoder.encode(decision.precision.integers)
+                    weights = self._encoded[key] = {
+                        name: weight._replace(stored=self._mapper.kept(weight.stored))
+                        for name, weight in group.encoder.encode(decision.precision.integers).items()
+                    }
                 found |= {member: self._as_in_model(member, weights[name]) for member, name in group.names.items()}
         return found
 

@@ -16,9 +16,9 @@ from castplan.core.edits import Edits, edits
 from castplan.core.graph import Graph, Origin, Profile
 from castplan.core.plan import Plan
 from castplan.core.rules import Kind
-from castplan.inputs.episodes import Episode, calls_in
+from castplan.inputs.episodes import calls_in
 from castplan.inputs.spool import Spool
-from castplan.metrics.outputs import difference, floors_of, named_outputs, scales_of
+from castplan.metrics.outputs import difference, floors_of, named_outputs, own_scales
 from castplan.ops.flops import flops_of
 from castplan.process.state import SAME
 from castplan.programs.program import Call, Inputs, OpFailure, Probe, Program, graph_differs
@@ -45,7 +45,6 @@ class Observed:
         self.batches = batches
         self.encoded: Mapping[int, Encoded] = {}  # Integer weights from other samples, to use in place of its own.
         self._progress = progress
-        self.has_episodes = isinstance(batches[0], Episode)
         self._references: Spool[Any] = Spool(())
         kept = self._references
         self._recent = lru_cache(_RECENT_OUTPUTS)(
@@ -61,7 +60,7 @@ class Observed:
                 if self._references.nbytes <= _KEPT_OUTPUT_BYTES:
                     self._references.append(outputs)
                 totals.append((probe.flops.total(), sum(probe.flops[op] for op in convolutions), probe.activations))
-                sizes.append({} if self.has_episodes else scales_of([outputs]))
+                sizes.append(own_scales(outputs))
                 kinds.append((program.entry_of(inputs := batches[number]), calls_in(inputs)))
                 advance()
         self.profile = replace(probe.profile(), runs=sum(calls for _, calls in kinds))
@@ -75,6 +74,11 @@ class Observed:
         self.by_entry = {
             name: [n for n, each in enumerate(self.facts) if each.entry == name] for name in program.entries
         }
+
+    @property
+    def most_calls(self) -> int:
+        """In one sample. Over several calls, each one's error feeds the next."""
+        return max(batch.calls for batch in self.facts)
 
     @cached_property
     def calibration(self) -> Calibration:

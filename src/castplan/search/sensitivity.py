@@ -36,8 +36,8 @@ def sensitivity_of(observed: Observed, metric: Metric, batch: int, with_layers: 
     program, facts = observed.program, observed.facts
     if facts[batch].elements > _MOST_ELEMENTS:
         batch = min(range(len(facts)), key=lambda number: facts[number].elements)
-    # One batch has the gradients of one entry alone. Over an episode, trials tell floats' errors better.
-    is_telling = len(program.entries) == 1 and (with_layers or not observed.has_episodes)
+    # One batch has the gradients of one entry alone. Over several calls, trials tell floats' errors better.
+    is_telling = len(program.entries) == 1 and (with_layers or observed.most_calls == 1)
     if not isinstance(program, Differentiable) or facts[batch].elements > _MOST_ELEMENTS or not is_telling:
         return None
     probe, random = _Effects(program.graph, program.encodable if with_layers else ()), torch.Generator().manual_seed(0)

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from castplan.base.errors import CastplanError
 from castplan.process._compat import owner_of, version_of
+from castplan.weights.mapping import Mapper
 
 
 class Kind(Enum):
@@ -109,7 +110,8 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 class Copies:
     """Copies each block of memory at most once for each dtype."""
 
-    def __init__(self) -> None:
+    def __init__(self, mapper: Mapper | None = None) -> None:
+        self._mapper = mapper or Mapper(0)
         self._made: dict[Hashable, torch.Tensor] = {}
 
     def keep_only(self, wanted: Iterable[tuple[torch.Tensor, torch.dtype]]) -> None:
@@ -119,7 +121,7 @@ class Copies:
     def get(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         key = memory_of(tensor), dtype
         if key not in self._made:
-            self._made[key] = tensor.detach().to(dtype, copy=True)
+            self._made[key] = self._mapper.kept(tensor.detach().to(dtype, copy=True))
         made = self._made[key]
         return made.as_strided(tensor.shape, tensor.stride()) if _is_dense(tensor) else made
 

@@ -20,7 +20,6 @@ from castplan.backends.writing._compat import Shapes, compile_package
 from castplan.backends.writing.archives import copy_archive
 from castplan.backends.writing.indices import checked_classes
 from castplan.backends.writing.job import Job, Written
-from castplan.backends.writing.reuse import built_once
 from castplan.backends.writing.torch_files import written_for_torch
 from castplan.base.errors import CastplanError, summary
 from castplan.base.files import ArchiveFile
@@ -56,7 +55,7 @@ def write(job: Job[Exportable]) -> Written:
             f"An AOTInductor package takes only tensors, and its loader would ignore any value of {others[0]}. "
             "Pass that as a tensor, or leave it out of the samples and give it a default, or save a .pt2 or a .pt."
         )
-    package = built_once(job, compiled)
+    package = compiled(job)
     narrower = narrower_than_model(interface, package.shapes)
     fitting = [case for case in job.cases if fits(narrower, job.source.plain_interface().gather(*case.batch))]
     shutil.copyfile(package.path, job.path)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from castplan.backends.aoti.file import MACHINE_CODE_NOTE, Package, check_can_compile, compiled
 from castplan.backends.writing.folders import written_folder
 from castplan.backends.writing.job import Job, Written
-from castplan.backends.writing.reuse import built_once
 from castplan.base.generation import FILE_NAMES, PAST, PRESENT, cache_names
 from castplan.fx.generating import Generating
 from castplan.metrics.outputs import named_outputs
@@ -19,7 +18,7 @@ _ADVICE = 'Convert with target="aoti", which searches there, or with a tighter t
 
 def write(job: Job[Generating]) -> Written:
     check_can_compile(job.device)
-    packages = built_once(job, _compile)
+    packages = _compile(job)
     for name, package in packages.items():
         shutil.copyfile(package.path, job.path / name)
     notes = [MACHINE_CODE_NOTE, "The metadata of each package names its inputs and outputs, in their order."]

@@ -1,7 +1,7 @@
 """Turns the converted program into an ONNX model."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -13,13 +13,16 @@ from torch.export import ExportedProgram
 from castplan.backends.onnxruntime.attention import attention
 from castplan.backends.onnxruntime.calling import is_in_file, without_python_results
 from castplan.backends.onnxruntime.experts import translations_for_experts
+from castplan.backends.onnxruntime.filling import filled, without_weights
 from castplan.backends.onnxruntime.opsets import lowest_opset
+from castplan.backends.onnxruntime.outline import Outline
 from castplan.backends.onnxruntime.pooling import adaptive_average
 from castplan.backends.onnxruntime.respelling import respelled
 from castplan.backends.onnxruntime.size_guards import enforce_sizes
 from castplan.backends.onnxruntime.widen import widen_split_ops
 from castplan.backends.writing.unsupported import unsupported
 from castplan.base.errors import CastplanError, summary
+from castplan.base.log import log
 from castplan.core.graph import plain_name
 from castplan.fx import nodes
 from castplan.fx._compat import current_guards, free_lengths, quiet
@@ -37,23 +40,36 @@ _TRANSLATIONS: dict[Any, Any] = {
 }
 
 
-def exported_for_onnx(source: Exportable) -> ExportedProgram:
-    return with_ops_replaced(source, respelled).exported()
-
-
 def build(
     source: Exportable,
-    program: ExportedProgram,
-    low_inside: Collection[str],
+    exports: dict[Hashable, Any],
     spelling: type[Spelling],
+    low_inside: Callable[[ExportedProgram], Collection[str]],
     matched: Collection[int] = (),
     translations: Mapping[Any, Any] | None = None,
 ) -> ir.Model:
-    """`program` is exported from `source`, and is changed. `low_inside` names the ops whose parts may all be low.
+    """`exports` keeps what was exported for other plans. `low_inside` names the ops whose parts may all be low.
 
     `matched` are the inputs whose sizes need no guard for being equal to others, since an op fails if they are not.
     """
-    widen_split_ops(program, spared=low_inside)
+    outline = Outline(source)
+    if (key := outline.key) not in exports:
+        log.info("Exporting to ONNX.")
+        exports[key] = without_weights(_exported(outline.source(), low_inside, matched, translations), outline)
+    model = filled(exports[key], outline)
+    spelling(model).spell_out()
+    passes.NameFixPass()(model)
+    return model
+
+
+def _exported(
+    source: Exportable,
+    low_inside: Callable[[ExportedProgram], Collection[str]],
+    matched: Collection[int],
+    translations: Mapping[Any, Any] | None,
+) -> ir.Model:
+    program = with_ops_replaced(source, respelled).exported()
+    widen_split_ops(program, spared=low_inside(program))
     inputs = _identifiers(slot.name for slot in source.interface.slots if not slot.is_fixed)
     outputs = _identifiers((name for name, leaf in named_outputs(source.outputs) if is_in_file(leaf)), taken=inputs)
     without_python_results(program)
@@ -79,7 +95,6 @@ def build(
     for back, tensor in enumerate(reversed(list(source.state.values())) if isinstance(source, Stateless) else (), 1):
         model.graph.inputs[-back].shape = ir.Shape(tensor.shape)
     enforce_sizes(model.graph, source.interface, source.assumed_since(program, guards_before), matched)
-    spelling(model).spell_out()
     _name(model, inputs, outputs)
     return model
 

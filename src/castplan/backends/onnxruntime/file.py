@@ -9,8 +9,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
+from torch.export import ExportedProgram
 
-from castplan.backends.onnxruntime.build import build, clear_origins, exported_for_onnx
+from castplan.backends.onnxruntime.build import build, clear_origins
 from castplan.backends.onnxruntime.calling import calling_notes, flat, leaves_like
 from castplan.backends.onnxruntime.half_sums import widen_harmful_sums
 from castplan.backends.onnxruntime.integers import ForOnnxRuntime
@@ -18,7 +19,6 @@ from castplan.backends.onnxruntime.own_bfloat16 import emulate_own_bfloat16
 from castplan.backends.onnxruntime.scores import harmed_by_low_scores, low_attention
 from castplan.backends.writing.job import Job, Written
 from castplan.backends.writing.noise import verified_without_noise
-from castplan.backends.writing.reuse import built_once
 from castplan.backends.writing.state import passing_state, with_state
 from castplan.base.errors import CastplanError, summary
 from castplan.base.log import tolerating
@@ -55,7 +55,7 @@ def _write(given: Job[Any]) -> Written:
         notes = _safe_on_arm(given, model, lambda: args, kwargs)
         return _written(given, model, notes, is_checked=_is_valid(given.source.files[0]))
     job = passing_state(given)
-    model, notes = built_once(job, _build)
+    model, notes = build_for(job, job.source, lambda: [case.batch for case in job.cases])
     written = _written(given, model, [*notes, *calling_notes(model.graph, job.source)])
     return with_state(replace(written, arranged=partial(flat, given.source), complete=leaves_like), job)
 
@@ -126,26 +126,26 @@ def _has_bfloat16(model: ir.Model) -> bool:
     return any(value.dtype == ir.DataType.BFLOAT16 for node in model.graph.all_nodes() for value in node.outputs)
 
 
-def _build(job: Job[Exportable]) -> tuple[ir.Model, list[str]]:
-    return build_for(job, job.source, lambda: [case.batch for case in job.cases])
-
-
 def build_for(
     job: Job[Any], source: Exportable, batches: Callable[[], Sequence[Batch]], **options: Any
 ) -> tuple[ir.Model, list[str]]:
     """The model and its notes. The batches show which attention ops can keep their scores low, and
     which products their sums.
     """
-    program = exported_for_onnx(source)
-    attention = low_attention(program)
-    harmed = harmed_by_low_scores(program, batches(), job.limit) if attention else set()
-    note = (
-        f"{len(harmed)} of {len(attention)} low attention ops compute in FP32 in this file, because their scores "
-        "would overflow or lose too much by rounding."
-    )
-    model = build(source, program, attention - harmed, _spelling_for(job.plan), **options)
+    notes = []
+
+    def low_inside(program: ExportedProgram) -> set[str]:
+        attention = low_attention(program)
+        if harmed := attention and harmed_by_low_scores(program, batches(), job.limit):
+            notes.append(
+                f"{len(harmed)} of {len(attention)} low attention ops compute in FP32 in this file, because their "
+                "scores would overflow or lose too much by rounding."
+            )
+        return attention - harmed
+
+    model = build(source, job.exports, _spelling_for(job.plan), low_inside, **options)
     emulate_own_bfloat16(model, job.plan)
-    return model, [*([note] if harmed else []), *_safe_on_arm(job, model, lambda: flat(source, batches()[0]).args, {})]
+    return model, [*notes, *_safe_on_arm(job, model, lambda: flat(source, batches()[0]).args, {})]
 
 
 def _safe_on_arm(

@@ -13,7 +13,6 @@ from castplan.backends.onnxruntime.file import ADVICE, build_for, check, dtype_n
 from castplan.backends.writing.folders import optimum_lines, written_folder
 from castplan.backends.writing.graphs import graphs_of, is_same_weight, with_any_empty_past, with_cross, with_no_past
 from castplan.backends.writing.job import Job, Written
-from castplan.backends.writing.reuse import built_once
 from castplan.base.generation import FILE_NAMES
 from castplan.base.onnx_providers import providers_for
 from castplan.fx.generating import Generating
@@ -24,8 +23,8 @@ _LARGEST_INLINE = 1024  # In bytes. ONNX Runtime needs small constants, such as 
 
 
 def write(job: Job[Generating]) -> Written:
-    models, notes = built_once(job, _build)
-    _save({name: model.clone() for name, model in models.items()}, job.path)
+    models, notes = _build(job)
+    _save(models, job.path)
     notes = [*dict.fromkeys(note for model in models.values() for note in dtype_notes(model)), *notes]
     options = _load_options(job)
     lines = optimum_lines(job.source, "onnxruntime", "ORT", options)

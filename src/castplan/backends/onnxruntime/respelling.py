@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from castplan.backends.onnxruntime.marking import as_one_node
 from castplan.backends.writing.indices import checked_classes, without_negative_indices
 
 aten = torch.ops.aten
@@ -14,7 +13,7 @@ aten = torch.ops.aten
 
 def respelled(node: fx.Node) -> Callable[..., Any] | None:
     operator: Any = _FUNCTIONS.get(node.target, node.target)
-    own = as_one_node(node) or checked_classes(node) or without_negative_indices(node, operator)
+    own = checked_classes(node) or without_negative_indices(node, operator)
     return own or _FUNCTIONS.get(node.target) or _for_complex_numbers(node)
 
 

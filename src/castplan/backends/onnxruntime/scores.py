@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from castplan.backends.onnxruntime.outline import has_markers
 from castplan.fx import nodes
 from castplan.inputs.samples import Batch
 from castplan.ops.aten import kind_of
@@ -30,6 +31,8 @@ def low_attention(program: ExportedProgram) -> set[str]:
 
 def harmed_by_low_scores(program: ExportedProgram, batches: Sequence[Batch], limit: float) -> set[str]:
     """The names of those whose scores come near overflow on these batches, or lose too much by rounding."""
+    if has_markers(program.graph):
+        return low_attention(program)
     module = program.module()
     for name, buffer in list(module.named_buffers()):  # The model may write to these, and the file holds them.
         owner, _, attribute = name.rpartition(".")

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+from torch.export import ExportedProgram
 
-from castplan.backends.onnxruntime.build import build, exported_for_onnx
+from castplan.backends.onnxruntime.build import build
 from castplan.backends.onnxruntime.calling import calling_notes, flat, leaves_like
 from castplan.backends.onnxruntime.own_bfloat16 import emulate_own_bfloat16
 from castplan.backends.onnxruntime.scores import low_attention
@@ -22,7 +23,6 @@ from castplan.backends.openvino.retype import Planned, retype_to_fp32
 from castplan.backends.openvino.translate import translate
 from castplan.backends.writing.job import Job, Written
 from castplan.backends.writing.noise import verified_without_noise
-from castplan.backends.writing.reuse import built_once
 from castplan.backends.writing.state import passing_state, with_state
 from castplan.core.plan import Plan
 from castplan.core.precisions import INPUT_GROUP, WIDENED_ONCE, Inputs
@@ -48,8 +48,8 @@ def _write(given: Job[Any]) -> Written:
         ForOpenVino(model := given.source.model.clone()).spell_out()
         return _written(given, model, retype_to_fp32(model), [])
     job = passing_state(given)
-    source, planned = built_once(job, _build)
-    written = _written(given, source, planned, calling_notes(source.graph, job.source))
+    source = build_for(job, job.source)
+    written = _written(given, source, retype_to_fp32(source), calling_notes(source.graph, job.source))
     return with_state(replace(written, arranged=partial(flat, given.source), complete=leaves_like), job)
 
 
@@ -88,17 +88,13 @@ def save_as_planned(model: Any, planned: Planned, plan: Plan, path: Path, checke
     save_marked(model, planned, path, widens_once=any(op.kernel == WIDENED_ONCE for op in plan.ops))
 
 
-def _build(job: Job[Exportable]) -> tuple[ir.Model, Planned]:
-    model = build_for(job.source, job.plan)
-    return model, retype_to_fp32(model)
+def build_for(job: Job[Any], source: Exportable, **options: Any) -> ir.Model:
+    def low_inside(program: ExportedProgram) -> set[str]:
+        # OpenVINO fuses the parts of an op again, with FP32 inside. For attention that is certain, and for the other
+        # ops a plan that was tuned in OpenVINO has measured it.
+        is_tuned_here = job.plan.policy.goal.format == "openvino"
+        return {node.name for node in program.graph.nodes} if is_tuned_here else low_attention(program)
 
-
-def build_for(source: Exportable, plan: Plan, **options: Any) -> ir.Model:
-    program = exported_for_onnx(source)
-    # OpenVINO fuses the parts of an op again, with FP32 inside. For attention that is certain, and for the other ops
-    # a plan that was tuned in OpenVINO has measured it.
-    is_tuned_here = plan.policy.goal.format == "openvino"
-    low_inside = {node.name for node in program.graph.nodes} if is_tuned_here else low_attention(program)
-    model = build(source, program, low_inside, ForOpenVino, **options)
-    emulate_own_bfloat16(model, plan)
+    model = build(source, job.exports, ForOpenVino, low_inside, **options)
+    emulate_own_bfloat16(model, job.plan)
     return model

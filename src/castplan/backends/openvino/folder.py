@@ -17,7 +17,6 @@ from castplan.backends.openvino.translate import translate
 from castplan.backends.writing.folders import optimum_lines, written_folder
 from castplan.backends.writing.graphs import graphs_of, with_cross
 from castplan.backends.writing.job import Job, Written
-from castplan.backends.writing.reuse import built_once
 from castplan.base.generation import FILE_NAMES
 from castplan.fx.generating import Generating
 
@@ -30,7 +29,7 @@ _UNPAGED_NOTE = (
 
 
 def write(job: Job[Generating]) -> Written:
-    models, can_be_paged = built_once(job, _build), False
+    models, can_be_paged = _build(job), False
     for name, (source, planned) in models.items():
         with tempfile.TemporaryDirectory(dir=job.path.parent) as scratch:
             model = translate(source, Path(scratch), fuse_attention)
@@ -51,7 +50,7 @@ def write(job: Job[Generating]) -> Written:
 
 def _build(job: Job[Generating]) -> dict[str, tuple[ir.Model, Planned]]:
     decoder, encoder, cross = graphs_of(
-        job.source, lambda _, entry, caches: build_for(entry, job.plan, matched=caches, translations=FOR_GENERATION)
+        job.source, lambda _, entry, caches: build_for(job, entry, matched=caches, translations=FOR_GENERATION)
     )
     models = {_NAMES.alone: decoder}
     if encoder and cross:

@@ -1,7 +1,7 @@
 """What a format's `write` is given, and what it gives back."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -78,6 +78,7 @@ class Job(Generic[S]):
     first: Case  # The first sample, for a format that fixes sizes.
     plan: Plan
     references: Callable[[int], Any] | None = None  # It gives those of the cases that have a number instead.
+    exports: dict[Hashable, Any] = field(default_factory=dict)  # What the format keeps for the jobs of other plans.
 
     def with_reference(self, case: Case) -> Case:
         is_kept_apart = self.references is not None and case.number is not None and case.reference is None
@@ -100,6 +101,7 @@ class Written:
     options: Mapping[str, Any] = field(default_factory=dict)  # The options with which a runtime opens it.
     load_options: Mapping[str, Any] = field(default_factory=dict)  # What the stock loader must be given.
     how_to_load: Sequence[str] = ()  # Lines of Python that load the file, whose path is in the variable `path`.
+    errors: Mapping[str, float] = field(default_factory=dict)  # By runtime, where it is verified already.
     stand_in: Path | None = None  # The file to verify instead, if the draft is for a device that is not here.
     arranged: Callable[[Batch], Batch] = lambda batch: batch  # It turns a case's batch into the file's own arguments.
     state: Mapping[str, torch.Tensor] = field(default_factory=dict)  # The first values of the state that it is passed.

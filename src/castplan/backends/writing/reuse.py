@@ -1,26 +1,47 @@
-"""Keeps what a format built for a module that was tuned on files, since building it again would take most of `save`."""
+"""A file that the search wrote and verified. `save` copies it, since writing and verifying it again takes long."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from torch import nn
+import torch
 
-from castplan.backends.writing.job import Job
+from castplan.backends.writing.formats import Format
+from castplan.backends.writing.job import Job, Written
+from castplan.base.scratch import Scratch
 from castplan.weights.store import writes_to
 
-T = TypeVar("T")
 
-# An ONNX graph shares its module's weights, and a package waits on disk. Each goes when the module does.
-_BUILT: WeakKeyDictionary[nn.Module, tuple[Any, Any]] = WeakKeyDictionary()
+@dataclass(frozen=True)
+class Draft:
+    folder: Scratch
+    path: Path
+    written: Written
+    device: torch.device
+    module: torch.nn.Module | None = None  # The result that it stands for,
+    writes: Sequence[int] = ()  # as long as its weights are in this state.
 
+    def __reduce__(self) -> Any:
+        """A copy of a result cannot take the temporary folder along."""
+        return type(None), ()
 
-def built_once(job: Job[Any], build: Callable[[Job[Any]], T]) -> T:
-    """What `build` gives, which the caller must not change. A tuned result has only one format to build."""
-    module = job.source.module
-    if job.plan.policy.goal.format is None or job.source.is_stateful:
-        return build(job)
-    key = job.device, writes_to(module)
-    if module not in _BUILT or _BUILT[module][0] != key:
-        _BUILT[module] = key, build(job)
-    return _BUILT[module][1]
+    def stands_for(self, job: Job[Any], format: Format) -> bool:
+        """An ONNX file holds the name of its file of weights, and a twin with fixed noise has cases of its own."""
+        written = self.written
+        is_movable = not (written.state or written.stand_in) and (format.needs_its_suffix or not written.companions)
+        is_same = job.source.module is self.module and job.device == self.device
+        return is_movable and is_same and writes_to(job.source.module) == self.writes and self.path.exists()
+
+    def copied(self, job: Job[Any]) -> Written:
+        if self.path.is_dir():
+            shutil.copytree(self.path, job.path, symlinks=True, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        else:
+            shutil.copyfile(self.path, job.path)
+        sides: Mapping[Path, Path] = {side: job.path.with_suffix(side.suffix) for side in self.written.companions}
+        notes = self.written.notes
+        for old, new in sides.items():
+            shutil.copyfile(old, new)
+            notes = [note.replace(old.name, new.name) for note in notes]
+        return replace(self.written, cases=job.cases, notes=notes, companions=list(sides.values()))

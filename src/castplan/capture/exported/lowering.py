@@ -30,6 +30,7 @@ from castplan.kernels.placing import (
 )
 from castplan.kernels.registry import KERNELS, PreparedWeight
 from castplan.ops.layers import Layer
+from castplan.weights.mapping import Mapper
 from castplan.weights.store import Copies, Weight, memory_of
 
 
@@ -64,7 +65,8 @@ class Lowering:
 
     def __init__(self, cleaned: Cleaned, graph: Graph, index: Index, device: torch.device) -> None:
         self._cleaned, self._graph, self._index, self._device = cleaned, graph, index, device
-        self._low_copies = Copies()
+        self._mapper = Mapper(sum(weight.tensor.numel() * 4 for weight in cleaned.weights.values()))
+        self._low_copies = Copies(self._mapper)
         self._folder = Folder(device, self.tensor)
         self._packs: dict[str, Pack] = {}
 
@@ -96,7 +98,7 @@ class Lowering:
 
     def own_weights(self, lowered: Lowered) -> list[Weight]:
         """The weights for a module of its own, which share no memory with the original."""
-        copies = Copies()
+        copies = Copies(self._mapper)
         return [
             replace(
                 weight,
