@@ -79,7 +79,9 @@ def _memory() -> tuple[int, int]:
 
     total = unmapped = 0
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-        with suppress(OSError):  # A worker may end while it is read.
+        with suppress(OSError, psutil.Error):  # A worker may end while it is read.
+            if process.pid != os.getpid() and process.cmdline() == psutil.Process(process.ppid()).cmdline():
+                continue  # A process that is being started still shows all of its parent's memory as its own.
             fields = re.findall(r"^(Pss\w*): +(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text(), re.M)
             total += sum(1024 * int(size) for name, size in fields if name == "Pss")
             unmapped += sum(1024 * int(size) for name, size in fields if name in ("Pss_Anon", "Pss_Shmem"))
