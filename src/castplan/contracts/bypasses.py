@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError
 from castplan.contracts.terms import floats_in
 from castplan.models.calls import running_modules
@@ -17,6 +18,7 @@ class BypassedPinError(CastplanError):
     """A pinned layer's weights are used although the layer is never called."""
 
 
+@stored_as("pinned watch")
 class FirstCallWatch(Override):
     """Watching slows every kernel, so it covers the model's first call in training and its first in evaluation."""
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError, did_you_mean
 from castplan.contracts import regions
 from castplan.contracts.bypasses import FirstCallWatch
@@ -151,8 +152,15 @@ def _sharers(model: nn.Module, pinned: Iterable[nn.Module]) -> Iterator[tuple[nn
             yield module, path
 
 
-def _stay_unfused(module: nn.Module, args: Any) -> None:
+@stored_as("pinned hook")
+class _StayUnfused:
     """A hook that does nothing. Its presence alone keeps a layer off its fused path."""
+
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        pass
+
+
+_stay_unfused = _StayUnfused()  # Released pickles name it.
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -167,6 +175,7 @@ def _run_in_fp32(name: str, body: Callable[..., Any], args: Any, kwargs: dict[st
     return result
 
 
+@stored_as("pinned weights")
 class _KeptWeights(Override):
     """`.half()` and `.to()` arrive here. The weights may move, but stay FP32."""
 
@@ -191,6 +200,7 @@ class _KeptWeights(Override):
         return self.__wrapped__(kept, recurse)
 
 
+@stored_as("pinned loading")
 class _Assigning(Override):
     """A low checkpoint that is assigned to the layer has no more digits to lose."""
 
@@ -207,6 +217,7 @@ class _Assigning(Override):
         self.__wrapped__(state, prefix, metadata, *rest)
 
 
+@stored_as("pinned sharer")
 class _Sharing(Override):
     """Its weight stays FP32 for a pinned layer's sake, so in a cast model it must compute in FP32 too."""
 
@@ -227,6 +238,7 @@ def _for_a_cast_model(result: Any, low: torch.dtype | None) -> Any:
     return map_floats(lambda tensor: tensor.to(low) if tensor.dtype == torch.float32 else tensor, result)
 
 
+@stored_as("pinned layer")
 class _Pinned(Override):
     def __init__(self, module: nn.Module, path: str, keeper: _KeptWeights) -> None:
         super().__init__(module)
@@ -254,6 +266,7 @@ class _Pinned(Override):
                 )
 
 
+@stored_as("pinned ops")
 class _PinnedOps(Override):
     def __init__(self, module: nn.Module, ops: dict[str, str]) -> None:
         super().__init__(module)
@@ -279,6 +292,7 @@ class _OpsInFp32(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+@stored_as("pinned replicating")
 class _NoReplicas(Override):
     """A replica would run the original's weights."""
 
@@ -288,6 +302,7 @@ class _NoReplicas(Override):
         raise CastplanError("A keep_fp32 pin cannot follow nn.DataParallel's copies. Use DistributedDataParallel.")
 
 
+@stored_as("pinned scripting")
 class _NoScripting(Override):
     method = "__prepare_scriptable__"
 

@@ -9,6 +9,7 @@ import numpy
 import torch
 from torch import nn
 
+from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError, figure, summary
 from castplan.base.log import caught
 from castplan.core.policy import CUSTOM_METRIC, Policy
@@ -26,6 +27,7 @@ _ROOM_FOR_ONE_BATCH = 1.5
 _MOST_FLIPPED = 0.1  # On new inputs, near ties flip some integer results under any plan.
 
 
+@stored_as("served standard")
 class Standard(NamedTuple):
     """How near to FP32 a first call must be."""
 

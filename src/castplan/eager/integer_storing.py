@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError
 from castplan.core.plan import Plan
 from castplan.core.precisions import INTEGER_PRECISIONS
@@ -96,6 +97,7 @@ class _Guard(Override):
         return {name: getattr(self.module, name) for name, is_first in self.own.items() if is_first}
 
 
+@stored_as("served integer saving")
 class _Saving(_Guard):
     method = "_save_to_state_dict"
 
@@ -106,6 +108,7 @@ class _Saving(_Guard):
             state.update({key: part.clone() for key, part in parts if part is not None})  # Layers may share a gain.
 
 
+@stored_as("served integer loading")
 class _Loading(_Guard):
     method = MODULE_LOAD
 
@@ -124,6 +127,7 @@ class _Loading(_Guard):
         self._without_them(state, prefix, metadata, strict, missing, *rest)
 
 
+@stored_as("served integer moving")
 class _Moving(_Guard):
     method = "_apply"
 

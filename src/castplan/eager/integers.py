@@ -1,11 +1,13 @@
 """A served model's integer weights. The model's own code sees FP32 parameters, which run their layers themselves."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
+from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError
 from castplan.core.precisions import DEFAULT, INTEGER_PRECISIONS
 from castplan.eager import compiled
@@ -32,15 +34,16 @@ _KERNEL = OneDnnInt8()
 NO_CHANGES = "Change the FP32 model, and apply the plan to it with samples=."
 
 
+@stored_as("served integer layer")
 class IntegerLayer:
     """The encoded weight, and the kernel's own copy of it, which takes the place of the plain one."""
 
-    def __init__(self, scheme: str, encoded: Encoded) -> None:
+    def __init__(self, scheme: str, parts: Sequence[Any]) -> None:
         self.scheme = scheme
-        self.put(encoded)
+        self.put(Encoded(*parts))
 
     def __reduce__(self) -> Any:
-        return IntegerLayer, (self.scheme, self.encoded())
+        return IntegerLayer, (self.scheme, tuple(self.encoded()))
 
     def put(self, encoded: Encoded) -> None:
         stored, precision = encoded.stored, INTEGER_PRECISIONS[self.scheme]
@@ -82,6 +85,7 @@ class IntegerLayer:
         return _KERNEL.product(_KERNEL.as_bytes(x, integers_of(self.scheme)), self._prepared, scales, bias, Epilogue())
 
 
+@stored_as("served integer weight")
 class IntegerWeight(nn.Parameter):
     """Any use but its layer's gets the decoded values. Code that gets past this class reads NaN."""
 

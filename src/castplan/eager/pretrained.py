@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError
 from castplan.models.overrides import Override
 
@@ -18,6 +19,7 @@ def guard_save_pretrained(model: nn.Module, has_integers: bool) -> None:
             (_RefusingToSave if has_integers else _SavingPretrained)(module)
 
 
+@stored_as("served save_pretrained")
 class _SavingPretrained(Override):
     """transformers writes the first weight's dtype into the config, and would then run the whole model in it."""
 
@@ -36,6 +38,7 @@ class _SavingPretrained(Override):
         return result
 
 
+@stored_as("served integer save_pretrained")
 class _RefusingToSave(Override):
     """`from_pretrained` would not know the integers' names, and would fill those layers with random weights."""
 

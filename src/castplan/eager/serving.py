@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError, summary
 from castplan.base.files import PathLike
 from castplan.contracts.regions import plans_suspended
@@ -170,6 +171,7 @@ def _copy_with(model: Model, new: dict[str, torch.Tensor]) -> Model:
         raise CastplanError(f"The model cannot be copied ({summary(error)}). Pass inplace=True.") from error
 
 
+@stored_as("served forward")
 class _Served(Override):
     """Any module may be the first to be called: `generate()` calls the encoder on its own."""
 
@@ -244,6 +246,7 @@ class _Served(Override):
             thread.is_serving = was_serving
 
 
+@stored_as("served linear")
 class _ServedLinear(_Served):
     """Goes straight to the kernel. A decoding step has hundreds of small layers, so each hop in Python counts."""
 
@@ -267,6 +270,7 @@ def _is_one_token(args: Any, kwargs: dict[str, Any]) -> bool:
     return isinstance(first, torch.Tensor) and first.dim() == 3 and first.shape[1] == 1
 
 
+@stored_as("served casting")
 class _NoCasts(Override):
     """Refuses before the first child is reached."""
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError, ToleranceError
 from castplan.eager._compat import registries, without_modes
 from castplan.eager.first_calls import Standard, has_values, rehearse
@@ -20,6 +21,7 @@ Registries = tuple[list[dict[str, Any]], list[dict[str, Any]]]  # Those of param
 Stamp = tuple[list[int], list[int]]
 
 
+@stored_as("served standing")
 class Standing(Override):
     """Each served module has one, for its own weights and for those of the adapters that are put inside it."""
 

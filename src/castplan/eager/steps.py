@@ -8,13 +8,14 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from castplan._pickles import stored_as
 from castplan._released import upgraded_step
 from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import floats_in, map_floats
@@ -31,6 +32,7 @@ from castplan.process._compat import body_of, plain_tensors
 from castplan.process.recurrent import with_weights_in_one_block
 
 
+@stored_as("served step")
 @dataclass(frozen=True)
 class Step:
     """How one module runs its ops of one name."""
@@ -40,7 +42,7 @@ class Step:
     kernel: str = DEFAULT
     needs_low_weight: bool = False  # Whether some of the ops are FP32, so that only their weights tell them apart.
 
-    @cached_property
+    @property
     def precision(self) -> Precision:
         return SPELLINGS[self.kernel, str(self.dtype).removeprefix("torch.")]
 
@@ -88,6 +90,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+@stored_as("served steps")
 class PlanMode(TorchFunctionMode):
     """`steps` holds every module that the plan speaks for."""
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError, figure
 from castplan.contracts.pins import pinned_modules
 from castplan.contracts.terms import LOW
@@ -23,6 +24,7 @@ from castplan.ops.aten import kind_of
 from castplan.process.devices import refuse_casts
 
 
+@stored_as("served slot")
 @dataclass(eq=False)
 class Slot:
     """One weight of the model, under all its names."""
@@ -131,6 +133,7 @@ def _takes_weight_second(op: str) -> bool:
     return op in ("aten::linear", "aten::addmm") or kind_of(op) is Kind.CONVOLUTION
 
 
+@stored_as("served places")
 class Places:
     """Where a slot's weight is registered. Replacing it everywhere at once keeps tied weights tied."""
 
@@ -162,6 +165,7 @@ class _Guard(Override):
         self.own = own
 
 
+@stored_as("served saving")
 class _Saving(_Guard):
     """A state dict holds unscaled weights, so no checkpoint can be scaled twice, and any model can load it."""
 
@@ -177,6 +181,7 @@ class _Saving(_Guard):
                 state[prefix + name] = low if value.is_meta or torch.equal(low.float(), value) else value
 
 
+@stored_as("served loading")
 class _Loading(_Guard):
     method = MODULE_LOAD
 
@@ -195,6 +200,7 @@ class _Loading(_Guard):
             self.__wrapped__(state, prefix, metadata, *rest)
 
 
+@stored_as("served moving")
 class _Moving(_Guard):
     """`.to()`, `.cuda()` and `.half()` all arrive here."""
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError
 from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import floats_in, map_floats
@@ -58,6 +59,7 @@ def as_stored() -> Iterator[None]:
         thread.reads_stored = before
 
 
+@stored_as("served use")
 class Use(NamedTuple):
     """How every linear layer that reads a weight runs. The weight then runs them itself, which needs no mode."""
 
@@ -66,6 +68,7 @@ class Use(NamedTuple):
     is_table: bool  # Whether an embedding reads it too.
 
 
+@stored_as("served weight")
 class PlannedWeight(nn.Parameter):
     """Holds `scale` times the model's weight. Outside a forward pass it is read and written as the weight itself.
 

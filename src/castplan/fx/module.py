@@ -1,6 +1,8 @@
 """The module that a conversion returns."""
 
+import copy
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
+from castplan._pickles import KINDS, call_of, source_of, stored_as
 from castplan.base.errors import CastplanError
 from castplan.fx import nodes
 from castplan.fx.recurrent import flatten_recurrent_weights
@@ -61,7 +64,11 @@ class ConvertedModule(nn.Module):
             return self._code.forward(*state, *inputs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, (self._interface.signature,), vars(self)
+        return *call_of(_blank, self._interface.signature), vars(self) | {"_code": _StoredCode(self._code)}
+
+    def __copy__(self) -> "ConvertedModule":
+        vars(twin := _blank(self._interface.signature)).update(vars(self))
+        return twin
 
     def _owner(self, path: str) -> tuple[nn.Module, str]:
         *parents, name = path.split(".")
@@ -109,6 +116,23 @@ class ConvertedModule(nn.Module):
             flatten_recurrent_weights(self._code.graph, [getattr(*place) for place in self._state[: len(self._layout)]])
 
 
+class _StoredCode:
+    """torch pickles a graph as source, with an import for each function. This has ours found by their kinds instead."""
+
+    def __init__(self, code: fx.GraphModule) -> None:
+        self._code = code
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> fx.GraphModule:
+        return copy.deepcopy(self._code, memo)
+
+    def __reduce__(self) -> Any:
+        from_source, (body, imports) = self._code.__reduce__()
+        for function in {node.target for node in self._code.graph.nodes} & KINDS.keys():
+            line = f"from {function.__module__} import {function.__name__} as (\\w+)"
+            imports = re.sub(line, f"\\1 = {source_of(function)}", imports)
+        return from_source, (body, imports)
+
+
 class Parts(NamedTuple):
     """What a converted module is made of, in the order that `new_module` takes it."""
 
@@ -153,6 +177,7 @@ def _class_with(signature: inspect.Signature) -> type[ConvertedModule]:
     return type(ConvertedModule.__name__, (ConvertedModule,), {"forward": forward})
 
 
+@stored_as("converted module")
 def _blank(signature: inspect.Signature) -> ConvertedModule:
     return object.__new__(_class_with(signature))
 
