@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from castplan._pickles import stored_as
 from castplan.models.overrides import Override
 from castplan.process._compat import autocast_disabled, autocast_is_on
 from castplan.process.tf32 import fp32_while_serving
@@ -20,6 +21,7 @@ def held_in_fp32(model: nn.Module) -> nn.Module:
     return model
 
 
+@stored_as("unchanged forward")
 class _InFp32(Override):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -30,6 +32,7 @@ class _InFp32(Override):
             return self.__wrapped__(*args, **kwargs)
 
 
+@stored_as("unchanged scripting")
 class _PlainForScripting(Override):
     """TorchScript can compile only the model's own forward, and has no way to set torch's switches."""
 

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError
 from castplan.fx.module import ConvertedModule, Parts, new_module
 
 
+@stored_as("converted methods")
 class ConvertedMethods(nn.Module):
     """Each method is a converted module of its own, and all of them read this one's weights."""
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from castplan._pickles import stored_as
 from castplan.base.errors import CaptureError, CastplanError, did_you_mean
 from castplan.inputs.conditions import axes_in, holds
 from castplan.inputs.containers import Box, items_of, unboxed
@@ -21,6 +22,7 @@ _ABSENT = inspect.Parameter.empty
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
+@stored_as("converted input")
 @dataclass(frozen=True)
 class Slot:
     """One flat input: a tensor, a free integer, or a fixed value."""
@@ -54,6 +56,7 @@ class Slot:
         )
 
 
+@stored_as("converted interface")
 @dataclass(frozen=True)
 class Interface:
     signature: inspect.Signature
@@ -69,6 +72,15 @@ class Interface:
     distinct: tuple[tuple[int, int], ...] = ()  # Pairs of flat inputs that must not be one tensor.
     ordered: frozenset[str] = frozenset()  # The arguments whose mappings must keep the order of their keys.
     keyword_order: tuple[str, ...] = ()  # The order that the arguments in `**kwargs` must keep.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """torch's own classes for structures come and go, so a pickle holds tuples."""
+        arguments = {name: _as_tuples(structure) for name, structure in self.arguments.items()}
+        return vars(self) | {"arguments": arguments, "output_structure": _as_tuples(self.output_structure)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        arguments = {name: _from_tuples(structure) for name, structure in state["arguments"].items()}
+        vars(self).update(state, arguments=arguments, output_structure=_from_tuples(state["output_structure"]))
 
     @property
     def names(self) -> list[str]:
@@ -185,6 +197,22 @@ def by_name(positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str,
             raise CastplanError(f'The argument "{name}" was given both by position and by name. Remove one.')
         given[name] = value
     return given
+
+
+def _as_tuples(structure: pytree.TreeSpec | None) -> tuple[Any, ...] | None:
+    if structure is None or structure.is_leaf():
+        return None if structure is None else ()
+    container = "box" if structure.type is Box else structure.type
+    return container, structure.context, [_as_tuples(child) for child in structure.children()]
+
+
+def _from_tuples(stored: Any) -> Any:
+    if not isinstance(stored, tuple):  # It is None, or torch's own structure in a released pickle.
+        return stored
+    if not stored:
+        return pytree.tree_structure(0)
+    container, context, children = stored
+    return pytree.TreeSpec(Box if container == "box" else container, context, list(map(_from_tuples, children)))
 
 
 def _flatten_like(structure: pytree.TreeSpec, name: str, value: Any, in_order: bool) -> list[Any]:

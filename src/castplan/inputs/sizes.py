@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from sympy import Function, Indexed, Integer
 
+from castplan._pickles import stored_as
 from castplan.base.log import caught, tolerating
 from castplan.inputs.conditions import (
     SIZE,
@@ -30,6 +31,7 @@ _MOST_SIZES_TO_TRY = 3
 _SIZES_TO_TRY = (*range(1, 2049), *range(1 << 20, (1 << 20) + 2049))
 
 
+@stored_as("converted sizes")
 class Sizes:
     """The graph holds under its `conditions`, and also in each of the `corners`, where some sizes are 1."""
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from castplan._pickles import stored_as
 from castplan.core.precisions import FP32, Precision
 from castplan.kernels.kernel import Kernel
 from castplan.ops.casting import LOW
@@ -37,6 +38,7 @@ def work_of(name: str, call: Call) -> tuple[int, bool]:
     return flops, flops > 0 and (has_low_weights or getattr(call.args[0], "dtype", None) in LOW)
 
 
+@stored_as("prepared weight")
 class PreparedWeight(nn.Module):
     """Holds what a kernel prepared, which is opaque, and shows it in the state dict as a matrix and a bias."""
 

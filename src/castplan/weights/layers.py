@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from castplan._pickles import stored_as
 from castplan.core.precisions import INPUT_GROUP, INTEGER_PRECISIONS, Inputs, Integers
 from castplan.ops.layers import Geometry
 from castplan.weights.rounding import decoded, unpacked
@@ -29,6 +30,7 @@ def rounded_inputs(x: Tensor, integers: Integers) -> Tensor:
     return (groups / steps).round_().mul_(steps).reshape(x.shape)
 
 
+@stored_as("integer linear")
 def integer_linear(x: Tensor, stored: Tensor, scales: Tensor, bias: Tensor | None, scheme: str, kernel: str) -> Tensor:
     x = rounded_inputs(x, integers_of(scheme))
     if stored.numel() <= _PIECE or torch.compiler.is_compiling():
@@ -46,6 +48,7 @@ def _product(x: Tensor, stored: Tensor, scales: Tensor) -> Tensor:
     return functional.linear(x, decoded(stored, scales))
 
 
+@stored_as("integer convolution")
 def integer_convolution(
     x: Tensor, stored: Tensor, scales: Tensor, bias: Tensor | None, scheme: str, geometry: Geometry
 ) -> Tensor:
@@ -54,6 +57,7 @@ def integer_convolution(
     return functional.conv2d(x, stored.float() * scales[..., None, None], bias, stride, padding, dilation, groups)
 
 
+@stored_as("integer lookup")
 def integer_lookup(indices: Tensor, stored: Tensor, scales: Tensor, scheme: str) -> Tensor:
     numbers = unpacked(functional.embedding(indices, stored))
     groups = numbers.unflatten(-1, (scales.shape[1], -1))

@@ -9,6 +9,7 @@ import onnx_ir as ir
 import onnxruntime
 from torch import nn
 
+from castplan._pickles import call_of, stored_as
 from castplan.base.errors import CastplanError
 from castplan.base.onnx_providers import CUDA, providers_for
 from castplan.base.scratch import Scratch
@@ -64,13 +65,14 @@ class OnnxModule(nn.Module):
         return self._session
 
     def __reduce__(self) -> Any:
-        return _restored, (ir.to_proto(self.model).SerializeToString(), self.calling.file, self.calling.names)
+        return call_of(_restored, ir.to_proto(self.model).SerializeToString(), self.calling.file, self.calling.names)
 
 
 def module_for(model: ir.Model, file: str, names: Sequence[str], **options: Any) -> OnnxModule:
     return OnnxModule(model, Calling(file, [value for value in model.graph.inputs if value.name in names]), **options)
 
 
+@stored_as("onnx module")
 def _restored(data: bytes, file: str, names: Sequence[str]) -> OnnxModule:
     return module_for(ir.from_proto(onnx.load_from_string(data)), file, names)
 
