@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from castplan.core.plan import Decision, Plan
-from castplan.core.precisions import FP32
+from castplan.core.precisions import DEFAULT, FP32
 from castplan.core.ranges import Reason
 
 Site = tuple[str, str]  # A module's path and an op's name.
@@ -15,10 +15,11 @@ def site_of(decision: Decision) -> Site:
 
 
 def with_pins(plan: Plan, pins: Mapping[Site, Reason]) -> Plan:
-    """Only the ops change. The caller brings the weights' dtypes into line."""
+    """The weights that a pinned op reads become FP32 too, so that `apply` holds the pin."""
 
     def decided(op: Decision) -> Decision:
         reason = pins.get(site_of(op))
-        return Decision(op.key, FP32, rule=reason.rule, reason=reason.text, source=op.source) if reason else op
+        return Decision(op.key, FP32, DEFAULT, reason.rule, reason.text, op.source, reads=op.reads) if reason else op
 
-    return replace(plan, ops=tuple(map(decided, plan.ops)))
+    kept = {name: FP32 for op in plan.ops if site_of(op) in pins for name in op.reads}
+    return replace(plan, ops=tuple(map(decided, plan.ops)), weights={**plan.weights, **kept})

@@ -1,7 +1,7 @@
 """The plan: every op's precision, and the reason where that is FP32."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +30,7 @@ class Decision:
     # Powers of two for the two factors of a low matmul or convolution. Its result is scaled back in FP32.
     scales: tuple[float, float] = (1.0, 1.0)
     scheme: str = ""  # The name of its precision, if that has integers. Its operands and result are FP32 then.
+    reads: tuple[str, ...] = ()  # The names of the weights among its operands, as `Plan.weights` has them.
 
     @property
     def precision(self) -> Precision:
@@ -79,6 +80,14 @@ class Plan:
     def with_tolerance(self, tolerance: float | None) -> "Plan":
         return replace(self, policy=replace(self.policy, tolerance=tolerance))
 
+    def renamed(self, module: Callable[[str], str], weight: Callable[[str], str]) -> "Plan":
+        """For a model that has the same layers and weights under other paths."""
+        ops = (
+            replace(op, key=op.key._replace(module=module(op.key.module)), reads=tuple(map(weight, op.reads)))
+            for op in self.ops
+        )
+        return replace(self, ops=tuple(ops), weights={weight(name): dtype for name, dtype in self.weights.items()})
+
     def check_fits(self, asked: Policy) -> None:
         """Refuses options that contradict this plan, which is applied as it is."""
         self.policy.check_fits(asked)
@@ -111,6 +120,7 @@ class Plan:
                 op.scheme,
                 op.scales if op.rescaled else UNSET,
                 op.kernel,
+                op.reads,
                 op.rule,
                 op.reason,
                 op.source,
@@ -133,7 +143,9 @@ class Plan:
         except CastplanError as error:
             raise CastplanError(f"Cannot load the plan {path}: {error}") from None
         ops = (
-            Decision(op.key, op.dtype, op.kernel, op.rule, op.reason, op.source, op.scales or (1.0, 1.0), op.scheme)
+            Decision(
+                op.key, op.dtype, op.kernel, op.rule, op.reason, op.source, op.scales or (1.0, 1.0), op.scheme, op.reads
+            )
             for op in data.ops
         )
         return Plan(policy, Fingerprints(*astuple(data.fingerprints)), tuple(ops), data.weights, data.cache)

@@ -17,7 +17,7 @@ from castplan.core.precisions import DEFAULT, FP32, LOW_FORMATS, SPELLINGS, WIDE
 FORMAT = "castplan-plan"
 VERSION = 4  # What is written. Every earlier one is read too.
 LARGEST_FILE = 64 << 20  # In bytes. 10,000 ops take about 2 MB.
-MOST_VALUES = 2_000_000  # Each becomes an object in memory, however short its text is. An op has up to ten.
+MOST_VALUES = 2_000_000  # Each becomes an object in memory, however short its text is. An op has about ten.
 _LONGEST_QUOTE = 200  # The most characters of the file that an error repeats.
 
 _RESTORE = "Restore the file, or make the plan again."
@@ -35,6 +35,7 @@ class Op(_Strict):
     scheme: str = ""
     scales: tuple[float, float] | msgspec.UnsetType = msgspec.UNSET
     kernel: str = DEFAULT
+    reads: tuple[str, ...] = ()
     rule: str = ""
     reason: str = ""
     source: str = ""
@@ -129,6 +130,8 @@ def decode(content: bytes) -> tuple[Policy, File]:
         _check_one_of(op.kernel, f"the kernel of {op.key}", kernels)
         if not all(2.0**-60 <= scale <= 2.0**60 and math.frexp(scale)[0] == 0.5 for scale in op.scales or ()):
             raise CastplanError(f"the scales of {op.key} must be two powers of two, such as [1, 0.125]. {_RESTORE}")
+        if unknown := next((name for name in op.reads if name not in data.weights), None):
+            raise CastplanError(f'{op.key} reads "{unknown[:_LONGEST_QUOTE]}", which is not in "weights". {_RESTORE}')
         op.scales = msgspec.UNSET if op.dtype == FP32 else op.scales  # An op that was edited to FP32 needs none.
     for name, dtype in data.weights.items():
         _check_one_of(dtype, f"the dtype of weight {name}", (*dtypes, *schemes))
@@ -159,7 +162,7 @@ def _reworded(message: str) -> str:
     problem, _, path = message.replace("`", '"').partition(" - at ")
     where = re.sub(r"ops\[(\d+)\]", lambda found: f"op {int(found[1]) + 1}", path.strip('"$.')) or "the file"
     if unknown := re.fullmatch(r'Object contains unknown field "(.*)"', problem, re.DOTALL):
-        known = [name for each in (File, _Policy, _Fingerprints, Op) for name in each.__struct_fields__]
+        known = [name for part in (File, _Policy, _Fingerprints, Op) for name in part.__struct_fields__]
         name = unknown[1][:_LONGEST_QUOTE]
         return f'{where} has an unknown field "{name}".{did_you_mean(name, known)}'
     if problem.startswith('Expected "object"'):

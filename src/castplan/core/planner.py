@@ -193,7 +193,11 @@ class Planner:
 
 def assemble(graph: Graph, policy: Policy, fingerprints: Fingerprints, decisions: Sequence[Decision]) -> Plan:
     cache = decisions[graph.cache_ops[0]].dtype if graph.cache else None
-    plan = Plan(policy, fingerprints, tuple(decisions), {}, cache)
+    reads = (
+        (graph.values[graph.values[weight.value].root].name for weight in graph.weights_of(op)) for op in graph.ops
+    )
+    ops = (replace(op, reads=tuple(dict.fromkeys(names))) for op, names in zip(decisions, reads, strict=True))
+    plan = Plan(policy, fingerprints, tuple(ops), {}, cache)
     meaning = edits(graph, plan)
     dtypes = {**meaning.homes, **{root: read.dtype for root, read in meaning.scaled_weights.items()}}
     weights = {graph.values[root].name: dtype for root, dtype in dtypes.items() if graph.origin(root) is Origin.WEIGHT}
