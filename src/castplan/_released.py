@@ -4,6 +4,7 @@ Each old module is an empty stand-in that looks its names up where they are now.
 """
 
 import sys
+from collections.abc import Mapping
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -54,6 +55,12 @@ def upgraded_step(state: dict[str, Any]) -> dict[str, Any]:
     flags = {"packed": "packed-float16", "prepacked": "prepacked"}
     kernel = next((name for flag, name in flags.items() if state.get(flag)), "default")
     return {"kernel": kernel} | {name: value for name, value in state.items() if name not in flags}
+
+
+def upgraded_steps(steps: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Where a module's ops of one name differed, a step once applied to whichever weight was stored in its dtype."""
+    mixed = {key for key, step in steps.items() if isinstance(key, str) and vars(step).get("needs_low_weight")}
+    return {(key, str(step.dtype)) if key in mixed else key: step for key, step in steps.items()}
 
 
 def keep_old_paths() -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from models import Mlp, noise, scaled
+from models import Mlp, Wrapped, noise, scaled
 from oracle import error_of, relative_error, watch
 from torch import nn
 
@@ -20,6 +20,30 @@ def test_an_op_that_is_edited_to_fp32_reads_unrounded_weights():
     served = castplan.apply(model, edited)
     assert torch.equal(served[:2](ids), model[:2](ids))
     assert watch(served, ids).dtypes_with(model[2].weight) == {torch.float16}
+
+
+def test_the_plan_says_which_op_reads_which_weight():
+    """One module has three linear ops, and their weights belong to a child that is never called."""
+
+    def forward(m, x):
+        return [nn.functional.linear(x, weight) for weight in m.matrices]
+
+    matrices = nn.ParameterList([torch.randn(8, 8), 1e6 * torch.randn(9, 8), torch.randn(10, 8)])
+    model, x = Wrapped(forward, matrices=matrices), torch.randn(4, 8)
+    plan = castplan.convert(model, x).plan
+    assert [op.reads for op in plan.ops] == [("matrices.0",), ("matrices.1",), ("matrices.2",)]
+    assert [op.rescaled for op in plan.ops] == [False, True, False]
+    served = castplan.apply(model, replace(plan, ops=(*plan.ops[:2], replace(plan.ops[2], dtype="float32"))))
+    assert [weight.dtype for weight in served.matrices] == [torch.float16, torch.float16, torch.float32]
+    for run in (served, torch.compile(served, backend="eager", fullgraph=True)):
+        low, rescaled, exact = map(relative_error, model(x), run(x))
+        assert exact == 0
+        assert 1e-4 < min(low, rescaled) <= max(low, rescaled) < 2e-3
+    assert [floats[0].dtype for name, floats, _ in watch(served, x).calls if name == "mm"] == [
+        torch.float16,
+        torch.float16,
+        torch.float32,
+    ]
 
 
 @pytest.mark.parametrize("selector", ["body", "Linear", "aten::linear"])

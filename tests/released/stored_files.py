@@ -42,6 +42,19 @@ def native_plan(model, sample):
     return dataclasses.replace(plan, ops=tuple(ops), policy=dataclasses.replace(plan.policy, target="native"))
 
 
+def write_mixed_attention(folder, sample):
+    """One module's two linear ops differ: its last projection is FP32."""
+    plan = castplan.convert(attention(), sample).plan
+    ops = (
+        dataclasses.replace(op, dtype="float32") if tuple(op.key) == ("self_attn", "aten::linear", 1) else op
+        for op in plan.ops
+    )
+    kept = [dataclasses.replace(op, rule="measured") if op.dtype == "float32" else op for op in ops]
+    plan = castplan.convert(attention(), sample, plan=dataclasses.replace(plan, ops=tuple(kept))).plan
+    plan.save(folder / "attention-mixed.json")
+    torch.save(castplan.apply(attention(), plan), folder / "attention-mixed.pickle")
+
+
 def write_later_plans(folder, sample):
     """The first release knew neither of these targets. The second wrote them in versions 2 and 3 of the format."""
     options = {
@@ -71,6 +84,7 @@ def main(folder):
         calls[name] = sample
     safetensors.torch.save_file(calls, folder / "calls.safetensors")
     write_later_plans(folder, samples[mlp])
+    write_mixed_attention(folder, samples[attention])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,16 @@ def test_a_served_models_safetensors_load(folder, build):
         weight.zero_()
     served = castplan.apply(blank, folder / f"{build.__name__}.json", weights=folder / f"{build.__name__}.safetensors")
     assert relative_error(expected, served(sample)) <= SAME
+
+
+def test_a_module_whose_ops_differ_still_tells_them_apart():
+    folder, model = RELEASES[1], attention()
+    sample, _ = call_of(folder, attention, "served")
+    stored = unpickled(folder, attention, "mixed")
+    stored_again = pickle.loads(pickle.dumps(stored))
+    for served in (stored, stored_again, castplan.apply(model, folder / "attention-mixed.json")):
+        first, _, last, *_ = heavy_kernels(served, sample)  # Attention lies between the two projections.
+        assert (first[1], last[1]) == (torch.float16, torch.float32)
 
 
 @on_each_release

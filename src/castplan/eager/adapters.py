@@ -24,11 +24,11 @@ def around_adapters(plan: Plan, model: nn.Module) -> Plan | None:
     if shapes_digest({name: weight for name, (_, weight) in parameters.items()}) != plan.fingerprints.model:
         return None
 
-    ops = (replace(op, key=op.key._replace(module=paths.get(op.key.module, op.key.module))) for op in plan.ops)
-    weights = {parameters[name][0]: dtype for name, dtype in plan.weights.items() if name in parameters}
+    names = {name: adapted for name, (adapted, _) in parameters.items()}
+    renamed = plan.renamed(lambda path: paths.get(path, path), lambda name: names.get(name, name))
     adapted_weights = dict(model.named_parameters(remove_duplicate=False))
     fingerprints = replace(plan.fingerprints, model=shapes_digest(adapted_weights))
-    return replace(plan, ops=tuple(ops), weights=weights, fingerprints=fingerprints)
+    return replace(renamed, fingerprints=fingerprints)
 
 
 def classes_in_the_base(model: nn.Module) -> dict[str, tuple[str, ...]]:

@@ -13,6 +13,7 @@ from castplan.core.graph import Graph
 from castplan.core.plan import Plan
 from castplan.core.selectors import contradiction, module_paths, names_op
 from castplan.eager.adapters import around_adapters, classes_in_the_base
+from castplan.eager.older_plans import with_reads
 from castplan.models.calls import plain_path
 from castplan.models.python_model import class_names, shapes_digest
 
@@ -34,23 +35,21 @@ def fitted(plan: Plan | PathLike, model: nn.Module, caller: str) -> Plan:
         raise CastplanError("The model has lazy weights, whose shapes are unknown. Run it once first.")
     if plan.fingerprints.model == shapes_digest(parameters_of(model)):
         _check_policy(plan, {plain_path(path): names for path, names in class_names(model).items()})
-        return plan
+        return with_reads(plan, model, parameters_of(model))
     if plan.fingerprints.model == shapes_digest(dict(model.named_parameters(remove_duplicate=False))):
         return fitted(_without_wrappers(plan, model), model, caller)
     if adapted := around_adapters(plan, model):
         _check_policy(plan, classes_in_the_base(model))
-        return adapted
+        return with_reads(adapted, model, parameters_of(model))
     raise CastplanError(f"The plan was made for another model: its weights' names or shapes differ. {again}")
 
 
 def _without_wrappers(plan: Plan, model: nn.Module) -> Plan:
     """The plan was made for a model whose layers were already wrapped for checkpointing or compiling."""
     return replace(
-        plan,
+        plan.renamed(plain_path, plain_path),
         policy=replace(plan.policy, keep_fp32=tuple(map(plain_path, plan.policy.keep_fp32))),
         fingerprints=replace(plan.fingerprints, model=shapes_digest(parameters_of(model))),
-        ops=tuple(replace(op, key=op.key._replace(module=plain_path(op.key.module))) for op in plan.ops),
-        weights={plain_path(name): dtype for name, dtype in plan.weights.items()},
     )
 
 

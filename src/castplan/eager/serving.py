@@ -72,11 +72,15 @@ def serve(
     standings = []
     for module in served.modules():
         own = decisions.get(module, [])
-        runs_itself = any(isinstance(each, PlannedWeight) and each.use for each in module.parameters(recurse=False))
+        runs_itself = any(
+            isinstance(weight, PlannedWeight) and weight.use for weight in module.parameters(recurse=False)
+        )
         steps = {} if runs_itself else steps_for(own)
         kind = _ServedLinear if runs_itself and type(module).forward is nn.Linear.forward else _Served
         standings.append(Standing(module, standard if module is served else standard.for_a_part(), not is_measured))
-        reads_a_cache = plan.policy.goal.is_timed and all(kind_of(name) is Kind.ATTENTION for name in steps)
+        reads_a_cache = plan.policy.goal.is_timed and all(
+            isinstance(key, str) and kind_of(key) is Kind.ATTENTION for key in steps
+        )
         kind(module, steps, reads_a_cache, standings[-1])
     for standing in standings:
         standing.take_stamp()

@@ -6,7 +6,7 @@ the plan never saw, such as those of a key-value cache, run as they do in the FP
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -16,12 +16,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from castplan._pickles import stored_as
-from castplan._released import upgraded_step
+from castplan._released import upgraded_step, upgraded_steps
 from castplan.contracts.regions import is_inside_region
 from castplan.contracts.terms import floats_in, map_floats
 from castplan.core.edits import Read, reads_for
 from castplan.core.plan import Decision, Plan
-from castplan.core.precisions import DEFAULT, FP32, FULL, SPELLINGS, Precision
+from castplan.core.precisions import DEFAULT, FP32, SPELLINGS, Precision
 from castplan.eager.weights import PlannedWeight, Use, read_operand
 from castplan.kernels.registry import KERNELS
 from castplan.models.calls import ATTENTION_LAYER, op_name, plain_path, running_modules
@@ -35,12 +35,11 @@ from castplan.process.recurrent import with_weights_in_one_block
 @stored_as("served step")
 @dataclass(frozen=True)
 class Step:
-    """How one module runs its ops of one name."""
+    """How one module runs its ops of one name, or those of them that read one weight."""
 
     dtype: torch.dtype
     scales: tuple[float, float] = (1.0, 1.0)
     kernel: str = DEFAULT
-    needs_low_weight: bool = False  # Whether some of the ops are FP32, so that only their weights tell them apart.
 
     @property
     def precision(self) -> Precision:
@@ -50,7 +49,8 @@ class Step:
         vars(self).update(upgraded_step(state))
 
 
-Steps = Mapping[str, Step]
+# A key is an op's name. Where the ops of a name differ, it is that name with the name of a weight that they read.
+Steps = Mapping[str | tuple[str, str], Step]
 
 
 def heavy_decisions(model: nn.Module, plan: Plan) -> dict[nn.Module, list[Decision]]:
@@ -63,24 +63,29 @@ def heavy_decisions(model: nn.Module, plan: Plan) -> dict[nn.Module, list[Decisi
     return dict(found)
 
 
-def steps_for(decisions: Collection[Decision]) -> dict[str, Step]:
-    """Ordinals are no guide here: a cache, a loop or a recomputation changes how often an op runs."""
-    choices, kernels = defaultdict(set), {}
-    for each in decisions:
-        choices[real_name(each.key.name)].add((each.precision, each.scales))
-        if each.lowered and each.kernel != DEFAULT:
-            kernels[each.key.name, each.precision] = each.kernel
-    steps = {}
-    for name, wanted in choices.items():
-        low = sorted((each for each in wanted if each[0].arithmetic != FP32), key=lambda each: each[0].name)
-        is_mixed = len(wanted) > 1
-        if is_mixed and (not low or any(scales != (1, 1) for _, scales in low)):
-            continue
-        precision, scales = low[0] if is_mixed else wanted.pop()
-        if precision is not FULL:
-            kernel = kernels.get((name, precision), DEFAULT) if scales == (1, 1) else DEFAULT
-            steps[name] = Step(getattr(torch, precision.arithmetic), scales, kernel, needs_low_weight=is_mixed)
-    return steps
+def steps_for(decisions: Iterable[Decision]) -> Steps:
+    """Ordinals are no guide here: a cache, a loop or a recomputation changes how often an op runs.
+
+    So ops are told apart by their names, and then by their weights. Any that differ and cannot be told apart are FP32.
+    """
+    choices: dict[str | tuple[str, str], set[Step | None]] = defaultdict(set)
+    for op in decisions:
+        name, kernel = real_name(op.key.name), DEFAULT if op.rescaled else op.kernel
+        step = Step(getattr(torch, op.precision.arithmetic), op.scales, kernel) if op.lowered else None
+        choices[name].add(step)
+        for weight in op.reads:
+            choices[name, weight].add(step)
+    agreed = {key: step for key, (step, *others) in choices.items() if step and not others}
+    return {key: step for key, step in agreed.items() if isinstance(key, str) or key[0] not in agreed}
+
+
+def step_of(steps: Steps, name: str, operands: Iterable[Any]) -> Step | None:
+    if name in steps:
+        return steps[name]
+    for operand in operands:
+        if isinstance(operand, PlannedWeight) and (name, operand.planned_as) in steps:
+            return steps[name, operand.planned_as]
+    return None
 
 
 class _Thread(threading.local):
@@ -98,6 +103,9 @@ class PlanMode(TorchFunctionMode):
         super().__init__()
         self.steps = steps
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, steps={module: upgraded_steps(steps) for module, steps in state["steps"].items()})
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # A compiled graph no longer knows which module is running.
             return torch.compiler.disable(self._run)(function, args, kwargs or {})
@@ -113,25 +121,25 @@ class PlanMode(TorchFunctionMode):
             return function(*args, **kwargs)
         _thread.is_settled = True
         try:
-            step = steps.get(name)
+            floats = floats_in((args, kwargs))
+            step = step_of(steps, name, floats)
             layer = layer_of(name, args, kwargs) if step and step.kernel in KERNELS else None
             if step and layer and isinstance(layer.weight, PlannedWeight) and not layer.geometry:
                 use = Use(step.kernel, step.dtype, is_table=False)
                 result = layer.weight.multiplied(layer.activation, layer.bias, layer.is_transposed, use)
                 if result is not None:
                     return result
-            if step and step.dtype != torch.float32 and self._applies(step, args, kwargs):
+            if step and step.dtype != torch.float32 and "out" not in kwargs and _are_as_planned(floats):
                 return _run_low(step, name, function, args, kwargs)
             return function(*args, **kwargs)
         finally:
             _thread.is_settled = False
 
-    def _applies(self, step: Step, args: Any, kwargs: dict[str, Any]) -> bool:
-        tensors = floats_in((args, kwargs))
-        with plain_tensors():
-            if "out" in kwargs or not all(x.dtype == torch.float32 or isinstance(x, PlannedWeight) for x in tensors):
-                return False  # The author chose another precision.
-            return not step.needs_low_weight or any(x.dtype == step.dtype for x in tensors)
+
+def _are_as_planned(operands: Iterable[torch.Tensor]) -> bool:
+    """False where the author chose another precision."""
+    with plain_tensors():
+        return all(operand.dtype == torch.float32 or isinstance(operand, PlannedWeight) for operand in operands)
 
 
 @lru_cache(maxsize=1024)

@@ -34,6 +34,7 @@ class Slot:
     scale: float = 1.0
     is_packed: bool = False  # Whether a kernel for the CPU keeps a rounded copy of it.
     use: Use | None = None
+    planned_as: str = ""  # The name by which the plan's ops read it.
 
     def converted(self, value: torch.Tensor, is_measured: bool = False) -> nn.Parameter:
         """The parameter that stores this value of the weight. It may share the value's memory.
@@ -54,52 +55,54 @@ class Slot:
     def holding(self, stored: torch.Tensor, remainder: torch.Tensor | None) -> nn.Parameter:
         if self.dtype not in LOW and not self.is_packed:
             return nn.Parameter(stored, requires_grad=False)
-        return PlannedWeight(stored, self.scale, self.use, remainder)
+        return PlannedWeight(stored, self.scale, self.use, remainder, self.planned_as)
 
 
 def slots_for(model: nn.Module, plan: Plan, decisions: Mapping[nn.Module, list[Decision]]) -> list[Slot]:
-    slots = {name: slot for slot in _planned_slots(model, plan) for name in slot.names}
+    """`decisions` has each module's heavy ops."""
+    slots = list(_planned_slots(model, plan))
+    by_name = {plain_path(name): slot for slot in slots for name in slot.names}
+    matrices = {name for name, slot in by_name.items() if model.get_parameter(slot.names[0]).dim() > 1}
+    readers = defaultdict(list)
+    for op in plan.ops:
+        for name in () if op.scheme else by_name.keys() & op.reads:
+            by_name[name].planned_as = name
+            readers[by_name[name]].append(op)
     paths = {module: f"{path}.".lstrip(".") for path, module in model.named_modules()}
+    pinned = tuple(paths[module] for module in pinned_modules(model))
+    for slot in slots:
+        if any(name.startswith(pinned) for name in slot.names):
+            slot.dtype = torch.float32
+        elif ops := readers[slot]:
+            is_sole = all(matrices.intersection(op.reads) == {slot.planned_as} for op in ops)
+            _store_for(ops, slot, slot.planned_as in matrices, is_sole)
+            if is_sole and plan.policy.goal.has_kernels:
+                slot.use = _use_of(model, slot, decisions)
+    return slots
 
-    # A plan does not say which op reads which weight. In a layer with one matrix and one op there is no doubt.
-    for module, ops in decisions.items():
-        own = [slots[name] for name in _weights_read_by(module, paths[module], decisions) if name in slots]
-        matrices = [slot for slot in own if model.get_parameter(slot.names[0]).dim() >= 2]
-        is_alike = len({(op.key.name, op.kernel, op.scales) for op in ops}) == 1
-        sole = matrices[0] if len(matrices) == 1 and len(matrices[0].names) == 1 and is_alike else None
-        if rounding := next(filter(keeps_own_weights, ops), None):
-            for slot in matrices:
-                slot.is_packed = True
-                # Packing a bfloat16 table that is tied to this layer would round the layer's weights twice.
-                slot.dtype = (
-                    getattr(torch, rounding.precision.weights) if slot is sole or slot.dtype in LOW else torch.float32
-                )
-        if any(op.rescaled for op in ops):
-            for slot in own:
-                slot.dtype = torch.float32
-            if sole and _takes_weight_second(ops[0].key.name):
-                sole.dtype, sole.scale = getattr(torch, ops[0].dtype), ops[0].scales[1]
-    # The planner gives a rule for each op that it keeps in FP32. One with no rule was edited after `plan.weights`.
-    for path in {op.key.module for op in plan.ops if not (op.lowered or op.rule)}:
-        for module in (module for module, prefix in paths.items() if plain_path(prefix) == f"{path}.".lstrip(".")):
-            for slot in (slots[name] for name in _weights_read_by(module, paths[module], decisions) if name in slots):
-                slot.dtype, slot.scale = torch.float32, 1.0
-    for module in pinned_modules(model):
-        for slot in (slot for name, slot in slots.items() if name.startswith(paths[module])):
-            slot.dtype, slot.scale, slot.is_packed = torch.float32, 1.0, False
-    distinct = list(dict.fromkeys(slots.values()))
-    for slot in distinct if plan.policy.goal.has_kernels else ():
-        slot.use = _use_of(model, slot, decisions)
-    return distinct
+
+def _store_for(readers: list[Decision], slot: Slot, is_matrix: bool, is_sole: bool) -> None:
+    """Sets what the dtype in `Plan.weights` leaves open. `is_sole` says that these ops read no other matrix."""
+    first = readers[0]
+    is_alike = len({(op.key.name, op.kernel, op.scales) for op in readers}) == 1
+    serves_one_way = is_sole and is_alike and len(slot.names) == 1
+    if is_matrix and (rounding := next(filter(keeps_own_weights, readers), None)):
+        slot.is_packed = True
+        # Packing a bfloat16 table that is tied to this layer would round the layer's weights twice.
+        is_rounded = serves_one_way or slot.dtype in LOW
+        slot.dtype = getattr(torch, rounding.precision.weights) if is_rounded else torch.float32
+    if not all(op.lowered for op in readers):  # An op may have been edited by hand, after `Plan.weights` was made.
+        slot.dtype = torch.float32
+    elif any(op.rescaled for op in readers):
+        is_scaled = serves_one_way and _takes_weight_second(first.key.name)
+        slot.dtype, slot.scale = (getattr(torch, first.dtype), first.scales[1]) if is_scaled else (torch.float32, 1.0)
 
 
 def _use_of(model: nn.Module, slot: Slot, decisions: Mapping[nn.Module, list[Decision]]) -> Use | None:
     """It has one if all its owners are tables, or linear layers that have nothing else and are planned alike."""
     owners = [model.get_submodule(name.rpartition(".")[0]) for name in slot.names]
-    layers = [owner for owner in owners if owner in decisions]
-    ops = [op for layer in layers for op in decisions[layer]]
-    matrices = {weight for layer in layers for weight in layer.parameters() if weight.dim() > 1}
-    if matrices != {model.get_parameter(slot.names[0])} or len({(op.precision, op.kernel) for op in ops}) != 1:
+    ops = [op for owner in owners for op in decisions.get(owner, ())]
+    if len({(op.precision, op.kernel) for op in ops}) != 1 or not all(slot.planned_as in op.reads for op in ops):
         return None
     if not all(op.key.name in ("aten::linear", "aten::addmm") and op.lowered and not op.rescaled for op in ops):
         return None
@@ -120,13 +123,6 @@ def _planned_slots(model: nn.Module, plan: Plan) -> Iterator[Slot]:
             dtype = plan.weights.get(first if first in own else own[0], FP32)
             if dtype not in INTEGER_PRECISIONS:
                 yield Slot(own, getattr(torch, dtype))
-
-
-def _weights_read_by(module: nn.Module, prefix: str, decisions: Mapping[nn.Module, list[Decision]]) -> Iterator[str]:
-    yield from (prefix + name for name, _ in module.named_parameters(recurse=False))
-    for path, child in module.named_children():
-        if isinstance(child, nn.Linear) and child not in decisions:  # Its parent reads it without calling it.
-            yield from (f"{prefix}{path}.{name}" for name, _ in child.named_parameters())
 
 
 def _takes_weight_second(op: str) -> bool:
@@ -151,9 +147,9 @@ class Places:
 
 def guard_weights(places: list[Places]) -> None:
     by_owner: dict[nn.Module, dict[str, Places]] = defaultdict(dict)
-    for each in places:
-        for owner, name in each.owners:
-            by_owner[owner][name] = each
+    for of_one_weight in places:
+        for owner, name in of_one_weight.owners:
+            by_owner[owner][name] = of_one_weight
     for owner, own in by_owner.items():
         for guard in (_Loading, _Saving, _Moving):
             guard(owner, own)

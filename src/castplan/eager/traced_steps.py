@@ -9,11 +9,11 @@ from torch.overrides import TorchFunctionMode
 from castplan.contracts.regions import is_inside_region
 from castplan.core.edits import Read
 from castplan.eager import compiled
-from castplan.eager.steps import Step, Steps, name_if_heavy, reads_of
+from castplan.eager.steps import Step, Steps, name_if_heavy, reads_of, step_of
 from castplan.eager.weights import PlannedWeight
 from castplan.models.calls import ATTENTION_LAYER
 from castplan.ops.casting import ATTENTION, attention_with_levelled_mask, read_as, run_now, scaled_back
-from castplan.process._compat import body_of, constant_while_tracing, plain_tensors, pytree
+from castplan.process._compat import body_of, constant_while_tracing, pytree
 from castplan.process.tracing import only_inlined, traceable
 
 
@@ -33,13 +33,15 @@ class TracedMode(TorchFunctionMode):
             with self:
                 return _ATTENTION_BODY(*args, **kwargs)
         name = _name_if_heavy(function) if tracing.steps else ""
-        step = tracing.steps.get(name) if tracing.steps and name else None
-        if step is None or step.dtype == torch.float32 or is_inside_region() or "out" in kwargs:
+        if not (tracing.steps and name) or is_inside_region() or "out" in kwargs:
             return function(*args, **kwargs)
         given = {**dict(enumerate(args)), **kwargs}
-        floats = [(key, each) for key, value in given.items() for each in pytree.tree_leaves(value) if _is_float(each)]
-        if not _applies(step, [each for _, each in floats]) or (step.scales != (1, 1) and kwargs.keys() - {"bias"}):
+        floats = [(key, leaf) for key, value in given.items() for leaf in pytree.tree_leaves(value) if _is_float(leaf)]
+        step = step_of(tracing.steps, name, [tensor for _, tensor in floats])
+        if step is None or step.dtype == torch.float32 or (step.scales != (1, 1) and kwargs.keys() - {"bias"}):
             return function(*args, **kwargs)
+        if not all(tensor.dtype == torch.float32 for _, tensor in floats):
+            return function(*args, **kwargs)  # The author chose another precision, or an inner mode has cast them.
         reads = iter(_reads(name, tuple(key for key, _ in floats), step.kernel, step.dtype, step.scales))
 
         def read(leaf: Any) -> Any:
@@ -58,13 +60,6 @@ class TracedMode(TorchFunctionMode):
 
 def _is_float(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
-
-
-def _applies(step: Step, tensors: list[torch.Tensor]) -> bool:
-    if not all(each.dtype == torch.float32 for each in tensors):
-        return False  # The author chose another precision, or an inner mode has cast them.
-    with plain_tensors():
-        return not step.needs_low_weight or any(each.dtype == step.dtype for each in tensors)
 
 
 @constant_while_tracing

@@ -77,6 +77,7 @@ class PlannedWeight(nn.Parameter):
 
     scale: float
     use: Use | None
+    planned_as: str  # The name by which the plan's ops read it. One from a released pickle goes by its dtype.
     handle: int  # Compiled code finds it by this number.
     plain: torch.Tensor | None  # Compiled code reads this view of it, if it is never packed.
     lost_digits: torch.Tensor | None  # What rounding took, until a first call has been checked against FP32.
@@ -85,20 +86,27 @@ class PlannedWeight(nn.Parameter):
     _is_read_plainly: bool  # Whether the model's forward needs the plain copy too.
 
     def __new__(
-        cls, stored: torch.Tensor, scale: float = 1.0, use: Use | None = None, remainder: torch.Tensor | None = None
+        cls,
+        stored: torch.Tensor,
+        scale: float = 1.0,
+        use: Use | None = None,
+        remainder: torch.Tensor | None = None,
+        planned_as: str = "",
     ) -> "PlannedWeight":
         weight: Any = super().__new__(cls, stored, requires_grad=False)
         weight.scale, weight.use, weight.lost_digits, weight.handle = scale, use, remainder, next(compiled.HANDLES)
         weight._packs, weight._only_copy, weight._is_read_plainly = {}, None, False
+        weight.planned_as = planned_as or str(stored.dtype)
         weight.plain = None if use else stored.detach()
         BY_HANDLE[weight.handle] = weight
         return weight
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PlannedWeight":
-        return memo.setdefault(id(self), PlannedWeight(self.stored().clone(), self.scale, self.use, self.lost_digits))
+        twin = PlannedWeight(self.stored().clone(), self.scale, self.use, self.lost_digits, self.planned_as)
+        return memo.setdefault(id(self), twin)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return PlannedWeight, (self.stored(), self.scale, self.use, self.lost_digits)
+        return PlannedWeight, (self.stored(), self.scale, self.use, self.lost_digits, self.planned_as)
 
     def stored(self) -> torch.Tensor:
         with _REPACKING, plain_tensors():
@@ -191,7 +199,7 @@ class PlannedWeight(nn.Parameter):
         return part.float() if self.scale == 1 else part.float() / self.scale
 
     def _viewed_as(self, view: torch.Tensor) -> "PlannedWeight":
-        weight = PlannedWeight(view, self.scale)
+        weight = PlannedWeight(view, self.scale, planned_as=self.planned_as)
         weight._packs, weight.use, weight._is_read_plainly = self._packs, self.use, True
         return weight
 

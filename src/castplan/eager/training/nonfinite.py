@@ -2,7 +2,7 @@
 
 import math
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 from numbers import Real
 from typing import Any
@@ -14,11 +14,9 @@ from castplan.base.errors import CastplanError
 from castplan.base.files import PathLike
 from castplan.core.pinning import Site, with_pins
 from castplan.core.plan import Plan
-from castplan.core.precisions import FP32
 from castplan.core.ranges import Reason
 from castplan.eager.auditing import audit
 from castplan.eager.findings import Audit, Finding, label
-from castplan.eager.fitting import parameters_of
 from castplan.eager.training.blocks import planned
 from castplan.eager.training.following import followed
 from castplan.eager.training.orders import low_sites, orders_for
@@ -87,7 +85,7 @@ def pin_nonfinite(model: nn.Module, plan: Plan | PathLike, batch: Any, *, loss: 
             pins |= dict.fromkeys(_culprits(with_pins(plan, pins), found, seen), reason)
             seen = failure(with_pins(plan, pins))
     advice = "" if seen is None else "The step is still not finite. Lower the loss scale, or call this again."
-    return Repair(_with_fp32_weights(with_pins(plan, pins), model, pins), first, tuple(pins), seen is None, advice)
+    return Repair(with_pins(plan, pins), first, tuple(pins), seen is None, advice)
 
 
 def _culprits(plan: Plan, found: Finding, seen: Audit) -> list[Site]:
@@ -98,11 +96,3 @@ def _culprits(plan: Plan, found: Finding, seen: Audit) -> list[Site]:
         return [site for site in own if kind_of(site[1]) is kind] or own
     ran = {plain_path(path) for path in takewhile(lambda path: path != found.module, seen.modules)}
     return [site for site in sites if site[0] in ran][-1:] or sites[-1:]
-
-
-def _with_fp32_weights(plan: Plan, model: nn.Module, pins: dict[Site, Reason]) -> Plan:
-    """A pinned module's own weights are FP32, under each of their names, so that `apply` holds the pin too."""
-    modules, parameters = {module for module, _ in pins}, parameters_of(model)
-    kept = {weight for name, weight in parameters.items() if name.rpartition(".")[0] in modules}
-    weights = {name: FP32 if parameters.get(name) in kept else dtype for name, dtype in plan.weights.items()}
-    return replace(plan, weights=weights)

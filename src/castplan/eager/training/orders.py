@@ -33,7 +33,7 @@ class Orders(NamedTuple):
     masters: tuple[tuple[str, torch.dtype | None], ...] = ()
 
     def dtype_for(self, name: str, operands: Sequence[torch.Tensor]) -> torch.dtype | None:
-        if name in self.mixed and not any(each is weight for each in operands for weight in self.low_weights):
+        if name in self.mixed and not any(operand is weight for operand in operands for weight in self.low_weights):
             return None
         return dict(self.heavy).get(name)
 
@@ -44,29 +44,28 @@ def orders_for(model: nn.Module, plan: Plan) -> dict[nn.Module, Orders]:
     for decision in plan.ops:
         if decision.key.module in modules:
             decisions[modules[decision.key.module]].append(decision)
-    low_weights = {weight for name, weight in parameters_of(model).items() if plan.weights.get(name, FP32) != FP32}
+    parameters = parameters_of(model)
+    low_weights = {name: dtype for name, dtype in plan.weights.items() if name in parameters and dtype != FP32}
     widens_results = any(map(_needs_an_fp32_target, plan.ops))
 
     # Whatever casts a model's weights casts its inputs too, so no op may depend on FP32.
     may_be_low = not any(map(_is_held, plan.ops)) and not any(op.rescaled for op in plan.ops)
-    harmless = {
-        weight: getattr(torch, plan.weights[name])
-        for name, weight in parameters_of(model).items()
-        if may_be_low and weight in low_weights and name in plan.weights
-    }
+    harmless = {parameters[name]: getattr(torch, dtype) for name, dtype in low_weights.items() if may_be_low}
 
     def orders(module: nn.Module) -> Orders:
-        light = [each for each in decisions[module] if not kind_of(each.key.name).is_heavy]
-        steps = steps_for([each for each in decisions[module] if kind_of(each.key.name).is_heavy])
+        light = [op for op in decisions[module] if not kind_of(op.key.name).is_heavy]
+        steps = steps_for(op for op in decisions[module] if kind_of(op.key.name).is_heavy)
         # Gradients would need scales of their own, and kernels over low weights alone have none. Such ops stay FP32.
-        steps = {name: step for name, step in steps.items() if step.dtype in LOW and step.scales == (1, 1)}
-        mixed = tuple(name for name, step in steps.items() if step.needs_low_weight)
+        dtypes = {key: step.dtype for key, step in steps.items() if step.dtype in LOW and step.scales == (1, 1)}
+        by_weight = [key for key in dtypes if isinstance(key, tuple) and key[1] in low_weights]
+        heavy = {key: dtype for key, dtype in dtypes.items() if isinstance(key, str)}
+        heavy |= {name: dtypes[name, weight] for name, weight in by_weight}
         return Orders(
-            tuple(sorted((name, step.dtype) for name, step in steps.items())),
-            mixed,
-            tuple(weight for weight in module.parameters() if weight in low_weights) if mixed else (),
-            tuple(sorted({each.key.name for each in light if each.lowered})),
-            tuple(sorted({each.key.name for each in light if _is_held(each)})),
+            tuple(sorted(heavy.items())),
+            tuple(sorted({name for name, _ in by_weight})),
+            tuple(parameters[weight] for _, weight in by_weight),
+            tuple(sorted({op.key.name for op in light if op.lowered})),
+            tuple(sorted({op.key.name for op in light if _is_held(op)})),
             widens_results,
             tuple(
                 (name, harmless.get(weight))
