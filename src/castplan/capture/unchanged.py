@@ -8,22 +8,26 @@ import torch
 from torch import nn
 
 from castplan._pickles import stored_as
+from castplan.inputs.whole_batches import spread
 from castplan.models.overrides import Override
 from castplan.process._compat import autocast_disabled, autocast_is_on
 from castplan.process.tf32 import fp32_while_serving
 from castplan.process.tracing import keep_this_graph_in_fp32, traceable_autocast_off
 
 
-def held_in_fp32(model: nn.Module) -> nn.Module:
+def held_in_fp32(model: nn.Module, takes_whole_batches: bool = False) -> nn.Module:
     """Changes the model in place. It adds no hooks, because one would turn off torch's fused attention."""
-    _InFp32(model)
+    _InFp32(model).takes_whole_batches = takes_whole_batches
     _PlainForScripting(model)
     return model
 
 
 @stored_as("unchanged forward")
 class _InFp32(Override):
+    takes_whole_batches = False
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = spread(args, kwargs) if self.takes_whole_batches else (args, kwargs)  # type: ignore[assignment]
         if torch.compiler.is_dynamo_compiling():
             keep_this_graph_in_fp32()
             with traceable_autocast_off() if autocast_is_on() else nullcontext():

@@ -16,6 +16,7 @@ from castplan.inputs.containers import Box, items_of, unboxed
 from castplan.inputs.samples import Batch
 from castplan.inputs.sentences import sentence
 from castplan.inputs.sizes import Sizes, shapes_of
+from castplan.inputs.whole_batches import spread
 from castplan.process._compat import not_compiled, pytree
 
 _ABSENT = inspect.Parameter.empty
@@ -87,7 +88,14 @@ class Interface:
         """The name of each flat input."""
         return [slot.name for slot in self.slots]
 
+    @property
+    def takes_whole_batches(self) -> bool:
+        """Whether a lone mapping or tuple must be a batch, because the model's first argument is known to be none."""
+        return not self.positional or self.arguments.get(self.positional[0]) is None
+
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        if len(args) == 1 and not isinstance(args[0], torch.Tensor) and self.takes_whole_batches:
+            args, kwargs = spread(args, kwargs)
         inputs = self.gather(args, kwargs)
         if not self.sizes.accept(shapes_of(inputs)):
             raise self._misfit(inputs)

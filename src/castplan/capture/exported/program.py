@@ -235,7 +235,8 @@ class CapturedProgram:
         borrowed: dict[Any, Any] = {weight: nn.Parameter(weight.detach(), requires_grad=False) for weight in lent}
         try:
             with huggingface.cache_off(self._model):
-                return held_in_fp32(copy_of(self._model, borrowed).requires_grad_(False))
+                twin = copy_of(self._model, borrowed).requires_grad_(False)
+                return held_in_fp32(twin, self.interface.takes_whole_batches)
         except (RuntimeError, TypeError):
             caught("The model cannot be copied. It may hold a lock or a handle.")
             return None

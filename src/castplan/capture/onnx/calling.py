@@ -10,6 +10,7 @@ import torch
 
 from castplan.base.errors import CastplanError, did_you_mean
 from castplan.inputs.arrays import as_array, as_tensor, is_plain
+from castplan.inputs.whole_batches import spread
 from castplan.process._compat import pytree
 
 
@@ -24,6 +25,8 @@ class Calling:
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """One value for each input, as a tensor of its dtype wherever torch has that dtype."""
+        if args and isinstance(args[0], Mapping if len(self.inputs) == 1 else Mapping | tuple):
+            args, kwargs = spread(args, kwargs)
         takes = f"It takes {', '.join(map(_described, self.inputs)) or 'nothing'}."
         if len(args) > len(self.inputs):
             raise CastplanError(f"{self.file} was given {len(args)} inputs. {takes}")
