@@ -22,7 +22,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("exampl
 
 # For each page: the conversions that its examples make, and the files that they write.
 MADE = {
-    "README.md": (["result"], ["model.onnx"]),
     "docs/coming-from.md": (["result"], ["model.onnx"]),
     "docs/api.md": (["result"], ["model.pt2", "plan.json", "report.html"]),
     "docs/plans.md": (["again"], ["plan.json"]),

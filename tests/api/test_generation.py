@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 
@@ -125,6 +126,8 @@ def test_a_runtime_target_tunes_the_folder(tmp_path):
     model = language_model("gpt2").bfloat16()
     result = castplan.convert(model, prompts_for(model, 8, 5), task="generate", target="openvino", dtype="float16")
     assert result.report.runtime == "OpenVINO"
+    assert "tokens a second, after" in str(result.report)
+    assert 0 <= result.report.agreement.kl < 1e-3
     assert result.save(tmp_path / "folder").error < 1e-2
 
 
@@ -133,14 +136,22 @@ def test_check_names_the_first_step_that_differs(capfd, folder_for, tmp_path):
     model.save_pretrained(tmp_path / "same")
     other = language_model("gpt2")
     with torch.no_grad():
-        other.transformer.wpe.weight[9:] *= -1  # The tenth token is the one that step 5 is given.
+        other.transformer.wpe.weight[9:] *= -20  # The tenth token is the one that step 5 is given.
     other.save_pretrained(tmp_path / "other")
     torch.save(prompts_for(model, 6), tmp_path / "prompt.pt")
     start = f"check {path} --samples {tmp_path}/prompt.pt --steps 8 --json --against hf:{tmp_path}"
     status, output, _ = run_command(capfd, f"{start}/same")
     assert (status, json.loads(output)["first_step_above"]) == (0, None)
-    status, output, _ = run_command(capfd, f"{start}/other")
-    assert (status, json.loads(output)["first_step_above"]) == (1, {"step": 5, "batch": 1})
+    status, output, _ = run_command(capfd, f"{start}/other --metric kl --tolerance 1e-5 --time --show-samples")
+    checked = json.loads(output)
+    assert (status, checked["first_step_above"]) == (1, {"step": 5, "batch": 1})
+    assert checked["agreement"]["kl"] == pytest.approx(checked["error"])
+    assert checked["speed"]["tokens_per_second"]
+    [shown] = checked["worst_samples"]
+    assert shown["answer"] != shown["fp32_answer"]
+    for writer, answer in ((model, shown["answer"]), (other, shown["fp32_answer"])):
+        tokens = writer.generate(**torch.load(tmp_path / "prompt.pt"), max_new_tokens=7, do_sample=False)[0, 6:]
+        assert answer.split() == [str(token) for token in tokens.tolist() if token != model.config.eos_token_id]
 
 
 def test_the_command_line_writes_a_folder_with_the_tokenizer(capfd, tmp_path):
@@ -150,8 +161,10 @@ def test_the_command_line_writes_a_folder_with_the_tokenizer(capfd, tmp_path):
     transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(source)
     (tmp_path / "prompts.txt").write_text("once upon a time\nhello there\n")
     start = f"convert hf:{source} --task generate --samples {tmp_path}/prompts.txt"
-    status, output, _ = run_command(capfd, f"{start} --target generic --format openvino -o {tmp_path}/out")
+    with_no_task = f"{start.replace('--task generate', '')} --target generic --show-samples"
+    status, output, _ = run_command(capfd, f"{with_no_task} --format openvino -o {tmp_path}/out")
     assert status == 0
+    assert re.search(r"line 1 of prompts.txt\n +text +once upon a time\n +FP32 +\S", output)
     assert "Cache" in output
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("hi")["input_ids"] == [10, 11]
     assert run_command(capfd, f"check {tmp_path}/out --against hf:{source} --samples {tmp_path}/prompts.txt")[0] == 0

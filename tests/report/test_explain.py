@@ -21,6 +21,7 @@ from torch import nn
 import castplan
 from castplan.core.graph import OpKey
 from castplan.report.details import Details, Prevented
+from castplan.report.samples import WorstSample
 
 pytestmark = pytest.mark.lengthy
 
@@ -147,6 +148,18 @@ def test_names_are_only_text(show):
     page.fill("#search", "onerror")
     expect(page.locator("#matches .op code").first).to_contain_text("</script><img")
     expect(page.locator("img")).to_have_count(0)
+
+
+def test_samples_are_only_text_and_the_page_fits_a_phone(show, cancelling):
+    words = MARKUP + "w" * 300
+    report = replace(cancelling[2].report, worst_samples=[WorstSample(words, 1e-3, words, words, words)])
+    assert "\x1b" not in str(report)
+    page = show(report.to_html())
+    expect(page.locator("#worst dd")).to_contain_text(["</script><img"] * 3)
+    expect(page.locator("img")).to_have_count(0)
+    page.set_viewport_size({"width": 360, "height": 640})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    expect(page.locator("#decision")).to_be_in_viewport(ratio=1)
 
 
 def test_ten_thousand_ops(show, cancelling):

@@ -7,12 +7,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from castplan.api import continuations
 from castplan.api.measured import Extras, MeasuredModel, Outcome
 from castplan.api.options import (
     DEFAULT_GRADIENT_TOLERANCE,
@@ -30,12 +31,14 @@ from castplan.backends.writing.job import case_for
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError, ToleranceError, figure
 from castplan.base.files import PathLike
+from castplan.base.generation import MASK
 from castplan.base.log import caught, log
 from castplan.base.progress import Progress
 from castplan.base.scratch import needing_temporary_room
 from castplan.base.sizes import bytes_in
 from castplan.capture.generation.capture import capture_generation
 from castplan.capture.generation.prompts import read_prompts
+from castplan.capture.huggingface import label_names
 from castplan.capture.model import capture
 from castplan.capture.onnx_file import onnx_file_for, with_arrays_read
 from castplan.capture.selecting import Selector
@@ -45,13 +48,15 @@ from castplan.core.plan import Plan
 from castplan.core.policy import CUSTOM_METRIC
 from castplan.core.selectors import select
 from castplan.eager.training.step import Loss, evaluating
-from castplan.inputs.samples import read_samples
+from castplan.inputs.samples import Batch, read_samples
+from castplan.inputs.sources import Sources, sources_of
 from castplan.metrics.outputs import Metric
 from castplan.models.selectors import Selectors
 from castplan.process.state import isolated
-from castplan.programs.program import Converted
+from castplan.programs.program import Captured, Converted
 from castplan.report.explaining import measure_later
 from castplan.report.report import Report
+from castplan.report.samples import JudgedSamples
 from castplan.search.gradients import GradientJudge
 from castplan.search.tuner import Tuner
 from castplan.weights.encoder import Encoded
@@ -62,11 +67,21 @@ _TIGHTER = (0.5, 0.25)  # The shares of the tolerance that a repeated search aim
 T = TypeVar("T")
 
 
+class _Samples(NamedTuple):
+    """What a report needs to speak of the samples."""
+
+    sources: Sources | None
+    mask_of: Callable[[int], torch.Tensor | None]
+    prompts: Sequence[Batch] | None  # They are given for a model that generates.
+
+
 @dataclass(frozen=True)
 class _Origin:
     """What a result came from."""
 
     measured: MeasuredModel
+    samples: _Samples
+    judged: JudgedSamples
     most_size: float
     # If `save` may search again: the state of the result's weights, whose changes a new search would undo.
     writes: list[int] | None
@@ -93,12 +108,25 @@ class Conversion:
         """
         if tolerance is None and max_size is None:
             raise CastplanError("at() needs a tolerance, a max_size or both.")
-        if self._origin is None:
-            raise CastplanError("This result is a copy, which has no link to the FP32 model. Convert again.")
+        origin = self._linked()
         tolerance = self.plan.with_tolerance(tolerance_in(tolerance)).policy.tolerance  # The policy refuses a bad one.
         most_size = bytes_in(max_size)
         with isolated():
-            return _searched(self._origin.measured.search_again(tolerance, most_size), self._origin.measured, most_size)
+            outcome = origin.measured.search_again(tolerance, most_size)
+            return _result(outcome, origin.measured, origin.samples, most_size)
+
+    def report_with_samples(self) -> Report:
+        """The report with the text of the worst samples, and their answers beside FP32's. `report` has neither."""
+        origin = self._linked()
+        model, prompts = origin.measured.model, origin.samples.prompts
+        with isolated():
+            answering = None if prompts is None else continuations.in_torch(model, self.module, prompts)
+            return replace(self.report, worst_samples=origin.judged.worst_shown(label_names(model), answering))
+
+    def _linked(self) -> _Origin:
+        if self._origin is None:
+            raise CastplanError("This result is a copy, which has no link to the FP32 model. Convert again.")
+        return self._origin
 
     def save(self, path: PathLike, format: str | None = None, *, method: str | None = None, **options: Any) -> Saved:
         """Write the model, reload it in a fresh process and compare it with FP32.
@@ -118,12 +146,18 @@ class Conversion:
         return with_room_to_save(self, lambda result: result.save_as_planned(path, format, method=method, **options))[1]
 
     def save_as_planned(
-        self, path: PathLike, format: str | None = None, *, method: str | None = None, **options: Any
+        self,
+        path: PathLike,
+        format: str | None = None,
+        *,
+        method: str | None = None,
+        timed: bool = False,
+        **options: Any,
     ) -> Saved:
-        """Like `save`, but a file that misses the tolerance is an error at once."""
+        """Like `save`, but a file that misses the tolerance is an error at once. `timed` asks for its `seconds`."""
         model = self._origin and self._origin.measured.model
         with isolated():
-            saved = save(self._converted, self.plan, self._expected, Path(path), format, method, options, model)
+            saved = save(self._converted, self.plan, self._expected, Path(path), format, method, options, model, timed)
         for note in saved.notes:
             print(one_line(f"{saved.path}: {note}"), file=sys.stderr)
         if saved.how_to_load:
@@ -147,10 +181,30 @@ class Conversion:
             return relax_module(source, next(filter(None, cases)).batch)
 
 
-def _searched(outcome: Outcome, measured: MeasuredModel, most_size: float) -> Conversion:
-    """A timed target has run its own file already, so only a generic result may be searched again when it is saved."""
-    writes = None if outcome.plan.policy.goal.is_timed else writes_to(outcome.converted.module)
-    return Conversion(*outcome[:-1], _Origin(measured, most_size, writes))
+def _described(captured: Captured, sources: Sources | None, prompts: Sequence[Batch] | None) -> _Samples:
+    interface = getattr(captured.program, "interface", None)  # Only single calls of one torch method have one.
+
+    def mask_of(batch: int) -> torch.Tensor | None:
+        return interface.by_argument(captured.batches[batch]).get(MASK) if interface else None
+
+    return _Samples(sources, mask_of, prompts)
+
+
+def _result(
+    outcome: Outcome, measured: MeasuredModel, samples: _Samples, most_size: float, was_searched: bool = True
+) -> Conversion:
+    judged = JudgedSamples(outcome.tuned.verdict.comparisons, samples.sources, samples.mask_of)
+    report = replace(
+        outcome.report,
+        samples=judged.count(),
+        unseen_samples=judged.count(outcome.tuned.held_out),
+        agreement=judged.agreement(),
+        worst_samples=judged.worst(),
+    )
+    # A timed target has run its own file already, so only a generic result may be searched again when it is saved.
+    writes = writes_to(outcome.converted.module) if was_searched and not outcome.plan.policy.goal.is_timed else None
+    origin = _Origin(measured, samples, judged, most_size, writes)
+    return Conversion(outcome.module, outcome.plan, report, outcome.converted, outcome.expected, origin)
 
 
 def with_room_to_save(result: Conversion, save_files: Callable[[Conversion], T]) -> tuple[Conversion, T]:
@@ -255,19 +309,21 @@ def convert(
     bars = Progress(progress)
     bars.expect(2 + (Tuner.steps(policy) if plan is None else 1) + bool(loss) + compile)
 
+    samples = with_texts_read(model, samples)
+    sources = sources_of([*([] if samples is None else [samples]), *(methods or {}).values()])
     if onnx_file := onnx_file_for(model):
         check_onnx_target(policy)
         model, samples = onnx_file, with_arrays_read(samples)
 
     with isolated(), ExitStack() as modes:
-        gradients, samples = None, with_texts_read(model, samples)
+        gradients, prompts = None, None
         if loss and isinstance(model, nn.Module):
             samples = read_samples(samples)
             gradients = GradientJudge(model, samples, loss)
             modes.enter_context(evaluating(model))  # The graph is the model as it will be served.
         with bars.stage("Capturing the model"):
             if generates:
-                captured = capture_generation(model, read_prompts(model, samples))
+                captured = capture_generation(model, prompts := read_prompts(model, samples))
             else:
                 captured = capture(model, samples, dynamic_shapes, methods, outputs)
         program = captured.program
@@ -281,6 +337,6 @@ def convert(
         for_page = partial(measure_later, model, dynamic_shapes, metric, progress)
         extras = Extras(gradients, gradient_tolerance, compile, None if methods or outputs is not None else for_page)
         measured = MeasuredModel(model, captured, policy, metric, extras, bars)
-        if plan is None:
-            return _searched(measured.search(policy.tolerance, most_size), measured, most_size)
-        return Conversion(*measured.follow(plan)[:-1], _Origin(measured, most_size, None))
+        described = _described(captured, sources, prompts)
+        outcome = measured.search(policy.tolerance, most_size) if plan is None else measured.follow(plan)
+        return _result(outcome, measured, described, most_size, was_searched=plan is None)

@@ -47,6 +47,7 @@ class Saved:
     initial_state: Mapping[str, torch.Tensor] = field(default_factory=dict, repr=False)
     files: tuple[Path, ...] = ()  # All that was written: the file and those beside it, or those in the folder.
     size: int = 0  # Their bytes together.
+    seconds: float | None = None  # One call on the first sample, if the file was timed.
 
     @property
     def error(self) -> float | None:
@@ -79,6 +80,7 @@ def save(
     method: str | None,
     options: Mapping[str, Any],
     model: Any = None,
+    timed: bool = False,
 ) -> Saved:
     """`model` is the FP32 one, which knows what else belongs in a folder."""
     generates = plan.cache is not None
@@ -121,22 +123,16 @@ def save(
         add_receipt(format, draft, written.companions)
         notes = [*source.notes(), *written.notes]
         with Worker() as worker:
-            errors = _verify(
-                path,
-                format.name,
-                job,
-                written,
-                with_operators(worker, written.operators, notes),
-                notes,
-                expected.bad_luck,
-            )
+            runner = with_operators(worker, written.operators, notes)
+            errors, seconds = _verify(path, format.name, job, written, runner, notes, expected.bad_luck, timed)
         written = place.finish(draft, written)
     files = tuple(place.files(written))
     size = sum({identity_of(file): file.stat().st_size for file in files}.values())  # A link adds nothing.
     lines = (f"path = {str(path)!r}", *written.how_to_load) if written.how_to_load else ()
     state = {name: tensor.clone() for name, tensor in written.state.items()}
     printed = tuple(map(one_line, (*notes, *written.notes)))
-    return Saved(path, format.name, errors, printed, dict(written.load_options), lines, plan, state, files, size)
+    load_options = dict(written.load_options)
+    return Saved(path, format.name, errors, printed, load_options, lines, plan, state, files, size, seconds)
 
 
 def _as_the_library_calls_it(model: Any, source: Any, expected: Expected) -> tuple[Any, Expected]:
@@ -159,12 +155,19 @@ def check_holds_integers(format: str, plan: Plan) -> None:
 
 
 def _verify(
-    path: Path, format: str, job: Job[Any], written: Written, worker: Worker, notes: list[str], bad_luck: float
-) -> dict[str, float]:
-    """The draft's error in each runtime of its format. Raises if any is above the tolerance."""
+    path: Path,
+    format: str,
+    job: Job[Any],
+    written: Written,
+    worker: Worker,
+    notes: list[str],
+    bad_luck: float,
+    timed: bool,
+) -> tuple[dict[str, float], float | None]:
+    """The draft's error in each runtime of its format, and its time. Raises if an error is above the tolerance."""
     if not written.cases:
-        return {}
-    draft, errors = written.stand_in or job.path, {}
+        return {}, None
+    draft, errors, seconds = written.stand_in or job.path, {}, None
     options = {"load_options": dict(written.load_options), **written.options}
     for runtime in runtimes_for(format, draft, options):
         how = (runtime.how_saved or runtime.how).format(**options)
@@ -195,5 +198,7 @@ def _verify(
                 f"{path} was not written: {how}, its error is {figure(errors[how])}, above the tolerance "
                 f"{figure(job.limit)}. {overflow}{written.advice}"
             )
+        if timed and not runtime.is_simulation and not written.state and not written.stand_in:
+            seconds = session.time(written.arranged(job.first.batch), job.first.method)
         session.close()
-    return errors
+    return errors, seconds

@@ -3,7 +3,7 @@
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -52,6 +52,12 @@ def inside_peft(model: Any) -> Any:
 def can_generate(model: Any) -> bool:
     parts: list[Any] = list(filter(is_pretrained, model.modules()))
     return any(part.can_generate() for part in parts)
+
+
+def label_names(model: object) -> Mapping[int, str]:
+    """Those of a classifier's classes. transformers makes up two for any other model."""
+    parts: list[Any] = list(filter(is_pretrained, model.modules())) if isinstance(model, nn.Module) else []
+    return (parts[0].config.id2label or {}) if parts and hasattr(parts[0], "num_labels") else {}
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from castplan.base.errors import CastplanError, ToleranceError
 from castplan.base.log import caught, log
 from castplan.base.signals import cleaning_up_when_stopped
 from castplan.cli.examples import ROWS, TextOptions
-from castplan.cli.job import Gate, Job, check_usage, job_for
+from castplan.cli.job import Gate, Job, Showing, check_usage, job_for
 from castplan.cli.model_folders import models_in
 from castplan.cli.subject import Streaming, Subject
 from castplan.cli.terminal import show
@@ -94,6 +94,9 @@ Carry = Annotated[
     list[str] | None,
     typer.Option(metavar="ARGUMENT=OUTPUT", help="In a stream, give this output to the next step. May be repeated."),
 ]
+ShowSamples = Annotated[
+    bool, typer.Option("--show-samples", help="Put the worst samples' text in the report, with their answers.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -120,6 +123,7 @@ Verbose = Annotated[
 
 @app.command()
 def convert(
+    context: typer.Context,
     model: Model,
     samples: Samples,
     output: Annotated[
@@ -169,6 +173,7 @@ def convert(
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the HTML page that explain does.")] = None,
     imports: Imports = None,
     progress: Progress = None,
+    show_samples: ShowSamples = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -180,7 +185,10 @@ def convert(
     options["max_size"] = max_size
     text = TextOptions(column or (), chat, rows)
     subject = Subject(model, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry), text)
-    _convert(partial(job_for, subject, options, output or (), formats or (), cpu, save_plan, report), as_json)
+    _convert(
+        partial(job_for, subject, options, output or (), formats or (), cpu, save_plan, report),
+        Showing(as_json, show_samples, context.obj),
+    )
 
 
 @app.command()
@@ -209,6 +217,7 @@ def check(
     carry: Carry = None,
     weights: Weights = None,
     imports: Imports = None,
+    show_samples: ShowSamples = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -218,7 +227,7 @@ def check(
     """
     text = TextOptions(column or (), chat, rows)
     subject = Subject(against, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry), text)
-    gate = Gate(tolerance, metric, timed or min_speedup is not None, min_speedup, steps)
+    gate = Gate(tolerance, metric, timed or min_speedup is not None, min_speedup, steps, show_samples)
     found = [model for path in files for model in models_in(path)]
     check_usage([model.path for model in found], subject, gate)
 
@@ -256,6 +265,7 @@ def explain(
     carry: Carry = None,
     imports: Imports = None,
     progress: Progress = None,
+    show_samples: ShowSamples = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -267,7 +277,7 @@ def explain(
     options["max_size"] = max_size
     text = TextOptions(column or (), chat, rows)
     subject = Subject(model, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry), text)
-    _convert(partial(job_for, subject, options, page_output=output), as_json)
+    _convert(partial(job_for, subject, options, page_output=output), Showing(as_json, show_samples, ()))
 
 
 @app.command()
@@ -294,12 +304,12 @@ def fetch_tvm_runtime(verbose: Verbose = False) -> None:
     show(str(fetch_runtime()))
 
 
-def _convert(job_for_model: Callable[..., Job], as_json: bool) -> None:
+def _convert(job_for_model: Callable[..., Job], showing: Showing) -> None:
     subject = job_for_model().subject
 
     from castplan.cli import convert as command
 
-    show(command.run(subject, job_for_model, as_json))
+    show(command.run(subject, job_for_model, showing))
 
 
 def _options(
@@ -369,7 +379,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     level = log.level
     try:
         with cleaning_up_when_stopped():
-            app(_one_flag_per_sample(sys.argv[1:] if arguments is None else arguments), prog_name="castplan")
+            typed = sys.argv[1:] if arguments is None else arguments
+            app(_one_flag_per_sample(typed), prog_name="castplan", obj=typed)
     except CastplanError as error:
         caught("The command failed")
         show(f"Error: {error}", sys.stderr)

@@ -17,7 +17,8 @@ from castplan.cli.models import load_metric
 from castplan.cli.subject import Subject
 from castplan.process.devices import is_present, parse_device
 from castplan.report.data import as_json_data
-from castplan.report.text import labelled, output_lines, paragraphs, table
+from castplan.report.text import labelled, output_lines, paragraphs, table, worst_section
+from castplan.report.verdict import milliseconds, pace
 
 
 class Verdict(NamedTuple):
@@ -56,7 +57,7 @@ def _verdicts(files: Sequence[Found], subject: Subject, gate: Gate) -> list[Verd
         metric = load_metric(gate.metric)
         kept = KeptRuns(is_on=len(files) > 1)
         for path, library in files:
-            checked = check(path, model, batches, gate.tolerance, metric, *how, kept, library)
+            checked = check(path, model, batches, gate.tolerance, metric, *how, kept, library, gate.shows_samples)
             speedup = _speedup(checked)
             if gate.min_speedup is not None and speedup is None:
                 raise CastplanError(f"{path} can only be simulated here, so it has no speed. Leave --min-speedup out.")
@@ -86,9 +87,11 @@ def _render(verdict: Verdict) -> str:
     steps = [("above the tolerance", checked.first_step_above), ("with another token", checked.first_other_token)]
     rows = [
         *labelled("Error", [f"{figure(error)} {how}" for how, error in checked.errors.items()]),
+        *(checked.agreement.rows() if checked.agreement else []),
         *labelled("Overflow", overflow),
         *labelled("First step", [f"{text}: step {each.step} of batch {each.batch}" for text, each in steps if each]),
         *labelled("Outputs", output_lines(checked.outputs)),
+        ("Samples", f"{checked.samples:,}"),
         ("Batches", f"{checked.batches}, metric {checked.metric}; the worst is batch {checked.worst_batch}, {worst}"),
         *labelled("Speed", _speed_lines(checked.speed) if checked.speed else []),
     ]
@@ -96,17 +99,16 @@ def _render(verdict: Verdict) -> str:
         f"{verdict.word}: {checked.path} ({checked.format}) has error {figure(checked.error)}, {relation} the "
         f"tolerance {figure(checked.tolerance)}.{slowness}"
     )
-    return paragraphs([[headline], table(rows), [f"Note: {note}" for note in checked.notes]])
+    return paragraphs(
+        [[headline], table(rows), worst_section(checked.worst_samples), [f"Note: {note}" for note in checked.notes]]
+    )
 
 
 def _speed_lines(speed: Speed) -> list[str]:
     lines = [
-        f"{speed.speedups[how]:.2f} times FP32's {how}: {_milliseconds(seconds)}"
+        f"{speed.speedups[how]:.2f} times FP32's {how}: {milliseconds(seconds)}"
         for how, seconds in speed.seconds.items()
     ]
     lines += [f"not timed {how}, which says nothing about the file's speed" for how in speed.not_timed]
-    return [*lines, f"the FP32 model in torch takes {_milliseconds(speed.fp32_seconds)} on batch 1"]
-
-
-def _milliseconds(seconds: float) -> str:
-    return f"{seconds * 1000:.3g} ms" if seconds < 1 else f"{seconds * 1000:.0f} ms"
+    lines += [] if speed.prompt_seconds is None else [pace(speed.prompt_seconds, speed.tokens_per_second)]
+    return [*lines, f"the FP32 model in torch takes {milliseconds(speed.fp32_seconds)} on batch 1", speed.processor]

@@ -9,26 +9,33 @@ from typing import Any
 from castplan.api.conversion import Conversion, convert, with_room_to_save
 from castplan.api.saving import Saved
 from castplan.backends.writing.library_folders import has_library
-from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError, figure
 from castplan.base.sizes import size
 from castplan.capture.huggingface import can_generate, is_pretrained
-from castplan.cli.job import Job, Saving
+from castplan.cli.faster import advice_on_speed
+from castplan.cli.job import Job, Saving, Showing
 from castplan.cli.loading import loaded
 from castplan.cli.models import load_metric
 from castplan.cli.subject import Subject
+from castplan.inputs.sources import Sourced
 from castplan.report.data import as_json_data
+from castplan.report.report import Report
+from castplan.report.text import paragraphs
 
 
-def run(subject: Subject, job_for_model: Callable[..., Job], as_json: bool) -> str:
+def run(subject: Subject, job_for_model: Callable[..., Job], showing: Showing) -> str:
     """Returns what goes to standard output."""
     with loaded(subject) as (model, batches, _):
         method = subject.method
         job = job_for_model(saving=Saving(has_library(model, method), is_pretrained(model) and can_generate(model)))
         samples: Any = {"samples": None, "methods": {method: batches}} if method else {"samples": batches}
         options: dict[str, Any] = job.options | {"metric": load_metric(job.options["metric"])}
-        result, saved = with_room_to_save(convert(model, **samples, **options), partial(_write_all, job))
-    if as_json:
+        result = convert(model, **samples, **options)
+        is_one_call = isinstance(batches, Sourced) and not result.plan.cache
+        timed = is_one_call and not (result.plan.policy.goal.is_timed or showing.as_json or subject.device)
+        result, (report, saved) = with_room_to_save(result, partial(_write_all, job, showing.with_samples, timed))
+        advice = advice_on_speed(saved, model, batches[0], method or "forward", showing.command)  # type: ignore[arg-type]
+    if showing.as_json:
         files = [
             {
                 "path": str(each.path),
@@ -42,16 +49,17 @@ def run(subject: Subject, job_for_model: Callable[..., Job], as_json: bool) -> s
             }
             for each in saved
         ]
-        return json.dumps(as_json_data(result.report.to_dict() | {"files": files}), indent=2)
+        return json.dumps(as_json_data(report.to_dict() | {"files": files}), indent=2)
     lines = [f"Wrote {_named(each)}: {size(each.size)}, {_checks(each)}." for each in saved]
     lines += [f"Wrote the plan to {job.plan_output}."] if job.plan_output else []
     lines += [f"Wrote the report to {job.page_output}. Open it in a browser."] if job.page_output else []
     example = "--format openvino -o FOLDER to write a folder" if result.plan.cache else "-o model.pt2 to write a file"
-    return "\n".join([str(result.report), "", *map(one_line, lines or [f"Nothing was saved. Add {example}."])])
+    return paragraphs([str(report).split("\n"), lines or [f"Nothing was saved. Add {example}."], advice])
 
 
-def _write_all(job: Job, result: Conversion) -> list[Saved]:
+def _write_all(job: Job, with_samples: bool, timed: bool, result: Conversion) -> tuple[Report, list[Saved]]:
     """The plan and the page come first, so that the search is not lost if a model's file then fails."""
+    report = result.report_with_samples() if with_samples else result.report
     saved: list[Saved] = []
     written: list[Path] = []
     try:
@@ -59,15 +67,15 @@ def _write_all(job: Job, result: Conversion) -> list[Saved]:
             result.plan.save(job.plan_output)
             written.append(job.plan_output)
         if job.page_output:
-            result.report.to_html(job.page_output, title=_title(job.subject.model))
+            report.to_html(job.page_output, title=_title(job.subject.model))
             written.append(job.page_output)
         for path, format, options, _ in job.outputs:
-            saved.append(result.save_as_planned(path, format.name, **options))
+            saved.append(result.save_as_planned(path, format.name, timed=timed, **options))
             written.append(path)
     except CastplanError as error:
         done = f" Already written: {', '.join(map(str, written))}." if written else ""
         raise type(error)(f"{error}{done}") from error
-    return saved
+    return report, saved
 
 
 def _title(model: str) -> str:

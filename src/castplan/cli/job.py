@@ -37,6 +37,14 @@ class Job:
     page_output: Path | None
 
 
+class Showing(NamedTuple):
+    """How a conversion is told to the user."""
+
+    as_json: bool
+    with_samples: bool
+    command: Sequence[str]  # The arguments that were typed.
+
+
 class Saving(NamedTuple):
     """How a model can be saved, which only the loaded model can tell."""
 
@@ -53,6 +61,7 @@ class Gate:
     is_timed: bool
     min_speedup: float | None
     steps: int | None
+    shows_samples: bool = False
 
 
 def job_for(

@@ -70,6 +70,8 @@ def loaded(subject: Subject) -> Iterator[Loaded]:
                 batches = Streams(Stream(Mapped(fitted, all_steps([each])), each.carry) for each in batches)
             elif isinstance(model, ExportedProgram):
                 batches = Spool(each_fitted(batches, in_declared_dtypes(model)))
+            if isinstance(batches, Streams):
+                batches.sources = sources
             yield Loaded(model, batches if isinstance(batches, Streams) else Sourced(batches, sources), origins)
     except CastplanError as error:
         if error.batch is None:

@@ -53,6 +53,8 @@ class Stream:
 class Streams(list[Stream]):
     """Streams whose steps have been read."""
 
+    sources: Any = None  # Where each came from, if that is known.
+
 
 def read_samples(samples: object) -> Sequence[Batch] | Streams:
     """What was read before passes through."""

@@ -1,9 +1,9 @@
 """Where each sample came from, so that a report can name it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from castplan.inputs.samples import Batch
+from castplan.inputs.samples import Batch, Streams
 from castplan.inputs.spool import Mapped
 
 _ROWS_IN_A_BATCH = 16
@@ -20,12 +20,23 @@ class Source(NamedTuple):
     is_repeat: bool = False  # Whether it is made of other samples.
 
 
+Sources = Sequence[Sequence[Source]]  # For each batch.
+
+
 class Sourced(Mapped[Batch]):
     """Batches that were read, with the sources of each."""
 
-    def __init__(self, batches: Sequence[Batch], sources: Sequence[Sequence[Source]]) -> None:
+    def __init__(self, batches: Sequence[Batch], sources: Sources) -> None:
         super().__init__(lambda batch: batch, batches)
         self.sources = sources
+
+
+def sources_of(given: Sequence[Any]) -> Sources | None:
+    """`given` has the samples of each method. Only those of a single method can have known sources."""
+    samples = given[0] if len(given) == 1 else None
+    if isinstance(samples, list | tuple) and samples and all(isinstance(text, str) for text in samples):
+        return [[Source(f"text {number}", (text,))] for number, text in enumerate(samples, 1)]
+    return samples.sources if isinstance(samples, Sourced | Streams) else None
 
 
 def in_batches(rows: Sequence[T]) -> list[Sequence[T]]:

@@ -7,7 +7,10 @@ from typing import Any
 
 from castplan.core.plan import Decision
 from castplan.metrics.gradients import GradientReport
+from castplan.report.agreement import Agreement
 from castplan.report.details import Details
+from castplan.report.samples import WorstSample
+from castplan.search.backend import Timing
 from castplan.search.frontier import Point
 
 
@@ -57,6 +60,14 @@ class ReportData:
     rows: int | None = None  # For `top1`, how many rows the error is a share of.
     integer_flops: Mapping[str, int] = field(default_factory=dict)  # By scheme. `lowered_flops` includes them.
     integer_ops: tuple[Decision, ...] = ()
+
+    samples: int = 0
+    unseen_samples: int = 0  # Those in the batches that were kept out of the search.
+    agreement: Agreement | None = None
+    worst_samples: tuple[WorstSample, ...] = ()
+    timing: Timing | None = None  # Both are given for a timed target, in its own runtime.
+    fp32_timing: Timing | None = None
+    processor: str | None = None  # What the times hold for.
 
     @property
     def lowered_share(self) -> float:

@@ -15,7 +15,7 @@ from castplan.base.sizes import size
 from castplan.core.graph import plain_name
 from castplan.core.plan import Decision
 from castplan.core.precisions import FLOAT16
-from castplan.report import plots, text
+from castplan.report import plots, text, verdict
 from castplan.report.data import ReportData
 from castplan.report.details import Baseline, Measured, NotMeasured, Prevented
 
@@ -62,6 +62,8 @@ def render(report: ReportData, title: str, outcome: Measured | NotMeasured) -> s
     page = _template().render(
         title=title,
         report=report,
+        headline=verdict.headline(report),
+        verdict=verdict.rows(report),
         facts=text.facts(report),
         measured=measured,
         why_not=None if isinstance(outcome, Measured) else outcome.why,

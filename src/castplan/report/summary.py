@@ -12,6 +12,7 @@ from castplan.core.policy import CUSTOM_METRIC
 from castplan.core.precisions import FLOAT16_WEIGHTS, FP32
 from castplan.core.rules import Kind
 from castplan.metrics.outputs import Comparison, OutputError, overall
+from castplan.process.processor import processor_of
 from castplan.process.tf32 import GPU_NOTE
 from castplan.programs.program import Program
 from castplan.report.data import OutputReport
@@ -75,6 +76,9 @@ def report_of(program: Program, edits: Edits, profile: Profile, tuned: Tuned, de
         rows=sum(comparison.rows for comparison in verdict.comparisons) or None,
         integer_flops=dict(integer_flops.most_common()),
         integer_ops=tuple(decision for decision in plan.ops if decision.scheme),
+        timing=tuned.timing,
+        fp32_timing=tuned.fp32_timing,
+        processor=processor_of(program.device) if plan.policy.goal.is_timed and not plan.policy.cpu else None,
     )
 
 

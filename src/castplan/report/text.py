@@ -10,21 +10,20 @@ from castplan.core.graph import plain_name
 from castplan.core.plan import Decision
 from castplan.metrics.gradients import GradientReport
 from castplan.ops.aten import kind_of
+from castplan.report import verdict
 from castplan.report.data import OutputReport, ReportData
+from castplan.report.samples import WorstSample
 from castplan.search.frontier import Point
 
 _MOST_ROWS = 24
 _MOST_LINES = 6
 _POINTS_EACH_SIDE = 2
-_NOT_TIMED = (
-    "not measured. This result is for size: on most CPUs torch runs it more slowly than FP32",
-    'for speed, name the runtime: target="native", "onnxruntime" or "openvino"',
-)
 _ALWAYS_LISTED = ("keep_fp32", "measured", "gradient", "non-finite")
 
 
 def render(report: ReportData) -> str:
-    sections = [[_headline(report)], table(facts(report)), _frontier_section(report)]
+    sections = [[verdict.headline(report)], table(verdict.rows(report)), worst_section(report.worst_samples)]
+    sections += [["Details", *table(facts(report))], _frontier_section(report)]
     sections += [_listing("Rescaled to stay low", report.rescaled_ops)]
     sections += [_gradient_section(report.gradients)] if report.gradients else []
     sections += _fp32_sections(report.fp32_ops)
@@ -43,11 +42,12 @@ def table(rows: Sequence[Sequence[str]], indent: str = "  ") -> list[str]:
     return [indent + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def _headline(report: ReportData) -> str:
-    if not report.lowered_ops:
-        return "Nothing could be lowered: the result computes in FP32 throughout."
-    limit = "no tolerance set" if report.tolerance is None else f"tolerance {figure(report.tolerance)}"
-    return f"Converted to {report.dtype} ({report.target}): error {figure(report.error)}, {limit}."
+def worst_section(samples: Sequence[WorstSample]) -> list[str]:
+    lines = []
+    for sample, line in zip(samples, table([(figure(worst.error), worst.origin) for worst in samples]), strict=True):
+        shown = {"text": sample.text, "FP32": sample.fp32_answer, "this": sample.answer}
+        lines += [line, *table([(name, " ".join(text.split())) for name, text in shown.items() if text], " " * 6)]
+    return ["Worst samples", *lines] if lines else []
 
 
 def facts(report: ReportData) -> list[tuple[str, str]]:
@@ -58,15 +58,13 @@ def facts(report: ReportData) -> list[tuple[str, str]]:
     checked = f"{_count(report.batches, 'batch')}, metric {report.metric}{rows}, {_where(report)}"
     if report.held_out_error is not None:
         checked += f"; {figure(report.held_out_error)} on the {report.held_out_batches} kept out of the search"
-    weights = f"{size(report.weight_bytes)}, {report.weight_ratio:.2f} of FP32's {size(report.fp32_weight_bytes)}"
     return [
-        ("Weights", weights),
         *labelled("Cache", [report.cache] if report.cache else []),
         ("Heavy FLOPs", share),
         *labelled(
             "Integers", [f"{flops / report.heavy_flops:.1%} {name}" for name, flops in report.integer_flops.items()]
         ),
-        *labelled("Speed", _speed_lines(report)),
+        *labelled("Candidates", _speed_lines(report)),
         ("Verified", checked),
         *labelled("Outputs", output_lines(report.outputs)),
         *(_gradient_facts(report.gradients) if report.gradients else []),
@@ -121,9 +119,7 @@ def _speed_lines(report: ReportData) -> list[str]:
     ]
     if report.speedup_over_torch is not None:
         return [*lines, f"the file runs at {report.speedup_over_torch:.2f}x the speed of FP32 in torch"]
-    if lines or report.chosen:
-        return lines or ["that of the FP32 model"]
-    return list(_NOT_TIMED) if report.target == "generic" else ["not measured, since the plan was given"]
+    return lines
 
 
 def output_lines(outputs: Sequence[OutputReport]) -> list[str]:

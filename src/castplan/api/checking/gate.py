@@ -20,21 +20,24 @@ from castplan.backends.runtimes import runtimes_for
 from castplan.backends.writing.formats import format_of
 from castplan.base.characters import one_line
 from castplan.base.errors import CastplanError
-from castplan.base.generation import FILE_NAMES
+from castplan.base.generation import FILE_NAMES, MASK
 from castplan.base.log import caught
 from castplan.base.scratch import Scratch, needing_temporary_room
 from castplan.capture.generation.prompts import STEPS
-from castplan.capture.huggingface import is_pretrained
+from castplan.capture.huggingface import is_pretrained, label_names
 from castplan.capture.model import argument_names
 from castplan.capture.onnx_file import OnnxFile, onnx_frontend
 from castplan.capture.streams import with_first_values
 from castplan.core.policy import CUSTOM_METRIC
 from castplan.inputs.samples import Batch, Stream, Streams, read_batches
+from castplan.inputs.sources import sources_of
 from castplan.inputs.spool import Mapped
 from castplan.metrics.distances import check_enough_rows
 from castplan.metrics.outputs import Comparison, Metric, floors_of, overall
 from castplan.process.state import isolated
+from castplan.report.agreement import Agreement
 from castplan.report.data import OutputReport
+from castplan.report.samples import JudgedSamples, WorstSample
 from castplan.report.summary import metric_used, output_reports
 from castplan.worker.process import Worker
 from castplan.worker.session import UnsupportedFileError
@@ -58,6 +61,9 @@ class Checked:
     # The first step of a stream or a generation that is above the tolerance, and the first that prefers another token.
     first_step_above: Step | None = None
     first_other_token: Step | None = None
+    samples: int = 0
+    agreement: Agreement | None = None
+    worst_samples: tuple[WorstSample, ...] = ()
 
 
 def check(
@@ -73,6 +79,7 @@ def check(
     device: torch.device | None = None,
     kept: KeptRuns | None = None,
     library: Path | None = None,
+    shows_samples: bool = False,
 ) -> Checked:
     """`imports` are the modules that the worker must import before it can load the file. `steps` is for a folder.
 
@@ -81,7 +88,9 @@ def check(
     """
     format = format_of(path)
     format.require()
-    notes, kept = set[str](), kept or KeptRuns(is_on=False)
+    notes, kept, sources = set[str](), kept or KeptRuns(is_on=False), sources_of([samples])
+    batches: Sequence[Batch] = ()
+    answering = None
     alone = path / FILE_NAMES[format.name].alone if path.is_dir() else path
     file_path = alone if is_pretrained(model) and not model.can_generate() and alone.is_file() else path
     with isolated(), needing_temporary_room(), Worker() as worker, Scratch() as scratch:
@@ -90,6 +99,7 @@ def check(
             samples = read_batches(samples, None)
             comparisons, sessions = folder.compare_all(samples, steps, metric, kept), folder.sessions
             measure, other_token = partial(folder.speed, samples, steps), folder.first_other_token
+            answering = folder.continuations
         else:
             is_onnx = isinstance(model, OnnxFile)
             weights = () if is_onnx else model.parameters()
@@ -124,9 +134,11 @@ def check(
             raise CastplanError(f"No runtime here can run {path}. {' '.join(sorted(notes))}")
         first_overflow = next(filter(None, (session.first_overflow for session in sessions.values())), None)
         speed = measure() if timed else None
+        errors = {how: overall(found) for how, found in comparisons.items()}
+        worst = comparisons[max(errors, key=errors.__getitem__)]
+        judged = JudgedSamples(worst, sources, lambda batch: batches[batch].kwargs.get(MASK) if batches else None)
+        worst_samples = judged.worst_shown(label_names(model), answering) if shows_samples else judged.worst()
 
-    errors = {how: overall(each) for how, each in comparisons.items()}
-    worst = comparisons[max(errors, key=errors.__getitem__)]
     if metric == "top1" and max(errors.values()) <= tolerance:
         check_enough_rows(sum(comparison.rows for comparison in worst), tolerance)
     reports = output_reports(worst)
@@ -146,6 +158,9 @@ def check(
         speed=speed,
         first_step_above=first_step_above(comparisons, tolerance),
         first_other_token=other_token,
+        samples=judged.count(),
+        agreement=judged.agreement(),
+        worst_samples=worst_samples,
     )
 
 

@@ -1,13 +1,14 @@
 """`check` for a folder that generates: every step is compared with the model's own `generate()`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from castplan.api.checking.kept import KeptRuns
 from castplan.api.checking.speed import Speed, speed_of
+from castplan.api.continuations import with_ends, words_for
 from castplan.backends.runtimes import Session, runtimes_for
 from castplan.base.errors import CastplanError
 from castplan.base.log import caught
@@ -46,7 +47,9 @@ class FolderCheck:
 
     def compare_all(self, samples: Any, steps: int, metric: Metric, kept: KeptRuns) -> dict[str, list[Comparison]]:
         comparisons: dict[str, list[Comparison]] = {how: [] for how in self.sessions}
-        runs = kept.of("generations", partial(self._continued, steps), prompts.read_prompts(self._model, samples))
+        self._runs = runs = kept.of(
+            "generations", partial(self._continued, steps), prompts.read_prompts(self._model, samples)
+        )
         for number, run in enumerate(each_fitted(range(len(runs)), runs.__getitem__), 1):
             for how, session in self.sessions.items():
                 try:
@@ -66,7 +69,21 @@ class FolderCheck:
         prompt = prompts.prompt_in(self._model, prompts.read_prompts(self._model, samples)[0])
         generate = partial(prompts.continued, self._model, prompt, steps)
         call = folder_call(generate())
-        return speed_of(generate, self._model.device, {how: (each, call) for how, each in self.sessions.items()})
+        speed = speed_of(generate, self._model.device, {how: (session, call) for how, session in self.sessions.items()})
+        prompt_seconds, tokens_per_second = self._real.pace(call) if self._real else (None, None)
+        return replace(speed, prompt_seconds=prompt_seconds, tokens_per_second=tokens_per_second)
+
+    def continuations(self, batch: int, row: int) -> tuple[str, str]:
+        """FP32's and the folder's own, for a batch that was compared."""
+        if self._real is None:
+            return "", ""
+        run, words = with_ends(self._model, self._runs[batch]), words_for(self._model)
+        own = self._real.continuation(folder_call(run), run.logits.argmax(-1))
+        return words(run.tokens[row, run.prompt_length :]), words(own[row, run.prompt_length :])
+
+    @property
+    def _real(self) -> Session | None:
+        return next((session for session in self.sessions.values() if not session.runtime.is_simulation), None)
 
     def _continued(self, steps: int, batch: Batch) -> Continued:
         return prompts.continued(self._model, prompts.prompt_in(self._model, batch), steps)

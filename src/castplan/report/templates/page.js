@@ -56,7 +56,7 @@ for (const plot of document.querySelectorAll(".plot")) {
   plot.addEventListener("pointermove", (event) => {
     const number = numberAt(event);
     plot.querySelector(".cursor").setAttribute("d", `M${left + (right - left) * (number + 0.5) / ops} 0V${height}`);
-    plot.nextElementSibling.textContent = describe(opAt(number));
+    plot.parentElement.nextElementSibling.textContent = describe(opAt(number));
   });
   plot.addEventListener("click", (event) => reveal(opAt(numberAt(event))));
 }
