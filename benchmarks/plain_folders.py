@@ -24,7 +24,7 @@ def stepwise(model, tokens, prompt):
     for step in steps_of(tokens, prompt):
         given = {name: step[name] for name in step if name in takes}
         result = model(**given, **{"cache" if "cache" in takes else "past_key_values": cache}, use_cache=True)
-        cache = result.past_key_values
+        cache = result["cache" if "cache" in result else "past_key_values"]
         logits.append(result.logits[:, -1])
     return torch.stack(logits)
 

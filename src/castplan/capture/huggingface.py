@@ -91,9 +91,10 @@ def needs_decoder_inputs(model: nn.Module, batch: Batch, device: torch.device) -
         return False
     signature = signature_of(model)
     given = by_name(positional_names(signature, len(batch.args)), *batch)
-    if given.get("use_cache") or given.get("past_key_values") is not None:
+    has_cache = hasattr(given.get("cache"), "get_seq_length") or given.get("past_key_values") is not None
+    if given.get("use_cache") or has_cache:
         raise CastplanError(
-            "A key-value cache cannot be among the samples. Remove use_cache and past_key_values from them, and pass "
+            "A key-value cache cannot be among the samples. Remove use_cache and the cache from them, and pass "
             'task="generate" to keep the cache.'
         )
     if DECODER_INPUT not in signature.parameters or given.get(DECODER_INPUT) is not None:

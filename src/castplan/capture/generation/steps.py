@@ -10,6 +10,7 @@ import torch
 from castplan.base.errors import CastplanError
 from castplan.base.generation import ENCODER_MASK, MASK, POSITIONS, TOKENS
 from castplan.capture.generation import rope
+from castplan.inputs.containers import items_of
 
 Tensors = Sequence[torch.Tensor]
 
@@ -64,7 +65,8 @@ class CachedCalls:
     def first_cache(self, tokens: torch.Tensor, hidden: torch.Tensor | None) -> list[torch.Tensor]:
         """What the decoder's own cache holds after these tokens. Any kind that cannot be flattened is an error."""
         given = {TOKENS: tokens} if hidden is None else {"decoder_input_ids": tokens, "encoder_outputs": (hidden,)}
-        found = getattr(self._model(**given, use_cache=True, return_dict=True), "past_key_values", None)
+        outputs = dict(items_of(self._model(**given, use_cache=True, return_dict=True)) or {})
+        found = outputs.get("cache", outputs.get("past_key_values"))
         halves = [getattr(found, f"{each}_attention_cache", found) for each in ("self", "cross")]
         self._is_paired = halves[0] is not found
         kinds = {type(layer).__name__ for half in halves for layer in getattr(half, "layers", [half])}
