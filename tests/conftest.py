@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from deprecations import watch_transformers
 from on_device import unmet
 from workers import share_workers, start_new_workers, stop_idle_workers
 
@@ -67,6 +68,19 @@ def _own_timings(tmp_path_factory):
         patch.setattr(timing_cache, "timings_folder", lambda: folder)
         patch.setattr(timing, "_MOST_EXTRA_ROUNDS", 0)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def deprecated_calls():
+    with pytest.MonkeyPatch.context() as patch:
+        yield watch_transformers(patch)
+
+
+@pytest.fixture(autouse=True)
+def _no_deprecated_calls(deprecated_calls):
+    yield
+    found, deprecated_calls[:] = sorted(set(deprecated_calls)), []
+    assert not found, "castplan uses what transformers has deprecated"
 
 
 @pytest.fixture(autouse=True)

@@ -44,6 +44,7 @@ from castplan.capture.onnx_file import onnx_file_for, with_arrays_read
 from castplan.capture.selecting import Selector
 from castplan.capture.sentence_models import RERANKER, sentence_class_of
 from castplan.capture.sentence_samples import with_texts_read
+from castplan.capture.versions import naming_an_untested_transformers
 from castplan.core.plan import Plan
 from castplan.core.policy import CUSTOM_METRIC
 from castplan.core.selectors import select
@@ -321,7 +322,7 @@ def convert(
             samples = read_samples(samples)
             gradients = GradientJudge(model, samples, loss)
             modes.enter_context(evaluating(model))  # The graph is the model as it will be served.
-        with bars.stage("Capturing the model"):
+        with bars.stage("Capturing the model"), naming_an_untested_transformers(model):
             if generates:
                 captured = capture_generation(model, prompts := read_prompts(model, samples))
             else:
