@@ -140,9 +140,9 @@ def _wrapped(
     if declared := getattr(function, _DECLARED, None):
         terms.check_agrees(declared, name, names)
     reference = None if stand_in is None else Reference(stand_in, name)
-    positional = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    more_positional = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "")
-    more_keywords = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), "")
+    positional = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+    name_by_kind = {parameter.kind.name: parameter.name for parameter in parameters}
+    more_positional, more_keywords = name_by_kind.get("VAR_POSITIONAL", ""), name_by_kind.get("VAR_KEYWORD", "")
     mark = regions.ACCEPTS_LOW if terms.accepts_low else regions.FP32_ONLY
     weight_dtype = terms.default if isinstance(terms.default, torch.dtype) and names[:1] == ["self"] else None
 
@@ -168,7 +168,7 @@ def _wrapped(
     def under_contract(*args: Any, **kwargs: Any) -> Any:
         given = [*positional, *[more_positional] * len(args)][: len(args)]
         given += [keyword if keyword in names else more_keywords for keyword in kwargs]
-        kinds, values, casts = [terms.kind_of(each) for each in given], [*args, *kwargs.values()], Casts()
+        kinds, values, casts = [terms.kind_of(argument) for argument in given], [*args, *kwargs.values()], Casts()
         pairs = zip(values, kinds, wanted_dtypes(kinds, values), strict=True)
         cast = [_cast(value, kind, dtype, casts) for value, kind, dtype in pairs]
         if not torch.compiler.is_compiling() and args and isinstance(args[0], BackwardCFunction) and autocast_is_on():

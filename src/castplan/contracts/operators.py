@@ -141,6 +141,6 @@ def _enforce(contract: OperatorContract, overload: Any, kernel: Any, keys: Any, 
         result = regions.run_eagerly(body, list(values.values())[: len(args)], {name: values[name] for name in kwargs})
     finally:
         _thread.running.discard(schema.name)
-    written = (each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write)
+    written = (argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write)
     casts.write_back(floats_in([values.get(name) for name in written]))
     return result

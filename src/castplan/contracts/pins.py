@@ -12,7 +12,7 @@ from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError, did_you_mean
 from castplan.contracts import regions
 from castplan.contracts.bypasses import FirstCallWatch
-from castplan.contracts.terms import LOW, Casts, floats_in, map_floats
+from castplan.contracts.terms import LOW, Casts, floats_in, map_floats, widened
 from castplan.contracts.widening import weights_in, with_cast_weights
 from castplan.core.graph import Graph
 from castplan.core.selectors import module_paths, names_op
@@ -58,11 +58,11 @@ def keep_fp32(model: nn.Module, *selectors: Selectors) -> Pins:
     """
     if not isinstance(model, nn.Module) or not selectors:
         raise CastplanError('keep_fp32 takes a model and what to pin in it, as in keep_fp32(model, "head").')
-    texts = [text for each in selectors for text in as_text("keep_fp32", each, model)]
+    texts = [text for selector in selectors for text in as_text("keep_fp32", selector, model)]
     ops = {name: text for text in texts if "::" in text for name in _operators_named(text)}
     outline = Graph((), (), (), class_names(model))
     paths = sorted({path for text in texts if "::" not in text for path in module_paths(outline, "keep_fp32", text)})
-    modules = {module: path for each in paths for path, module in _runners(model, each)}
+    modules = {module: path for selected in paths for path, module in _runners(model, selected)}
     for module, path in {model: "", **modules}.items():
         if isinstance(module, torch.jit.ScriptModule):
             raise CastplanError(
@@ -163,10 +163,6 @@ class _StayUnfused:
 _stay_unfused = _StayUnfused()  # Released pickles name it.
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.float() if tensor.dtype in LOW else tensor
-
-
 def _run_in_fp32(name: str, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     casts = Casts()
     args, kwargs = map_floats(lambda x: casts.to(x, torch.float32) if x.dtype in LOW else x, (args, kwargs))
@@ -251,7 +247,7 @@ class _Pinned(Override):
         if low is None:
             result = _run_in_fp32(self.path, self.__wrapped__, args, kwargs)
         else:
-            with with_cast_weights(self.module, _widened) as twin:
+            with with_cast_weights(self.module, widened) as twin:
                 result = _run_in_fp32(self.path, twin.forward, args, kwargs)
         return _for_a_cast_model(result, low or self.keeper.model_dtype)
 

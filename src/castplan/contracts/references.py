@@ -110,7 +110,7 @@ def _difference(wanted: Any, got: Any) -> str | None:
     if not (wanted.is_floating_point() or wanted.is_complex()):
         return None if torch.equal(wanted, got) else "its integer results differ"
     limit = max(SAME, _ROUNDINGS * torch.finfo(wanted.dtype).eps)
-    wanted, got = (each.detach().cpu().to(torch.promote_types(each.dtype, torch.float64)) for each in (wanted, got))
+    wanted, got = (side.detach().cpu().to(torch.promote_types(side.dtype, torch.float64)) for side in (wanted, got))
     differs = (wanted != got) & ~(wanted.isnan() & got.isnan())
     error = float((wanted - got)[differs].norm() / wanted[wanted.isfinite()].norm()) if differs.any() else 0.0
     return None if error <= limit else f"the relative error is {figure(error)}"

@@ -100,6 +100,10 @@ def _is_same(new: Any, old: Any) -> bool:
     return all(map(_is_same, new, old)) if isinstance(old, tuple) else new is old
 
 
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in LOW else tensor
+
+
 def floats_in(tree: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
 
@@ -114,7 +118,7 @@ def floats_in(tree: Any) -> list[torch.Tensor]:
 def wanted_dtypes(kinds: list[Kind | None], values: list[Any]) -> list[torch.dtype | None]:
     """The dtype for each argument, or None where any will do."""
     matching = [
-        each.dtype for kind, value in zip(kinds, values, strict=True) if kind == MATCH for each in floats_in(value)
+        tensor.dtype for kind, value in zip(kinds, values, strict=True) if kind == MATCH for tensor in floats_in(value)
     ]
     widest = reduce(torch.promote_types, matching) if matching else None
     return [kind if isinstance(kind, torch.dtype) else widest if kind == MATCH else None for kind in kinds]
@@ -150,7 +154,7 @@ class Casts:
     def write_back(self, written: Collection[torch.Tensor] = ()) -> None:
         """`written` are the copies that are known to have changed, perhaps without torch seeing it."""
         for original, made, version in self._made:
-            if any(made is each for each in written) or _writes_to(made) != version:
+            if any(made is changed for changed in written) or _writes_to(made) != version:
                 original.copy_(made)
 
     @property

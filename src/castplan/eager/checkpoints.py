@@ -1,7 +1,6 @@
 """Reads safetensors checkpoints one tensor at a time."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,7 +9,8 @@ from safetensors import SafetensorError, safe_open
 
 from castplan.base.errors import CastplanError, did_you_mean, summary
 from castplan.base.files import PathLike
-from castplan.contracts.terms import LOW
+from castplan.contracts.terms import widened
+from castplan.eager.fitting import tied_names
 
 
 class Checkpoint:
@@ -45,15 +45,11 @@ class Checkpoint:
 
     def digest(self, parameters: Mapping[str, torch.Tensor]) -> str | None:
         """What a plan's fingerprint would be for these parameters, once they are read from here."""
-        tied = defaultdict(list)
-        for name, weight in parameters.items():
-            tied[weight].append(name)
         digest = hashlib.sha256()
-        for names in sorted(tied.values()):
+        for names in sorted(tied_names(parameters.items())):
             if not (present := [name for name in names if name in self._files]):
                 return None
-            weight = self._tensor(present[0])
-            weight = weight.float() if weight.dtype in LOW else weight
+            weight = widened(self._tensor(present[0]))
             digest.update(weight.flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]
 

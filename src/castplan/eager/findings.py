@@ -44,12 +44,12 @@ class Audit:
     @property
     def low_share(self) -> float:
         """The share of heavy FLOPs that ran low."""
-        flops = sum(each.flops for each in self.modules.values())
-        return sum(each.low_flops for each in self.modules.values()) / flops if flops else 0.0
+        flops = sum(activity.flops for activity in self.modules.values())
+        return sum(activity.low_flops for activity in self.modules.values()) / flops if flops else 0.0
 
     @property
     def casts(self) -> int:
-        return sum(each.casts.total() for each in self.modules.values())
+        return sum(activity.casts.total() for activity in self.modules.values())
 
     def __str__(self) -> str:
         if not self.modules:
@@ -58,7 +58,10 @@ class Audit:
         rows += [_row(path, activity) for path, activity in self.modules.items()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        is_on = any(dtype.itemsize == 2 for each in self.modules.values() for dtype in each.dtypes) or self.low_share
+        is_on = (
+            any(dtype.itemsize == 2 for activity in self.modules.values() for dtype in activity.dtypes)
+            or self.low_share
+        )
         state = "on" if is_on else "off"
         verdict = f"Mixed precision is {state}: {self.low_share:.0%} of heavy FLOPs ran low, with {self.casts} casts."
         findings = [*filter(None, [self.first_nonfinite]), *self.undone_floats, *self.mixed_dtypes]

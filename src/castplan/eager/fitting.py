@@ -1,7 +1,8 @@
 """Checks that a plan and a Python model belong together."""
 
 import os
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from castplan.base.errors import CastplanError
 from castplan.base.files import PathLike
 from castplan.core.graph import Graph
-from castplan.core.plan import Plan
+from castplan.core.plan import Decision, Plan
 from castplan.core.selectors import contradiction, module_paths, names_op
 from castplan.eager.adapters import around_adapters, classes_in_the_base
 from castplan.eager.older_plans import with_reads
@@ -63,6 +64,24 @@ def _check_policy(plan: Plan, classes: Mapping[str, tuple[str, ...]]) -> None:
             is_kept = names_op(selector, op.key.name) if "::" in selector else f"{op.key.module}.".startswith(prefixes)
             if is_kept and op.lowered:
                 raise contradiction(selector, op.key)
+
+
+def decisions_by_module(model: nn.Module, ops: Iterable[Decision]) -> dict[nn.Module, list[Decision]]:
+    """A module that has none gives an empty list."""
+    modules = {plain_path(path): module for path, module in model.named_modules(remove_duplicate=False)}
+    found = defaultdict(list)
+    for op in ops:
+        if op.key.module in modules:
+            found[modules[op.key.module]].append(op)
+    return found
+
+
+def tied_names(weights: Iterable[tuple[str, torch.Tensor]]) -> list[list[str]]:
+    """All the names of each distinct weight."""
+    names = defaultdict(list)
+    for name, weight in weights:
+        names[weight].append(name)
+    return list(names.values())
 
 
 def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:

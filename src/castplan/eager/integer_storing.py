@@ -12,6 +12,7 @@ from castplan.base.errors import CastplanError
 from castplan.core.plan import Plan
 from castplan.core.precisions import INTEGER_PRECISIONS
 from castplan.eager.checkpoints import Checkpoint
+from castplan.eager.fitting import tied_names
 from castplan.eager.integers import NO_CHANGES, IntegerLayer, IntegerWeight
 from castplan.models.overrides import MODULE_LOAD, Override
 from castplan.process.devices import refuse_casts
@@ -22,12 +23,9 @@ Parts = Callable[[str], torch.Tensor | None]  # It gives a stored tensor by its 
 
 def integer_names(model: nn.Module, plan: Plan) -> dict[str, list[str]]:
     """For each weight that the plan has in integers, all its names in the model."""
-    tied = defaultdict(list)
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        tied[weight].append(name)
     return {
         name: [name, *(other for other in names if other not in plan.weights)]
-        for names in tied.values()
+        for names in tied_names(model.named_parameters(remove_duplicate=False))
         for name in names
         if plan.weights.get(name) in INTEGER_PRECISIONS
     }

@@ -12,7 +12,7 @@ from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError, summary
 from castplan.base.files import PathLike
 from castplan.contracts.regions import plans_suspended
-from castplan.contracts.terms import LOW, map_floats
+from castplan.contracts.terms import LOW, map_floats, widened
 from castplan.core.edits import keeps_own_weights
 from castplan.core.plan import Plan
 from castplan.core.rules import Kind
@@ -210,7 +210,7 @@ class _Served(Override):
         )
         tracing.steps = self.mode.steps[self.module] if self.mode and has_steps else {}
         if outer is None:
-            args, kwargs = pytree.tree_map_only(torch.Tensor, _widened, (args, kwargs))
+            args, kwargs = pytree.tree_map_only(torch.Tensor, widened, (args, kwargs))
         try:
             with (
                 TracedMode() if has_steps else nullcontext(),
@@ -241,7 +241,7 @@ class _Served(Override):
             thread.is_reference = False
 
     def _serve(self, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = map_floats(_widened, (args, kwargs))
+        args, kwargs = map_floats(widened, (args, kwargs))
         was_serving, thread.is_serving = thread.is_serving, True
         try:
             with autocast_disabled(), fp32_while_serving:  # Either would lower the ops that the plan keeps in FP32.
@@ -262,10 +262,6 @@ class _ServedLinear(_Served):
             if result is not None:
                 return result
         return super().__call__(*args, **kwargs)
-
-
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.float() if tensor.dtype in LOW else tensor
 
 
 def _is_one_token(args: Any, kwargs: dict[str, Any]) -> bool:

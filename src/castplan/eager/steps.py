@@ -22,9 +22,10 @@ from castplan.contracts.terms import floats_in, map_floats
 from castplan.core.edits import Read, reads_for
 from castplan.core.plan import Decision, Plan
 from castplan.core.precisions import DEFAULT, FP32, SPELLINGS, Precision
+from castplan.eager.fitting import decisions_by_module
 from castplan.eager.weights import PlannedWeight, Use, read_operand
 from castplan.kernels.registry import KERNELS
-from castplan.models.calls import ATTENTION_LAYER, op_name, plain_path, running_modules
+from castplan.models.calls import ATTENTION_LAYER, op_name, running_modules
 from castplan.ops.aten import kind_of, real_name, role_of
 from castplan.ops.casting import ATTENTION, attention_with_levelled_mask, run_now, scaled_back
 from castplan.ops.layers import layer_of
@@ -55,12 +56,7 @@ Steps = Mapping[str | tuple[str, str], Step]
 
 def heavy_decisions(model: nn.Module, plan: Plan) -> dict[nn.Module, list[Decision]]:
     """Those with integers are left out, since such a weight runs its layer itself."""
-    modules = {plain_path(path): module for path, module in model.named_modules(remove_duplicate=False)}
-    found = defaultdict(list)
-    for decision in plan.ops:
-        if decision.key.module in modules and kind_of(decision.key.name).is_heavy and not decision.scheme:
-            found[modules[decision.key.module]].append(decision)
-    return dict(found)
+    return decisions_by_module(model, (op for op in plan.ops if kind_of(op.key.name).is_heavy and not op.scheme))
 
 
 def steps_for(decisions: Iterable[Decision]) -> Steps:

@@ -16,6 +16,7 @@ from castplan.core.edits import keeps_own_weights
 from castplan.core.plan import Decision, Plan
 from castplan.core.precisions import FP32, INTEGER_PRECISIONS
 from castplan.core.rules import Kind
+from castplan.eager.fitting import tied_names
 from castplan.eager.remainders import remainder_of
 from castplan.eager.weights import PlannedWeight, Use, as_stored, value_of
 from castplan.models.calls import plain_path
@@ -113,11 +114,8 @@ def _use_of(model: nn.Module, slot: Slot, decisions: Mapping[nn.Module, list[Dec
 
 def _planned_slots(model: nn.Module, plan: Plan) -> Iterator[Slot]:
     """A plan lists a tied weight once. A blank transformers model may tie two that its checkpoint keeps apart."""
-    tied = defaultdict(list)
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        if weight.dtype in (torch.float32, *LOW):
-            tied[weight].append(name)
-    for names in tied.values():
+    weights = model.named_parameters(remove_duplicate=False)
+    for names in tied_names((name, weight) for name, weight in weights if weight.dtype in (torch.float32, *LOW)):
         first, *apart = [name for name in names if name in plan.weights] or names[:1]
         for own in ([name for name in names if name not in apart], *([name] for name in apart)):
             dtype = plan.weights.get(first if first in own else own[0], FP32)

@@ -231,7 +231,7 @@ class PlannedWeight(nn.Parameter):
             args, kwargs = map_floats(lambda x: x.unrounded() if isinstance(x, PlannedWeight) else x, (args, kwargs))
             return function(*args, **kwargs)
         with plain_tensors():
-            held = [each.stored() for each in floats_in((args, kwargs)) if isinstance(each, PlannedWeight)]
+            held = [tensor.stored() for tensor in floats_in((args, kwargs)) if isinstance(tensor, PlannedWeight)]
         try:
             return cls._on_plain_copies(name, function, args, kwargs)
         finally:
@@ -249,7 +249,7 @@ class PlannedWeight(nn.Parameter):
                     return _on_values(function, args, kwargs)
             if name in _METADATA or not (thread.is_serving or _computes_in_fp32(name, args)):
                 return function(*args, **kwargs)
-            weights = [each for each in floats_in((args, kwargs)) if isinstance(each, PlannedWeight)]
+            weights = [tensor for tensor in floats_in((args, kwargs)) if isinstance(tensor, PlannedWeight)]
             if name in _VIEWS and args[0] is weights[0]:
                 return map_floats(weights[0]._viewed_as, function(*args, **kwargs))
             if name in _LOOKUPS and kwargs.get("max_norm") is None:
@@ -307,7 +307,9 @@ def _assign(weight: PlannedWeight, new: torch.Tensor) -> None:
 
 def _on_values(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs on the rescaled weights' values, and stores what it wrote to them. A view stays a view of the weight."""
-    weights = [each for each in floats_in((args, kwargs)) if isinstance(each, PlannedWeight) and each.scale != 1]
+    weights = [
+        tensor for tensor in floats_in((args, kwargs)) if isinstance(tensor, PlannedWeight) and tensor.scale != 1
+    ]
     with torch.inference_mode(False):  # Only then do the values count their writes.
         values = {id(weight): weight.value() for weight in weights}
     on_values = map_floats(lambda tensor: values.get(id(tensor), tensor), (args, kwargs))
@@ -317,9 +319,9 @@ def _on_values(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if version_of(value):
             weight._write(value)
             result = weight if result is value else result
-        elif any(_share_memory(each, value) for each in floats_in(result)):
+        elif any(_share_memory(output, value) for output in floats_in(result)):
             views = function(*args, **kwargs)
-            if all(_share_memory(each, weight) for each in floats_in(views)):  # `float()` is no view of a low weight.
+            if all(_share_memory(piece, weight) for piece in floats_in(views)):  # `float()` is no view of a low weight.
                 return map_floats(weight._viewed_as, views)
     return result
 

@@ -150,7 +150,7 @@ def parts_of(module: ConvertedModule) -> Parts:
         Weight(names, getattr(owner, name).detach(), kind)
         for (names, kind), (owner, name) in zip(module._layout, plain, strict=True)
     ]
-    paths = {each: path for path, each in module.named_modules()}
+    paths = {part: path for path, part in module.named_modules()}
     packs = [(paths[pack], pack) for pack, _ in prepared]
     return Parts(module._code, module._interface, weights, packs, module._device)
 

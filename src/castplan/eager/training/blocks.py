@@ -91,7 +91,7 @@ def planned(model: nn.Module, plan: Plan | PathLike, caller: str) -> tuple[Plan,
             raise CastplanError(f"{caller} has float schemes alone, and the plan has integers. Make one with loss=.")
         check_master_weights(weights, caller)
         orders = orders_for(model, fit)
-        known = _Known(plan if isinstance(plan, Plan) else fit, outline, fit, [orders[each] for each in modules])
+        known = _Known(plan if isinstance(plan, Plan) else fit, outline, fit, [orders[module] for module in modules])
         _known[model] = known
     return known.fitted, dict(zip(modules, known.orders, strict=True))
 
@@ -99,7 +99,7 @@ def planned(model: nn.Module, plan: Plan | PathLike, caller: str) -> tuple[Plan,
 def check_master_weights(weights: Sequence[torch.Tensor], caller: str) -> None:
     if PlannedWeight in map(type, weights):
         raise CastplanError(f"{caller} needs FP32 master weights. This model came from castplan.apply, for inference.")
-    if sum(each.numel() * (1 if each.dtype in LOW else -1) for each in weights if each.requires_grad) > 0:
+    if sum(weight.numel() * (1 if weight.dtype in LOW else -1) for weight in weights if weight.requires_grad) > 0:
         raise CastplanError(
             f"{caller} needs FP32 master weights, and those that this model trains are low. Call model.float(), or "
             "freeze the low weights and train FP32 adapters."
@@ -110,7 +110,7 @@ def check_master_weights(weights: Sequence[torch.Tensor], caller: str) -> None:
 def _by_rules(model: nn.Module, dtype: Any) -> Iterator[None]:
     if not isinstance(model, nn.Module):
         raise CastplanError(f"castplan.autocast takes the model first, an nn.Module, not {type(model).__name__}.")
-    low = next((each for each in LOW if str(dtype).removeprefix("torch.") == str(each).removeprefix("torch.")), None)
+    low = next((known for known in LOW if str(dtype).removeprefix("torch.") == str(known).removeprefix("torch.")), None)
     if low is None:
         given = "" if dtype is None else f", not {dtype!r}"
         raise CastplanError(f"castplan.autocast needs a plan, or dtype=torch.float16 or torch.bfloat16{given}.")

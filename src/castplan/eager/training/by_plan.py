@@ -67,7 +67,7 @@ class LowValuesMode(TorchFunctionMode):
         if treatment == Treatment.CALLS:
             return call_within(self, function, args, kwargs)
         is_left = treatment == Treatment.LEAVE and not _names_a_dtype(name, args)
-        if self.has_authors and any(getattr(each, _AUTHORS, False) for each in operands_of(args, kwargs)):
+        if self.has_authors and any(getattr(operand, _AUTHORS, False) for operand in operands_of(args, kwargs)):
             is_left |= treatment == Treatment.WRITES
             return self._marked(function(*args, **kwargs) if is_left else call_with(function, widened, args, kwargs))
         if is_traced and traced.takes(name, treatment, args, kwargs) and not _names_a_dtype(name, args):
@@ -77,14 +77,14 @@ class LowValuesMode(TorchFunctionMode):
             return torch.float32 if isinstance(result, torch.dtype) and result in LOW else result
         operands = operands_of(args, kwargs)
         dtype = orders.dtype_for(name, operands) if treatment == Treatment.HEAVY and "out" not in kwargs else None
-        if dtype and not is_inside_region() and all(each.dtype != torch.float64 for each in operands):
+        if dtype and not is_inside_region() and all(operand.dtype != torch.float64 for operand in operands):
             if is_traced:
                 args, kwargs = map_floats(traced.as_low, (args, kwargs))
             result = self.narrowing.run(name, dtype, function, args, kwargs)
             if orders.widens_results:
                 return map_floats(self._widened, result)
             return map_floats(traced.stand_in, result) if is_traced else result
-        lows = [each.dtype for each in operands if each.dtype in LOW]
+        lows = [operand.dtype for operand in operands if operand.dtype in LOW]
         if not lows:
             result = function(*args, **kwargs)
         elif treatment == Treatment.WRITES or kwargs.get("inplace") or kwargs.get("out") is not None:
@@ -137,20 +137,20 @@ class LowValuesMode(TorchFunctionMode):
             or not may_stay_low(name, treatment, lows[0], args, kwargs)
         ):
             return None
-        others = [each for each in operands if each.dtype != lows[0]]
+        others = [operand for operand in operands if operand.dtype != lows[0]]
         if not others:
             return function(*args, **kwargs)
-        if name in running.orders.low and all(isinstance(each, nn.Parameter) for each in others):
+        if name in running.orders.low and all(isinstance(operand, nn.Parameter) for operand in others):
             return self.narrowing.run(name, lows[0], function, args, kwargs)  # They are biases or gains.
         # A scalar tensor would be rounded, since it takes no part in promotion.
-        promotes = treatment == Treatment.PROMOTES and all(each.dim() for each in others)
+        promotes = treatment == Treatment.PROMOTES and all(operand.dim() for operand in others)
         return self.narrowing.note_widened(function(*args, **kwargs)) if promotes else None
 
     def _marked(self, result: Any) -> Any:
         """The op was given no low tensor of the plan's, so a low result is the author's wish."""
-        for each in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(each, torch.Tensor) and each.dtype in LOW:
-                setattr(each, _AUTHORS, True)
+        for tensor in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(tensor, torch.Tensor) and tensor.dtype in LOW:
+                setattr(tensor, _AUTHORS, True)
                 self.has_authors = True
         return result
 
@@ -181,7 +181,7 @@ def _names_a_dtype(name: str, args: Any) -> bool:
 
 
 def _asks_for_dtype(args: Any, kwargs: dict[str, Any]) -> bool:
-    return any(isinstance(each, torch.dtype | torch.Tensor) for each in (*args[1:], *kwargs.values()))
+    return any(isinstance(argument, torch.dtype | torch.Tensor) for argument in (*args[1:], *kwargs.values()))
 
 
 def _normalise(is_held: bool, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

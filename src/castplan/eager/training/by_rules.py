@@ -56,7 +56,7 @@ class RuleMode(TorchFunctionMode):
         operands = () if treatment in _LEFT else operands_of(args, kwargs)
         if not operands or kwargs.get("inplace"):
             return function(*args, **kwargs)
-        device, dtypes = operands[0].device.type, [each.dtype for each in operands]
+        device, dtypes = operands[0].device.type, [operand.dtype for operand in operands]
         if torch.float64 in dtypes or device == "meta" or not torch.is_autocast_enabled(device):
             return function(*args, **kwargs)
         # The rules widen more results than torch does, and many ops take only operands of one dtype.

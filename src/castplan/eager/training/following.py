@@ -191,7 +191,7 @@ class _Reloading(Override):
 
 
 def is_attached(module: nn.Module) -> bool:
-    return any(isinstance(each, _Forward) and each.block.is_everywhere for each in overrides_of(module))
+    return any(isinstance(override, _Forward) and override.block.is_everywhere for override in overrides_of(module))
 
 
 class _Call(Override):

@@ -1,6 +1,5 @@
 """What a plan tells each module of a Python model that is being trained."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,9 +11,8 @@ from castplan.core.pinning import Site, site_of
 from castplan.core.plan import Decision, Plan
 from castplan.core.precisions import FP32
 from castplan.core.rules import Tier
-from castplan.eager.fitting import parameters_of
+from castplan.eager.fitting import decisions_by_module, parameters_of
 from castplan.eager.steps import steps_for
-from castplan.models.calls import plain_path
 from castplan.ops.aten import kind_of
 
 _ONLY_CHEAPER = ("placement", "timing")  # Under these rules an op may be low, where its operands already are.
@@ -39,12 +37,7 @@ class Orders(NamedTuple):
 
 
 def orders_for(model: nn.Module, plan: Plan) -> dict[nn.Module, Orders]:
-    modules = {plain_path(path): module for path, module in model.named_modules(remove_duplicate=False)}
-    decisions: dict[nn.Module, list[Decision]] = defaultdict(list)
-    for decision in plan.ops:
-        if decision.key.module in modules:
-            decisions[modules[decision.key.module]].append(decision)
-    parameters = parameters_of(model)
+    decisions, parameters = decisions_by_module(model, plan.ops), parameters_of(model)
     low_weights = {name: dtype for name, dtype in plan.weights.items() if name in parameters and dtype != FP32}
     widens_results = any(map(_needs_an_fp32_target, plan.ops))
 

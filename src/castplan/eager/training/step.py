@@ -61,13 +61,13 @@ def run_step(
         if value.requires_grad:
             note_scaling()
             (value * scale).backward()
-        found = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+        found = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
     if not found:
         raise CastplanError(
             "The loss reaches no weight that needs a gradient. Check that it is computed from the outputs, with no "
             "detach() or no_grad(), and that the weights to train have requires_grad."
         )
-    return value.detach(), {name: each.to_dense().float().div_(scale) for name, each in found.items()}
+    return value.detach(), {name: gradient.to_dense().float().div_(scale) for name, gradient in found.items()}
 
 
 def _scalar(loss: Loss, outputs: Any) -> torch.Tensor:
@@ -88,4 +88,4 @@ def _scalar(loss: Loss, outputs: Any) -> torch.Tensor:
 
 
 def is_finite(value: torch.Tensor, gradients: Gradients) -> bool:
-    return all(bool(each.isfinite().all()) for each in (value, *gradients.values()))
+    return all(bool(tensor.isfinite().all()) for tensor in (value, *gradients.values()))

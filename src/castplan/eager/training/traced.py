@@ -52,9 +52,9 @@ def run(mode: Any, treatment: int, function: Callable[..., Any], args: Any, kwar
         return target
     result = function(*args, **kwargs)
     if isinstance(target, torch.Tensor) and tracing.is_copy(target):
-        for each in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(each, torch.Tensor) and each.dtype == torch.float32:
-                tracing.note_view(each, target)
+        for view in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(view, torch.Tensor) and view.dtype == torch.float32:
+                tracing.note_view(view, target)
     return result
 
 

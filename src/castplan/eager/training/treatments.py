@@ -113,7 +113,7 @@ def operands_of(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
             if value.is_floating_point():
                 found.append(value)
         elif type(value) in (list, tuple):
-            found += [each for each in value if isinstance(each, torch.Tensor) and each.is_floating_point()]
+            found += [item for item in value if isinstance(item, torch.Tensor) and item.is_floating_point()]
     return found
 
 
@@ -124,7 +124,7 @@ def call_with(function: Callable[..., Any], change: Callable[[Any, Any], Any], a
         if isinstance(value, torch.Tensor):
             return change(value, key) if value.is_floating_point() else value
         if type(value) in (list, tuple) and value and isinstance(value[0], torch.Tensor):
-            return type(value)([changed(each, key) for each in value])
+            return type(value)([changed(item, key) for item in value])
         return value
 
     return function(
