@@ -39,6 +39,8 @@ _FUSED_IN_FP32 = frozenset({Kind.SUM, Kind.EXPONENTIAL, Kind.DIVISION, Kind.SOFT
 _WORTH_A_COMPILE = 1.15  # The gain on the heavy ops alone that makes a dtype worth trying in compiled code.
 _TIMING_SECONDS, _TIMING_ROUNDS = 2.5, 3
 _SECOND_LOOK = 6
+LARGEST_IN_A_RACE = 4 << 30  # In bytes of FP32 weights. A runtime holds up to twice as much while it runs them.
+_NO_RACE = "The model is too large to run in FP32 beside the result, so the plan goes by the times of its layers alone."
 # The ops are weighed against each other by their work, at these nominal rates. The race then times whole files.
 _FLOPS_A_SECOND, _BYTES_A_SECOND, _LOW_SPEED = 1e11, 1e10, 2
 
@@ -54,6 +56,8 @@ class InRuntime(Backend):
         self.twin_of_fp32 = (
             _WIDENED_ONCE if WIDENED_ONCE in policy.goal.kernels and FLOAT16.name in self.dtypes else None
         )
+        self.has_race = self.program.weight_bytes(None) <= LARGEST_IN_A_RACE
+        self.notes += [] if self.has_race else [_NO_RACE]
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -67,6 +71,16 @@ class InRuntime(Backend):
             ) from error
 
     def families(self) -> Iterator[Family]:
+        """With no race, the first that fits is taken. The integer family can give each layer float16 weights too."""
+        if self.has_race:
+            yield from self._float_families()
+        family = self._with_integers() if self.integer_dtypes else None
+        if not self.has_race and not (family and family.integers and not family.is_for_size_alone):
+            yield [*self._float_families()][-1]
+        if family and family.integers:
+            yield family
+
+    def _float_families(self) -> Iterator[Family]:
         graph, goal = self.program.graph, self.policy.goal
         if WIDENED in goal.kernels and FLOAT16.name in self.dtypes:
             planner = self.planner(FLOAT16.name, costs_of_lookups_alone(graph, self.profile, goal.reads_low_cache))
@@ -76,19 +90,18 @@ class InRuntime(Backend):
                 f"{dtype} kernels" if self._computes_in(dtype) else f"{dtype} weights, with FP32 arithmetic on this CPU"
             )
             yield self._family(name, self.planner(dtype, byte_costs(graph, self.profile)), is_low=True)
-        if self.integer_dtypes and (family := self._with_integers()).integers:
-            yield family
 
     def entrants(self, family: Family, plan: Plan) -> Mapping[str, Plan]:
         """Weights that stay low in memory are faster on a few rows, and ones that are widened once on many."""
-        if family.name != _LOW_WEIGHTS or WIDENED_ONCE not in self.policy.goal.kernels:
+        if family.name != _LOW_WEIGHTS or WIDENED_ONCE not in self.policy.goal.kernels or not self.has_race:
             return super().entrants(family, plan)
         once = tuple(replace(op, kernel=WIDENED_ONCE) if op.kernel == WIDENED else op for op in plan.ops)
         return {_LOW_WEIGHTS: plan, _WIDENED_ONCE: replace(plan, ops=once)}
 
     def stock_plans(self) -> Mapping[str, Plan]:
         graph, plans = self.program.graph, {}
-        for dtype in filter(self._computes_in, self._fast_dtypes if self.policy.goal.lowers_by_itself else ()):
+        are_wanted = self.policy.goal.lowers_by_itself and self.has_race
+        for dtype in filter(self._computes_in, self._fast_dtypes if are_wanted else ()):
             everything = replace(byte_costs(graph, self.profile), required=frozenset(range(len(graph.ops))))
             plans[f"{dtype} throughout"] = self.planner(dtype, everything, waived=_FUSED_IN_FP32).plan()
         return plans
@@ -108,7 +121,7 @@ class InRuntime(Backend):
             timers = {name: partial(seconds_in, plans[name]) for name in names}
             least = effort * _TIMING_SECONDS if len(names) > 1 else 0
             seconds |= clock.compare_timers(timers, least, _TIMING_ROUNDS + effort)
-        if self.program.is_torch:  # It decides nothing, so one round will do.
+        if self.program.is_torch and self.has_race:  # It decides nothing, so one round will do.
             batches = [part_to_time(observed.batches[number]) for number in numbers]
             in_torch = partial(clock.once, calling_all(self.program, self._fp32_model(), batches))
             seconds |= clock.compare_timers({TORCH_NAME: partial(seconds_per_call, in_torch)}, 0, 1)

@@ -13,6 +13,7 @@ from castplan.inputs.samples import Batch
 from castplan.inputs.spool import Mapped
 from castplan.models.python_model import copy_of
 from castplan.models.snapshots import Snapshot
+from castplan.weights.mapping import Mapper
 from castplan.weights.store import main_dtype
 
 NOTE = (
@@ -31,8 +32,10 @@ def is_low(model: object) -> bool:
 
 
 def in_fp32(model: nn.Module) -> nn.Module:
+    mapper = Mapper(sum(4 * weight.numel() for weight in model.parameters()))
+
     def widened(tensor: torch.Tensor) -> torch.Tensor:
-        wide = tensor.detach().float()
+        wide = mapper.kept(tensor.detach().float())
         return nn.Parameter(wide, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else wide
 
     try:

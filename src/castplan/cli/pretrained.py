@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from castplan.models.checkpoints import (
     remember_checkpoint,
     with_shared_tokenizer,
 )
+from castplan.models.widening import widened_weights
 
 _INSTALL_TIMM = 'Install the extra, with the torchvision that was built for your torch: pip install ".[timm]"'
 
@@ -103,9 +105,17 @@ def _without_adapter(name: PretrainedName, has_adapter: bool) -> tuple[Any, Coll
     config = transformers.AutoConfig.from_pretrained(name.location, **options)
     options |= {"adapter_kwargs": dict(adapters.WITHOUT_ADAPTER)} if has_adapter else {}
     # Weights of another shape are let through, so that the error can name them.
-    model, fit = _class_for(name, config).from_pretrained(
-        name.location, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    load = partial(
+        _class_for(name, config).from_pretrained,
+        dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
     )
+    is_plain = not has_adapter and not hasattr(config, "quantization_config")
+    if is_plain and (weights := widened_weights(name.checkpoint)):
+        model, fit = load(None, config=config, state_dict=weights, generation_config=_generation_config(name))
+    else:
+        model, fit = load(name.location, **options)
     if fit["mismatched_keys"]:
         weight, stored, wanted = min(fit["mismatched_keys"])
         raise CastplanError(
@@ -114,6 +124,13 @@ def _without_adapter(name: PretrainedName, has_adapter: bool) -> tuple[Any, Coll
         )
     check_unused(name, model, fit["unexpected_keys"])
     return model, fit["missing_keys"]
+
+
+def _generation_config(name: PretrainedName) -> Any:
+    import transformers
+
+    has_one = name.checkpoint.file(transformers.utils.GENERATION_CONFIG_NAME)
+    return transformers.GenerationConfig.from_pretrained(name.location, **name.checkpoint.options) if has_one else None
 
 
 def _at_its_commit(checkpoint: Checkpoint) -> Checkpoint:

@@ -83,6 +83,7 @@ class Backend:
         self.policy, self.bench, self.judge = policy, bench, bench.judge
         self.program, self.profile = bench.judge.observed.program, bench.judge.observed.profile
         self.dtypes = list(LOW_FORMATS) if policy.dtype == "auto" else [policy.dtype]
+        self.has_race = policy.goal.is_timed  # Whether its families' plans are timed against each other and FP32.
         self.notes: list[str] = []  # They hold for every result.
         self._sizes: dict[bytes, int] = {}
 
@@ -143,7 +144,7 @@ class Backend:
 
     def entrants(self, family: Family, plan: Plan) -> Mapping[str, Plan]:
         """The plan under its name in the race, and any others that have its errors."""
-        if family.name == INTEGERS and self.policy.goal.is_timed:
+        if family.name == INTEGERS and self.has_race:
             return {" and ".join(plan.integer_dtypes): plan} if plan.integer_dtypes else {}
         return {family.name: plan}
 

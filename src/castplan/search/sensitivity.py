@@ -86,7 +86,8 @@ class _Effects(Probe):
         if value not in self._wanted or not (tensor.requires_grad and tensor.numel()):
             return
         numbers, graph = tensor.detach(), self._graph
-        some = numbers.flatten()[:: numbers.numel() // _ELEMENTS_ROUNDED | 1].nan_to_num(0, 0, 0).double()
+        places = torch.arange(0, numbers.numel(), numbers.numel() // _ELEMENTS_ROUNDED | 1, device=numbers.device)
+        some = numbers.take(places).nan_to_num(0, 0, 0).double()
         for name, low in LOW_FORMATS.items():
             fitting = some[some.abs() <= low.largest]  # The range checks answer for the others.
             lost = (fitting.to(getattr(torch, name)) - fitting).square().sum()

@@ -43,7 +43,7 @@ class Tuner:
     """What it measures for one budget serves the next."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._is_timed = backend, backend.policy.goal.is_timed
+        self._backend, self._has_race = backend, backend.has_race
         self._searches: list[FamilySearch] = []
         self._times: dict[Hashable, Mapping[str, float]] = {}
 
@@ -56,19 +56,19 @@ class Tuner:
         backend, found = self._backend, _Field()
         with backend.running():
             with backend.bench.progress.stage("Measuring each op"):
-                if self._is_timed and backend.twin_of_fp32 is None:
+                if self._has_race and backend.twin_of_fp32 is None:
                     found.plans[FP32_NAME] = self._fp32(tolerance)
                 next(self._each_search(), None)
             with backend.bench.progress.stage("Searching and verifying"):
                 self._enter_candidates(found, tolerance, most_size)
-                if self._is_timed and found.plans.keys().isdisjoint((FP32_NAME, backend.twin_of_fp32)):
+                if self._has_race and found.plans.keys().isdisjoint((FP32_NAME, backend.twin_of_fp32)):
                     found.plans = {FP32_NAME: self._fp32(tolerance)} | found.plans
                 fitting = {
                     name: tuned for name, tuned in found.plans.items() if self._backend.size_of(tuned.plan) <= most_size
                 }
                 if not fitting:
                     raise self._too_small(tolerance, most_size)
-            seconds = self._raced(found.plans, fitting) if self._is_timed else {}
+            seconds = self._raced(found.plans, fitting) if self._has_race else {}
             if tolerance is None and most_size < math.inf:
                 chosen = min(fitting, key=lambda name: fitting[name].verdict.error)
             else:
@@ -88,13 +88,17 @@ class Tuner:
         elif chosen == FP32_NAME and not notes and not tuned.plan.lowers_anything:
             notes.append(backend.why_no_gain())
         was_run = len(seconds) > 1 and not backend.policy.cpu  # Otherwise they are no times of this machine.
+        timing = backend.timing(tuned.plan, seconds[chosen]) if was_run else None
+        if backend.policy.goal.is_timed and not self._has_race:
+            with backend.bench.progress.stage("Timing the result"):
+                timing = backend.timing(tuned.plan, backend.seconds({chosen: tuned.plan}, is_second_look=False)[chosen])
         return replace(
             backend.as_reported(tuned),
             notes=(*tuned.notes, *backend.notes, *notes),
             frontier=self._frontier(tuned, chosen, found.sources, speedups if seconds else None),
             speedups=speedups,
             chosen=chosen if seconds else None,
-            timing=backend.timing(tuned.plan, seconds[chosen]) if was_run else None,
+            timing=timing,
             fp32_timing=backend.timing(found.plans[baseline].plan, seconds[baseline]) if was_run else None,
             converted=backend.converted(tuned.plan),
             runtime=backend.runtime,
@@ -143,9 +147,9 @@ class Tuner:
                 found.plans[name] = self._checked(plan.with_tolerance(tolerance))
 
     def _enter(self, found: _Field, search: FamilySearch, tuned: Tuned) -> None:
-        if self._is_timed and search.is_thwarted(tuned.plan):
+        if self._has_race and search.is_thwarted(tuned.plan):
             found.notes.append(f"No op holds the tolerance with {search.family.name}.")
-        known = {self._backend.fp32_plan.digest} if self._is_timed else set()
+        known = {self._backend.fp32_plan.digest} if self._has_race else set()
         for name, plan in self._backend.entrants(search.family, tuned.plan).items():
             if plan.digest not in known.union(other.plan.digest for other in found.plans.values()):
                 found.plans[name] = tuned if plan.digest == tuned.plan.digest else self._with_other_kernels(plan, tuned)
@@ -157,7 +161,7 @@ class Tuner:
         try:
             yield
         except _OUT_OF_THE_RACE as error:
-            if not self._is_timed:
+            if not self._has_race:
                 raise
             caught("The candidate with %s is out.", name)
             found.notes.append(f"The candidate with {name} is not used. {error}")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from castplan.base.scratch import Scratch
 
-LARGE_BYTES = 1 << 29  # Of FP32 weights. With fewer, a few copies of them fit in any machine that converts models.
+LARGE_BYTES = 3 << 28  # Of FP32 weights. With fewer, a few copies of them fit in any machine that converts models.
 WORTH_A_FILE = 1 << 16
 
 

@@ -10,6 +10,7 @@ from torch.export import Dim
 
 from castplan.base.errors import CaptureError, CastplanError, summary
 from castplan.base.generation import ENCODER_MASK, HIDDEN_STATES, MASK, POSITIONS, TOKENS
+from castplan.base.log import tolerating
 from castplan.capture import huggingface, low_models
 from castplan.capture.entries import as_entry
 from castplan.capture.exported.capture import check_same
@@ -32,7 +33,7 @@ from castplan.inputs.spool import Mapped, Spool
 from castplan.models.python_model import preserved
 from castplan.process._compat import pytree
 from castplan.process.probing import probing
-from castplan.programs.generation import CROSS, DECODER, ENCODER, Generation, Layout
+from castplan.programs.generation import CROSS, DECODER, ENCODER, Continued, Generation, Layout
 from castplan.programs.program import Captured, Inputs
 from castplan.weights.store import check_precision, main_dtype
 
@@ -53,7 +54,8 @@ def capture_generation(given: Any, batches: Sequence[Batch]) -> Captured:
     has_padding = any(
         len(each[model.main_input_name]) > 1 and not each.get(MASK, torch.zeros(1)).all() for each in read
     )
-    runs = Spool(each_fitted([*read, *([] if has_padding else [pair])], partial(prompts.continued, model)))
+    for _ in each_fitted([read[0]], partial(prompts.continued, model, steps=1)):
+        pass  # A model that cannot generate should fail before the long steps.
 
     functions = {ENCODER: calls.encoder, CROSS: calls.cross, DECODER: calls.decoder}
     with huggingface.quiet():
@@ -69,12 +71,22 @@ def capture_generation(given: Any, batches: Sequence[Batch]) -> Captured:
     )
     is_alike &= takes_positions and not rope.follows_the_length(model)
     layout = Layout(takes_positions, shapes, is_alike, _has_own_head_size(model, shapes))
+    runs = _continued(
+        model, [*read, *([] if has_padding else [pair])], is_alike and not model.config.is_encoder_decoder
+    )
     others = list(prompts.at_other_lengths(model, runs))
     program = GenerationProgram(JoinedProgram(programs, inputs), model, layout, others)
     if model is not given:
         program.notes.append(low_models.NOTE.format(main_dtype(given.parameters())).partition(" The result")[0])
     episodes: Any = Mapped(partial(Generation, layout), runs)
     return Captured(program, episodes, [])
+
+
+def _continued(model: Any, read: Sequence[Any], may_share_calls: bool) -> Sequence[Continued]:
+    if may_share_calls:
+        with tolerating("A prompt fails, so they are continued one by one to find it.", CastplanError):
+            return Spool(prompts.continued_together(model, read))
+    return Spool(each_fitted(read, partial(prompts.continued, model)))
 
 
 def _examples(model: Any, calls: CachedCalls, pair: Mapping[str, torch.Tensor]) -> dict[str, dict[str, Any]]:

@@ -1,7 +1,7 @@
 """Reads the prompts, and lets the FP32 model continue them with its own `generate()`."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,16 +10,20 @@ from torch.nn import functional
 
 from castplan.base.errors import CastplanError, summary
 from castplan.base.generation import MASK, TOKENS
+from castplan.base.log import log
 from castplan.capture import huggingface
 from castplan.capture.generation.rope import switches_of
 from castplan.inputs.samples import Batch, read_batches
+from castplan.metrics.outputs import difference
 from castplan.models.checkpoints import NoTokenizerError, checkpoint_of, tokenizer_in
 from castplan.models.python_model import preserved, user_line
+from castplan.process.state import SAME
 from castplan.programs.generation import Continued
 
 STEPS = 32  # How many tokens are generated for each prompt.
 _FEW_STEPS = 4
 _LONG_PROMPT = 384
+_ROWS_TOGETHER, _WORTH_JOINING = 16, 3
 
 
 def check_can_generate(model: Any) -> None:
@@ -103,6 +107,44 @@ def continued(model: Any, prompt: dict[str, torch.Tensor], steps: int = STEPS) -
     return Continued({}, tokens, functional.pad(prompt[MASK], (0, len(logits) - 1), value=1), logits)
 
 
+def continued_together(model: Any, prompts: Iterable[dict[str, torch.Tensor]]) -> Iterator[Continued]:
+    """For a decoder that treats a row alike in any batch. A step waits for the weights, so more rows cost little."""
+    waiting: list[dict[str, torch.Tensor]] = []
+    for prompt in prompts:
+        if waiting and sum(len(own[TOKENS]) for own in (*waiting, prompt)) > _ROWS_TOGETHER:
+            yield from _continued_as_one(model, waiting)
+            waiting = []
+        waiting.append(prompt)
+    yield from _continued_as_one(model, waiting)
+
+
+def _continued_as_one(model: Any, prompts: Sequence[dict[str, torch.Tensor]]) -> list[Continued]:
+    lengths = [prompt[TOKENS].shape[1] for prompt in prompts]
+    if len(prompts) < _WORTH_JOINING or max(lengths) + STEPS > min(position_limit(model) or _LONG_PROMPT, _LONG_PROMPT):
+        return [continued(model, prompt) for prompt in prompts]
+    fills, longest = {TOKENS: _filler_of(model), MASK: 0}, max(lengths)
+    padded = {
+        name: torch.cat([functional.pad(own[name], (longest - own[name].shape[1], 0), value=fill) for own in prompts])
+        for name, fill in fills.items()
+    }
+    whole, rows = continued(model, padded), [len(prompt[TOKENS]) for prompt in prompts]
+    assert whole.mask is not None
+    parts = zip(lengths, whole.tokens.split(rows), whole.mask.split(rows), whole.logits.split(rows, 1), strict=True)
+    runs = [
+        Continued({}, tokens[:, longest - length :].clone(), mask[:, longest - length :].clone(), logits.clone())
+        for length, tokens, mask, logits in parts
+    ]
+    shortest = lengths.index(min(lengths))
+    if difference(continued(model, prompts[shortest], 2).logits, runs[shortest].logits[:2]) > SAME / 10:
+        log.info("Padding changes this model's logits, so each prompt is continued alone.")
+        return [continued(model, prompt) for prompt in prompts]
+    return runs
+
+
+def _filler_of(model: Any) -> int:
+    return max((huggingface.special_tokens(model, "pad_token_id", "eos_token_id") or [0])[0], 0)
+
+
 def position_limit(model: Any) -> int | None:
     config = model.config.get_text_config(decoder=True)
     stated = (getattr(config, name, None) for name in ("max_target_positions", "max_position_embeddings"))
@@ -126,9 +168,8 @@ def padded_pair(model: Any, first: dict[str, torch.Tensor], second: dict[str, to
     longer = longer.repeat(3)[: max(len(longer), 3)]
     shorter = shorter[: len(longer) - 1]
     padding = (0, len(longer) - len(shorter)) if model.config.is_encoder_decoder else (len(longer) - len(shorter), 0)
-    filler = huggingface.special_tokens(model, "pad_token_id", "eos_token_id") or [0]
     return {
-        TOKENS: torch.stack([longer, functional.pad(shorter, padding, value=max(filler[0], 0))]),
+        TOKENS: torch.stack([longer, functional.pad(shorter, padding, value=_filler_of(model))]),
         MASK: torch.stack([torch.ones_like(longer), functional.pad(torch.ones_like(shorter), padding)]),
     }
 
