@@ -20,7 +20,7 @@ from castplan.programs.program import Converted
 from castplan.search.backend import Bench
 from castplan.search.judge import Judge
 from castplan.search.objectives import Case
-from castplan.weights.mapping import give_back_freed_memory, is_large
+from castplan.process.mapping import give_back_freed_memory, is_large
 from castplan.weights.store import writes_to
 from castplan.worker.process import Worker, with_operators
 from castplan.worker.session import Options

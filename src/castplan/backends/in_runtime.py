@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from importlib import import_module
 from itertools import filterfalse
+from typing import Any
 
 from torch import nn
 
@@ -137,6 +138,16 @@ class InRuntime(Backend):
         [number] = self.judge.observed.typical({number for number in file.cases if number is not None})
         return Timing(seconds, *file.session.pace(file.cases[number].batch))
 
+    def size_of(self, plan: Plan) -> int:
+        """With what the runtime's form of each integer layer stores besides."""
+        groups = self.judge.observed.calibration.groups if plan.integer_dtypes else ()
+        layers = ((plan.ops[op].precision, group.shapes[group.names[op]][0]) for group in groups for op in group.layers)
+        return super().size_of(plan) + sum(self._integers.bytes_besides(*layer) for layer in layers)
+
+    @cached_property
+    def _integers(self) -> Any:
+        return import_module(f"castplan.backends.{FORMATS[str(self.policy.goal.format)].backend}.integers")
+
     def converted(self, plan: Plan) -> Converted | None:
         return self._files.converted(plan)
 
@@ -155,8 +166,7 @@ class InRuntime(Backend):
 
     def _with_integers(self) -> Family:
         """The layers that stay floats have FP32 arithmetic, and the way of widening that suits them all best."""
-        goal, clock = self.policy.goal, self.bench.clock
-        runtime = import_module(f"castplan.backends.{FORMATS[str(goal.format)].backend}.integers")
+        goal, clock, runtime = self.policy.goal, self.bench.clock, self._integers
         self.notes += filter(None, map(runtime.why_missing, runtime.FOR_LINEAR_LAYERS))
         floats = [Scheme(FLOAT16_WEIGHTS, kernel) for kernel in runtime.WIDENING]
         shapes = Shapes(self.judge.observed, seconds_for_a_cold_byte(self.profile, clock))

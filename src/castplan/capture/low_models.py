@@ -13,7 +13,7 @@ from castplan.inputs.samples import Batch
 from castplan.inputs.spool import Mapped
 from castplan.models.python_model import copy_of
 from castplan.models.snapshots import Snapshot
-from castplan.weights.mapping import Mapper
+from castplan.process.mapping import Mapper
 from castplan.weights.store import main_dtype
 
 NOTE = (

@@ -40,6 +40,15 @@ class Episode(ABC):
         """As much of it as the timing of a file covers."""
         return self
 
+    def in_parts(self, count: int) -> Sequence["Episode"]:
+        """Smaller ones that stand for it, of which none has much more than one part in `count` of its work."""
+        return [self] if count == 1 else []
+
+
+def in_parts(inputs: Any, count: int) -> Sequence[Any]:
+    """There are none if the sample cannot be divided."""
+    return inputs.in_parts(count) if isinstance(inputs, Episode) else [inputs] if count == 1 else []
+
 
 def part_to_time(inputs: Any) -> Any:
     return inputs.part_to_time() if isinstance(inputs, Episode) else inputs

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from castplan.base.room import check_disk
 from castplan.base.scratch import needing_temporary_room
 from castplan.models.checkpoints import Checkpoint
-from castplan.weights.mapping import Mapper, is_large
+from castplan.process.mapping import Mapper, is_large
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LOW = ("F16", "BF16")

@@ -64,6 +64,26 @@ class Generation(Episode):
             logits += (outputs["logits"] if start else outputs["logits"][:, -1:].clone()).unbind(1)
         return as_steps(logits)
 
+    def in_parts(self, count: int) -> Sequence[Episode]:
+        """Some rows each. If a row is still too much, it loses the start of its prompt."""
+        run, (rows, length) = self.run, self.run.tokens.shape
+        if run.mask is None:
+            return super().in_parts(count)
+        start = min(max(length - length * rows // count, 0), run.prompt_length - 1)
+        step = max(rows // count, 1)
+        parts = zip(run.tokens.split(step), run.mask.split(step), run.logits.split(step, 1), strict=True)
+        return [
+            Generation(self.layout, Continued({}, tokens[:, start:], mask[:, start:], logits))
+            for tokens, mask, logits in parts
+        ]
+
+    def in_one_call(self, call: Callable[[Inputs], Any]) -> Steps:
+        """It gives the logits that `play` does, but no call reads the cache."""
+        run = self.run
+        cross = call([CROSS, call(self.first)["last_hidden_state"]])["cross"] if run.encoder_inputs else ()
+        logits = call(self._decoder_inputs(0, run.tokens.shape[1], self._no_past(), cross))["logits"]
+        return as_steps(logits[:, run.prompt_length - 1 :].unbind(1))
+
     def _no_past(self) -> Sequence[torch.Tensor]:
         rows, device = len(self.run.tokens), self.run.tokens.device
         return [torch.zeros(rows, heads, 0, size, device=device) for heads, size in self.layout.cache_shapes]

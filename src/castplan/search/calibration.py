@@ -28,7 +28,7 @@ from castplan.ops.layers import Layer, as_rows, layer_in
 from castplan.programs.program import Call, Inputs, Probe, Program
 from castplan.weights.channels import evenly
 from castplan.weights.encoder import Encoded, Encoder, Seen
-from castplan.weights.mapping import Mapper
+from castplan.process.mapping import Mapper
 
 _MOST_ROWS = 4096  # Of each input. More add little to its second moments.
 _UNSEEN_EVERY = 4

@@ -44,6 +44,9 @@ class FamilySearch:
                 if (choice := self._found(room)) is None:
                     return None
                 if most_size == math.inf or (excess := self._bytes(choice) - most_size) <= 0:
+                    if tolerance is None:  # No check has run it yet.
+                        self._trials.excess(choice)
+                        self._search.calibrate(choice, self._trials.additive(self._trials.verdict.error))
                     self._choice = choice
                     return self._tuned(choice)
                 room = total(self._search.sites, choice, size_of) - excess
@@ -83,11 +86,7 @@ class FamilySearch:
     def _found(self, room: float) -> Choice | None:
         search, trials = self._search, self._trials
         if trials.tolerance is None:
-            choice = search.boldest if room == math.inf else search.most_exact(room)
-            if choice is not None:
-                trials.excess(choice)
-                search.calibrate(choice, trials.additive(trials.verdict.error))
-            return choice
+            return search.boldest if room == math.inf else search.most_exact(room)
         choice = search.find(trials.additive(trials.first_aim), room, self._backend.checks)
         if choice is None and room == math.inf:
             raise self._out_of_reach(trials.verdict.error)

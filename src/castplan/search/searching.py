@@ -82,10 +82,10 @@ class Search:
         return None
 
     def most_exact(self, most_size: float) -> Choice | None:
-        """The least error that fits. It is learnt first where the error of the smallest choice comes from."""
-        smallest = least(self.sites, size_of)
-        error = self._trials.error(smallest)
-        self._learn(smallest, error, error / 2 if error < math.inf else 1)
+        """The least error that fits. If the errors are guesses, trials first find where the smallest's comes from."""
+        if self._unmeasured:
+            error = self._trials.error(smallest := least(self.sites, size_of))
+            self._learn(smallest, error, error / 2 if error < math.inf else 1)
         best = solve(self.sites, most_size=most_size, goal=error_of)
         return best and (solve(self.sites, self.predicted(best), most_size) or best)  # What adds no error is free.
 

@@ -6,7 +6,7 @@ outputs gives the effect of every value at once. The method is that of arXiv 250
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,10 +16,11 @@ from castplan.base.log import caught
 from castplan.core.graph import Graph, Origin
 from castplan.core.precisions import LOW_FORMATS
 from castplan.core.rules import Kind
+from castplan.inputs.episodes import in_parts
 from castplan.metrics.directions import directions_for
 from castplan.metrics.outputs import Metric
 from castplan.ops.layers import Layer, as_rows, layer_in
-from castplan.programs.program import Call, Differentiable, OpFailure, Probe
+from castplan.programs.program import Call, Differentiable, Inputs, OpFailure, Probe
 from castplan.search.integers import Influence, in_proportion
 from castplan.search.observe import Observed
 from castplan.search.sites import Rounding, Sensitivity
@@ -34,22 +35,21 @@ _ELEMENTS_ROUNDED = 4096  # So many show how well a format holds a tensor.
 def sensitivity_of(observed: Observed, metric: Metric, batch: int, with_layers: bool) -> Sensitivity | None:
     """None if gradients cannot tell it."""
     program, facts = observed.program, observed.facts
-    if facts[batch].elements > _MOST_ELEMENTS:
-        batch = min(range(len(facts)), key=lambda number: facts[number].elements)
     # One batch has the gradients of one entry alone. Over several calls, trials tell floats' errors better.
     is_telling = len(program.entries) == 1 and (with_layers or observed.most_calls == 1)
-    if not isinstance(program, Differentiable) or facts[batch].elements > _MOST_ELEMENTS or not is_telling:
+    if not isinstance(program, Differentiable) or not is_telling:
         return None
+    smallest = min(range(len(facts)), key=lambda number: facts[number].elements)
+    parts = (_parts_of(observed, batch) or _parts_of(observed, smallest))[:_DIRECTIONS]
     probe, random = _Effects(program.graph, program.encodable if with_layers else ()), torch.Generator().manual_seed(0)
     try:
         with torch.enable_grad():
-            outputs = program.with_gradients(observed.batches[batch], probe)
-            for _ in range(_DIRECTIONS):
-                pairs = [pair for pair in directions_for(outputs, metric, observed.scales, random) if pair[0].grad_fn]
-                if not pairs:
-                    return None
-                tensors, directions = zip(*pairs, strict=True)
-                torch.autograd.backward(tensors, directions, retain_graph=True)
+            for number, part in enumerate(parts):
+                outputs = program.with_gradients(part, probe)
+                for _ in range(number, _DIRECTIONS, len(parts)):
+                    _backward(directions_for(outputs, metric, observed.scales, random))
+                probe.release()
+                del outputs  # It holds all the activations.
     except (RuntimeError, OpFailure):
         caught("The graph has no gradients, so trials find each op's error.")
         return None
@@ -57,6 +57,17 @@ def sensitivity_of(observed: Observed, metric: Metric, batch: int, with_layers: 
         probe.release()
     errors = {rounding: share * probe.squares[rounding.value] / _DIRECTIONS for rounding, share in probe.shares.items()}
     return Sensitivity(errors, probe.influences()) if 0 < sum(errors.values()) < math.inf else None
+
+
+def _parts_of(observed: Observed, batch: int) -> Sequence[Inputs]:
+    return in_parts(observed.batches[batch], math.ceil(max(observed.facts[batch].elements, 1) / _MOST_ELEMENTS))
+
+
+def _backward(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    if not (reached := [pair for pair in pairs if pair[0].grad_fn]):
+        raise RuntimeError("The metric has no gradient in any output.")
+    outputs, directions = zip(*reached, strict=True)
+    torch.autograd.backward(outputs, directions, retain_graph=True)
 
 
 class _LayerCall:
@@ -124,6 +135,7 @@ class _Effects(Probe):
         """The hooks and the tensors refer to each other, and would otherwise wait for the next collection."""
         for hook in self._hooks:
             hook.remove()
+        self._hooks.clear()
 
     def _on_gradient(self, value: int, numbers: torch.Tensor, gradient: torch.Tensor | None) -> None:
         if gradient is not None:

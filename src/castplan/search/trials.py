@@ -83,7 +83,8 @@ class PlanTrials:
     def excess(self, choice: Choice) -> float:
         count = len(self._judge.observed.batches)
         # Emulation finds most misses, with no file to write.
-        if self._judge.has_dear_runs and any(choice) and self.plain(self.error(choice)) > _FAR_WITHIN * self.limit:
+        may_miss = any(choice) and self.limit < math.inf
+        if self._judge.has_dear_runs and may_miss and self.plain(self.error(choice)) > _FAR_WITHIN * self.limit:
             numbers = sorted({*self.batches, *range(min(count, _MOST_FOR_SPREAD))})
             emulated = dict(zip(numbers, self._run(lambda: self.plan(choice), numbers), strict=True))
             if (excess := self._excess(choice, emulated)) > 1:

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError
 from castplan.process._compat import owner_of, version_of
-from castplan.weights.mapping import Mapper
+from castplan.process.mapping import Mapper
 
 
 @stored_as("converted weight kind")

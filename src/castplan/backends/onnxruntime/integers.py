@@ -8,7 +8,7 @@ import onnxruntime
 from packaging.version import Version
 
 from castplan.base.errors import CastplanError
-from castplan.core.precisions import INT4_BY_GROUP, INT8_BY_GROUP, OF_BYTES, WIDENED, Scheme
+from castplan.core.precisions import INT4_BY_GROUP, INT8_BY_GROUP, OF_BYTES, WIDENED, Precision, Scheme
 from castplan.onnxlib.files import write_model
 from castplan.onnxlib.integers import Layer, Spelling
 
@@ -26,6 +26,10 @@ def why_missing(scheme: Scheme) -> str | None:
     if scheme.precision is INT8_BY_GROUP and Version(VERSION) < Version(_EIGHT_BITS_IN_GROUPS):
         return f"{scheme.name} needs ONNX Runtime {_EIGHT_BITS_IN_GROUPS} or newer, and this is {VERSION}."
     return None
+
+
+def bytes_besides(precision: Precision, outputs: int) -> int:
+    return 0
 
 
 def write_sample(model: ir.Model, folder: Path, scheme: Scheme) -> Path:

@@ -18,6 +18,8 @@ from castplan.core.precisions import (
     OF_BYTES,
     WIDENED,
     WIDENED_ONCE,
+    Inputs,
+    Precision,
     Scheme,
 )
 from castplan.onnxlib.integers import FLOAT, Layer, Spelling, array_of
@@ -34,6 +36,11 @@ _ZERO = 128
 def why_missing(scheme: Scheme) -> str | None:
     """The oldest OpenVINO that castplan takes has them all."""
     return None
+
+
+def bytes_besides(precision: Precision, outputs: int) -> int:
+    """Bytes that are rounded by token have no sign, so each output stores what their zero adds."""
+    return 4 * outputs if precision.integers and precision.integers.inputs is Inputs.BY_TOKEN else 0
 
 
 def write_sample(model: ir.Model, folder: Path, scheme: Scheme) -> Path:

@@ -30,7 +30,7 @@ from castplan.kernels.placing import (
 )
 from castplan.kernels.registry import KERNELS, PreparedWeight
 from castplan.ops.layers import Layer
-from castplan.weights.mapping import Mapper
+from castplan.process.mapping import Mapper
 from castplan.weights.store import Copies, Weight, memory_of
 
 

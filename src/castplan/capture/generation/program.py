@@ -16,6 +16,9 @@ from castplan.capture.exported.joined import JoinedProgram
 from castplan.core.edits import Edits
 from castplan.fx.generating import Generating, Origin
 from castplan.fx.portable import Exportable
+from castplan.inputs.conditions import axes_in
+from castplan.inputs.interface import Interface
+from castplan.inputs.sizes import Sizes
 from castplan.models.checkpoints import NoTokenizerError, checkpoint_of, without_subfolder
 from castplan.programs.generation import DECODER, GENERATE, Continued, Layout, as_steps
 from castplan.programs.program import Inputs, Probe
@@ -43,7 +46,7 @@ class GenerationProgram(EpisodicProgram):
         return as_steps(inputs.run.logits)
 
     def with_gradients(self, inputs: Any, probe: Probe) -> Any:
-        return inputs.play(partial(self._joined.with_gradients, probe=probe), quickly=True)
+        return inputs.in_one_call(partial(self._joined.with_gradients, probe=probe))
 
     def converted(self, edits: Edits, example: Inputs, outputs: Any) -> Generating:
         methods = self._joined.converted(edits, example, outputs)
@@ -52,8 +55,9 @@ class GenerationProgram(EpisodicProgram):
 
     def size_limits(self) -> list[str]:
         """Those on what one call passes to the next say nothing to someone who generates."""
-        limits = (limit for each in self._joined.programs.values() for limit in each.size_limits())
-        return [limit for limit in limits if not any(name in limit for name in ("[", HIDDEN_STATES, "must equal"))]
+        interfaces = (program.interface for program in self._joined.programs.values())
+        limits = (limit for interface in interfaces for limit in _without_caches(interface).size_limits())
+        return [limit for limit in limits if not any(name in limit for name in (HIDDEN_STATES, "must equal"))]
 
     @cached_property
     def _origin(self) -> Origin:
@@ -71,6 +75,13 @@ class GenerationProgram(EpisodicProgram):
             )
             return Origin(location, checkpoint.revision, files, ends)
         return Origin("", None, files, ends)
+
+
+def _without_caches(interface: Interface) -> Interface:
+    """Describing a condition is slow, and each layer's cache has some."""
+    names = interface.names
+    kept = (part for part in interface.sizes.conditions if not any("[" in names[index] for index, _ in axes_in(part)))
+    return replace(interface, sizes=Sizes(kept))
 
 
 def _for_a_folder(source: Exportable) -> Exportable:
