@@ -3,10 +3,11 @@
 import pytest
 import torch
 from loaders import load, load_strictly
+from machines import Machine
 from oracle import probability_moved, relative_error, watch, weight_bytes
 
 import castplan
-from benchmarks.models import USUAL, few_inputs
+from benchmarks.models import USUAL, few_inputs, many_inputs
 from benchmarks.models import load as pretrained
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
@@ -64,3 +65,14 @@ def test_native(name):
         expected, outputs = uncached(model, batch), module(**batch)
         assert relative_error(expected, outputs) <= 1e-2
         assert probability_moved(expected.logits, outputs.logits) <= 1e-2
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_with_bfloat16_arithmetic_a_classifier_of_images_is_as_fast_as_openvinos_default(rows, monkeypatch):
+    Machine(monkeypatch, bfloat16=1.7, throughout=1.9)
+    model = pretrained("resnet-50")
+    (samples, unseen), _ = many_inputs(model, rows)
+    result = castplan.convert(model, samples[: 32 // rows], target="openvino", dtype="bfloat16")
+    assert result.report.chosen == "bfloat16 throughout", result.report
+    with torch.no_grad():
+        assert relative_error(model(**unseen[0]), result.module(**unseen[0])) <= 1e-2

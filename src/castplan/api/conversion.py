@@ -25,6 +25,7 @@ from castplan.api.options import (
     saved_plan,
     tolerance_in,
 )
+from castplan.api.room import check_room
 from castplan.api.saving import Expected, Saved, check_holds_integers, save
 from castplan.backends.writing.formats import FORMATS
 from castplan.backends.writing.job import case_for
@@ -253,6 +254,7 @@ def convert(
     gradient_tolerance: float | None = DEFAULT_GRADIENT_TOLERANCE,
     cpu: str | None = None,
     max_size: float | str | None = None,
+    journal: PathLike | None = None,
 ) -> Conversion:
     """Convert an FP32 model to mixed precision, and check it against the original on the samples.
 
@@ -285,6 +287,7 @@ def convert(
         cpu: For "tvm" and "onnxruntime", the ARM CPU to plan for in place of this machine, such as "graviton3".
         max_size: The most that the weights may take: bytes, or text such as "90MB". With `tolerance=None`, the result
             has the least error that fits.
+        journal: A folder in which the measurements are kept, so that the same call goes on from them if it is stopped.
 
     Raises:
         CastplanError: For any bad input. It is a `ToleranceError` if the tolerance cannot be met.
@@ -307,6 +310,7 @@ def convert(
         raise CastplanError('compile=True is for target="native". To ship compiled code, save with format="aoti".')
     if policy.goal.format and plan is None:
         FORMATS[policy.goal.format].require()
+    check_room(model, policy)
     bars = Progress(progress)
     bars.expect(2 + (Tuner.steps(policy) if plan is None else 1) + bool(loss) + compile)
 
@@ -336,7 +340,10 @@ def convert(
         if plan is None:
             select(program.graph, policy)  # A mistyped selector should fail before the long steps.
         for_page = partial(measure_later, model, dynamic_shapes, metric, progress)
-        extras = Extras(gradients, gradient_tolerance, compile, None if methods or outputs is not None else for_page)
+        has_page = not methods and outputs is None
+        extras = Extras(
+            gradients, gradient_tolerance, compile, for_page if has_page else None, Path(journal) if journal else None
+        )
         measured = MeasuredModel(model, captured, policy, metric, extras, bars)
         described = _described(captured, sources, prompts)
         outcome = measured.search(policy.tolerance, most_size) if plan is None else measured.follow(plan)

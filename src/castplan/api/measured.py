@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -53,12 +54,13 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Extras:
-    """What is done to each plan once it is found."""
+    """What is done besides the search."""
 
     gradients: GradientJudge | None
     gradient_tolerance: float | None
     compile: bool
     measure_for_page: Callable[[Judge, Tuned], Callable[[], Measured | NotMeasured]] | None
+    journal: Path | None
 
 
 class MeasuredModel:
@@ -67,7 +69,7 @@ class MeasuredModel:
     ) -> None:
         program = captured.program
         self.model, self._program, self._policy, self._extras = model, program, policy, extras
-        self._observed = observed = Observed(program, captured.batches, progress)
+        self._observed = observed = Observed(program, captured.batches, progress, extras.journal)
         for numbers in observed.by_entry.values():
             check_fits(metric, observed.reference(numbers[0]))
         slow_kernels = not policy.goal.has_kernels and program.device.type == "cpu" and program.is_torch

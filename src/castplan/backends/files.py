@@ -16,11 +16,11 @@ from castplan.core.plan import Plan
 from castplan.inputs.samples import Batch
 from castplan.metrics.outputs import Comparison, compare, overall
 from castplan.process._compat import pytree
+from castplan.process.mapping import give_back_freed_memory, is_large
 from castplan.programs.program import Converted
 from castplan.search.backend import Bench
 from castplan.search.judge import Judge
 from castplan.search.objectives import Case
-from castplan.process.mapping import give_back_freed_memory, is_large
 from castplan.weights.store import writes_to
 from castplan.worker.process import Worker, with_operators
 from castplan.worker.session import Options

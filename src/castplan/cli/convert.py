@@ -1,12 +1,14 @@
 """`castplan convert`, and `castplan explain`, which is a conversion that writes only the page."""
 
 import json
+import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from castplan.api.conversion import Conversion, convert, with_room_to_save
+from castplan.api.room import fp32_bytes_of
 from castplan.api.saving import Saved
 from castplan.backends.writing.library_folders import has_library
 from castplan.base.errors import CastplanError, figure
@@ -18,6 +20,7 @@ from castplan.cli.loading import loaded
 from castplan.cli.models import load_metric
 from castplan.cli.subject import Subject
 from castplan.inputs.sources import Sourced
+from castplan.process.mapping import is_large
 from castplan.report.data import as_json_data
 from castplan.report.report import Report
 from castplan.report.text import paragraphs
@@ -30,11 +33,13 @@ def run(subject: Subject, job_for_model: Callable[..., Job], showing: Showing) -
         job = job_for_model(saving=Saving(has_library(model, method), is_pretrained(model) and can_generate(model)))
         samples: Any = {"samples": None, "methods": {method: batches}} if method else {"samples": batches}
         options: dict[str, Any] = job.options | {"metric": load_metric(job.options["metric"])}
-        result = convert(model, **samples, **options)
+        result = convert(model, **samples, **options, journal=(journal := _journal_for(model, job)))
         is_one_call = isinstance(batches, Sourced) and not result.plan.cache
         timed = is_one_call and not (result.plan.policy.goal.is_timed or showing.as_json or subject.device)
         result, (report, saved) = with_room_to_save(result, partial(_write_all, job, showing.with_samples, timed))
         advice = advice_on_speed(saved, model, batches[0], method or "forward", showing.command)  # type: ignore[arg-type]
+    if journal and journal.exists():
+        shutil.rmtree(journal)
     if showing.as_json:
         files = [
             {
@@ -55,6 +60,14 @@ def run(subject: Subject, job_for_model: Callable[..., Job], showing: Showing) -
     lines += [f"Wrote the report to {job.page_output}. Open it in a browser."] if job.page_output else []
     example = "--format openvino -o FOLDER to write a folder" if result.plan.cache else "-o model.pt2 to write a file"
     return paragraphs([str(report).split("\n"), lines or [f"Nothing was saved. Add {example}."], advice])
+
+
+def _journal_for(model: Any, job: Job) -> Path | None:
+    """A large model takes long, so what is measured waits beside the output until that is written."""
+    if not job.outputs or not is_large(sum(fp32_bytes_of(model))):
+        return None
+    output = job.outputs[0][0].resolve()
+    return output.with_name(f".{output.name}.castplan-journal")
 
 
 def _write_all(job: Job, with_samples: bool, timed: bool, result: Conversion) -> tuple[Report, list[Saved]]:

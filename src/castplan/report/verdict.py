@@ -51,6 +51,10 @@ def _samples(report: ReportData) -> str:
 
 def _speed_lines(report: ReportData) -> list[str]:
     own, fp32, runtime = report.timing, report.fp32_timing, report.runtime or "torch"
+    if own and fp32 is None:
+        is_one_call = own.prompt_seconds is None
+        alone = pace(own.prompt_seconds, own.tokens_per_second)
+        return [f"{milliseconds(own.seconds)} for a typical batch" if is_one_call else alone, "FP32 was not timed"]
     if own is None or fp32 is None:
         if report.target == "generic":
             return list(_NOT_TIMED)

@@ -25,10 +25,11 @@ from castplan.core.precisions import Inputs as IntegerInputs
 from castplan.core.precisions import Precision
 from castplan.core.rules import Kind
 from castplan.ops.layers import Layer, as_rows, layer_in
+from castplan.process.journal import Journal
+from castplan.process.mapping import Mapper
 from castplan.programs.program import Call, Inputs, Probe, Program
 from castplan.weights.channels import evenly
 from castplan.weights.encoder import Encoded, Encoder, Seen
-from castplan.process.mapping import Mapper
 
 _MOST_ROWS = 4096  # Of each input. More add little to its second moments.
 _UNSEEN_EVERY = 4
@@ -79,7 +80,8 @@ class Group:
 
 
 class Calibration:
-    def __init__(self, program: Program, batches: Sequence[Inputs], progress: Progress) -> None:
+    def __init__(self, program: Program, batches: Sequence[Inputs], progress: Progress, journal: Journal) -> None:
+        self._journal = journal
         self.unseen = unseen_among(len(batches))
         self._graph, seen = program.graph, [number for number in range(len(batches)) if number not in self.unseen]
         self._probe = _Inputs(program, math.ceil(_MOST_ROWS / max(len(seen), 1)))
@@ -101,11 +103,7 @@ class Calibration:
                 group = self._checked_group(plan, op)
                 weights = self._encoded.get(key := (group, decision.scheme))
                 if weights is None:
-                    assert decision.precision.integers is not None
-                    weights = self._encoded[key] = {
-                        name: weight._replace(stored=self._mapper.kept(weight.stored))
-                        for name, weight in group.encoder.encode(decision.precision.integers).items()
-                    }
+                    weights = self._encoded[key] = self._encode(group, decision.precision)
                 found |= {member: self._as_in_model(member, weights[name]) for member, name in group.names.items()}
         return found
 
@@ -114,6 +112,12 @@ class Calibration:
         if op not in group.layers:
             return evenly(self._probe.layers[op].weight.detach(), 128).cpu()
         return evenly(self._probe.read([op]).rows, 128)
+
+    def _encode(self, group: Group, precision: Precision) -> dict[str, Encoded]:
+        assert precision.integers is not None
+        encode = partial(group.encoder.encode, precision.integers)
+        weights = self._journal.recalled(([*group.names], precision.name), encode, Encoded)
+        return {name: weight._replace(stored=self._mapper.kept(weight.stored)) for name, weight in weights.items()}
 
     def _as_in_model(self, op: int, encoded: Encoded) -> Encoded:
         return encoded._replace(axes=torch.tensor([1, 0])) if self._probe.is_turned(op) else encoded

@@ -5,7 +5,8 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from castplan.core.plan import Plan
-from castplan.metrics.outputs import Comparison, Metric, compare
+from castplan.metrics.outputs import Comparison, Metric, OutputError, compare
+from castplan.process.journal import Journal
 from castplan.search.observe import Observed
 
 
@@ -20,10 +21,15 @@ Objective = Callable[[Plan], Callable[[Case], Comparison]]
 
 def output_error(observed: Observed, metric: Metric, plan: Plan) -> Callable[[Case], Comparison]:
     """How far the outputs are from FP32's, in torch."""
-    runner = cache(partial(observed.program.runner, observed.edits(plan)))
+    meaning = cache(partial(observed.edits, plan))
+    runner = cache(lambda is_emulated: observed.program.runner(meaning(), is_emulated))
+    journal = Journal() if callable(metric) else observed.journal  # A function may have been edited since.
 
     def measure(case: Case) -> Comparison:
         outputs = runner(case.is_emulated)(observed.batches[case.batch], case.batch if case.is_trial else None)
         return compare(observed.reference(case.batch), outputs, metric, observed.scales)
 
-    return measure
+    def recalled(case: Case) -> Comparison:
+        return journal.recalled((plan.digest, metric, case[:2]), partial(measure, case), Comparison, OutputError)
+
+    return recalled

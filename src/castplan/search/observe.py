@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ from castplan.core.rules import Kind
 from castplan.inputs.episodes import calls_in
 from castplan.inputs.spool import Spool
 from castplan.metrics.outputs import difference, floors_of, named_outputs, own_scales
+from castplan.models.python_model import parameters_digest
 from castplan.ops.flops import flops_of
+from castplan.process.journal import Journal
 from castplan.process.state import SAME
 from castplan.programs.program import Call, Inputs, OpFailure, Probe, Program, graph_differs
 from castplan.search.calibration import Calibration
@@ -40,7 +43,10 @@ class BatchFacts:
 
 
 class Observed:
-    def __init__(self, program: Program, batches: Sequence[Inputs], progress: Progress) -> None:
+    def __init__(
+        self, program: Program, batches: Sequence[Inputs], progress: Progress, kept_in: Path | None = None
+    ) -> None:
+        """`kept_in` is the folder for the journal."""
         self.program = program
         self.batches = batches
         self.encoded: Mapping[int, Encoded] = {}  # Integer weights from other samples, to use in place of its own.
@@ -65,6 +71,7 @@ class Observed:
                 advance()
         self.profile = replace(probe.profile(), runs=sum(calls for _, calls in kinds))
         self.scales = floors_of(sizes)  # An output that is smaller is judged against this.
+        self.journal = Journal(kept_in, self._subject() if kept_in else "")
         records = probe.records()
         self.facts = [
             BatchFacts(after[0] - before[0], after[1] - before[1], records[number], entry, after[2] - before[2], calls)
@@ -82,7 +89,7 @@ class Observed:
 
     @cached_property
     def calibration(self) -> Calibration:
-        return Calibration(self.program, self.batches, self._progress)
+        return Calibration(self.program, self.batches, self._progress, self.journal)
 
     def edits(self, plan: Plan) -> Edits:
         """What the plan means, with its integer weights encoded."""
@@ -98,6 +105,12 @@ class Observed:
 
     def reference(self, number: int) -> Any:
         return self._recent(number)
+
+    def _subject(self) -> str:
+        """The outputs stand for the samples, and for all that the model has besides its parameters and its graph."""
+        outputs = (pair for number in range(len(self.batches)) for pair in named_outputs(self.reference(number)))
+        digests = [parameters_digest({name: leaf}) for name, leaf in outputs if isinstance(leaf, torch.Tensor)]
+        return repr((self.program.fingerprints, digests))
 
     def _checked_run(self, number: int, probe: Probe) -> Any:
         try:

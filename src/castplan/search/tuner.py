@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from castplan.base.errors import CastplanError, ToleranceError, figure
 from castplan.base.log import caught, log
@@ -16,8 +16,9 @@ from castplan.search.backend import FP32_NAME, TORCH_NAME, Backend, Tuned
 from castplan.search.family import FamilySearch, out_of_reach
 from castplan.search.frontier import Point, unbeaten
 from castplan.search.headroom import error_to_expect
+from castplan.search.integers import Influence
 from castplan.search.sensitivity import sensitivity_of
-from castplan.search.sites import Family, Sensitivity
+from castplan.search.sites import Family, Rounding, Sensitivity
 from castplan.search.trials import verify
 from castplan.worker.process import RunError
 from castplan.worker.session import UnsupportedFileError
@@ -120,7 +121,9 @@ class Tuner:
     def _sensitivity(self) -> Sensitivity | None:
         observed = self._backend.judge.observed
         extreme = max(range(len(observed.facts)), key=lambda number: observed.facts[number].records)
-        return sensitivity_of(observed, self._backend.bench.metric, extreme, bool(self._backend.integer_dtypes))
+        asked = self._backend.bench.metric, extreme, bool(self._backend.integer_dtypes)
+        measure = partial(sensitivity_of, observed, *asked)
+        return observed.journal.recalled(asked, measure, Sensitivity, Rounding, Influence)
 
     def _fp32(self, tolerance: float | None) -> Tuned:
         """What every other plan must beat in the race."""

@@ -24,6 +24,7 @@ aten = torch.ops.aten
 
 MARKER = "Layer"
 TRANSPOSES = (aten.t.default, aten.numpy_T.default)
+_SHAPED_AS = (aten.view_as.default, aten.reshape_as.default, aten.expand_as.default)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _LINEAR, _FILTER, _LOOKUP, _CHECKED_LOOKUP = "linear", "filter", "lookup", "checked lookup"
 
@@ -31,7 +32,8 @@ _LINEAR, _FILTER, _LOOKUP, _CHECKED_LOOKUP = "linear", "filter", "lookup", "chec
 class Cut(NamedTuple):
     """One layer, with the shaping of its input and the casts of its weights."""
 
-    end: fx.Node
+    layer: fx.Node  # The marker takes its place.
+    end: fx.Node  # The marker gives what this does. Only a lookup has steps after it.
     inputs: Sequence[fx.Node]  # What it reads from outside. The first is its activation.
     kind: str
     shape: tuple[int, ...]  # Its weight's, as (outputs, inputs, ...). A table's is (rows, channels).
@@ -49,7 +51,7 @@ class Outline:
         floats = list(filter(None, map(self._float_layer, graph.nodes)))
         # Low arithmetic needs the passes that run on an exported program, so such a plan has an export of its own.
         is_fp32 = all(cut.dtype == torch.float32 or cut.kind in (_LOOKUP, _CHECKED_LOOKUP) for cut in floats)
-        self.cuts = sorted((*integers, *(floats if is_fp32 else ())), key=lambda cut: cut.end)
+        self.cuts = sorted((*integers, *(floats if is_fp32 else ())), key=lambda cut: cut.layer)
         self._graph, kept = self._without_layers()
         self.kept = {f"kept_weight{number}": node for number, node in enumerate(kept)}  # By their names in the export.
 
@@ -75,12 +77,14 @@ class Outline:
 
     def _without_layers(self) -> tuple[fx.Graph, list[fx.Node]]:
         """The graph, and the weights that it still takes, in the order in which it reads them."""
-        old, cuts = self._parts.code.graph, {cut.end: (number, cut) for number, cut in enumerate(self.cuts)}
+        old, cuts = self._parts.code.graph, {cut.layer: (number, cut) for number, cut in enumerate(self.cuts)}
         inside = {part for cut in self.cuts for part in _parts_of(cut.end, cut.inputs)}
-        needed: set[fx.Node] = set()
+        ends, needed = {cut.end: cut.layer for cut in self.cuts}, set[fx.Node]()
         body: list[fx.Node] = []
         for node in reversed(old.nodes):
-            if node.op != "placeholder" and (node in needed or node not in inside):
+            if node in needed and ends.get(node, node) is not node:
+                needed.add(ends[node])
+            elif node.op != "placeholder" and (node in needed or node not in inside):
                 needed.update(cuts[node][1].inputs if node in cuts else node.all_input_nodes)
                 body.append(node)
         body.reverse()
@@ -91,7 +95,8 @@ class Outline:
         for node in (*kept, *inputs, *body):
             if node in cuts:
                 number, cut = cuts[node]
-                copies[node] = graph.call_function(_marker, (number, *cut[2:], *map(copies.__getitem__, cut.inputs)))
+                copies[node] = graph.call_function(_marker, (number, *cut[3:], *map(copies.__getitem__, cut.inputs)))
+                copies[cut.end] = copies[node]
             else:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         return graph, kept
@@ -110,7 +115,7 @@ class Outline:
             if x.target is aten.constant_pad_nd.default:
                 geometry = ((x.args[1][2], x.args[1][0]), *geometry[1:])
             x = x.args[x.target in (aten.reshape_as.default, aten.addcmul.default)]
-        return Cut(node, self._from_outside(x, args[3]), _FILTER if geometry else _LINEAR, shape, geometry)
+        return Cut(node, node, self._from_outside(x, args[3]), _FILTER if geometry else _LINEAR, shape, geometry)
 
     def _float_layer(self, node: fx.Node) -> Cut | None:
         args: Any = node.args
@@ -123,7 +128,7 @@ class Outline:
             return None
         shape = tuple(weight.t().shape if layer.is_transposed else weight.shape)
         inputs, kind = self._from_outside(layer.activation, layer.bias), _FILTER if layer.geometry else _LINEAR
-        return Cut(node, inputs, kind, shape, layer.geometry, weight.dtype) if weight.dtype in _FLOATS else None
+        return Cut(node, node, inputs, kind, shape, layer.geometry, weight.dtype) if weight.dtype in _FLOATS else None
 
     def _from_outside(self, x: fx.Node, bias: fx.Node | None) -> list[fx.Node]:
         return [x] if bias is None or bias in self._constants else [x, bias]
@@ -158,11 +163,17 @@ def _parts_of(node: fx.Node, inputs: Sequence[fx.Node]) -> set[fx.Node]:
 
 def _lookup(node: Any, indices: fx.Node, shape: tuple[int, ...], dtype: torch.dtype) -> Cut:
     """It takes in what turns the rows of a table into the model's own."""
-    while shaping := [user for user in node.users if user.meta.get(nodes.SHAPES_ROWS)]:
-        node = max(shaping)
-    if [(user.target, user.args[1:]) for user in node.users] == [(aten.to.dtype, (torch.float32,))]:
-        (node,), dtype = node.users, torch.float32
-    return Cut(node, [indices], _LOOKUP if is_counted_up(indices) else _CHECKED_LOOKUP, shape, dtype=dtype)
+    end = node
+    while shaping := [user for user in end.users if user.meta.get(nodes.SHAPES_ROWS)]:
+        end = max(shaping)
+    readers = [user for user in end.users if not _reads_only_sizes(user, end)]
+    if [(reader.target, reader.args[1:]) for reader in readers] == [(aten.to.dtype, (torch.float32,))]:
+        (end,), dtype = readers, torch.float32
+    return Cut(node, end, [indices], _LOOKUP if is_counted_up(indices) else _CHECKED_LOOKUP, shape, dtype=dtype)
+
+
+def _reads_only_sizes(reader: fx.Node, tensor: fx.Node) -> bool:
+    return reader.target is aten.sym_size.int or (reader.target in _SHAPED_AS and reader.args[0] is not tensor)
 
 
 def _marker(
