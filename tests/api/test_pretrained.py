@@ -67,12 +67,11 @@ def test_native(name):
         assert probability_moved(expected.logits, outputs.logits) <= 1e-2
 
 
-@pytest.mark.parametrize("rows", [1, 16])
-def test_with_bfloat16_arithmetic_a_classifier_of_images_is_as_fast_as_openvinos_default(rows, monkeypatch):
+def test_with_bfloat16_arithmetic_a_classifier_of_images_uses_it_and_openvinos_default_wins_if_it_holds(monkeypatch):
     Machine(monkeypatch, bfloat16=1.7, throughout=1.9)
     model = pretrained("resnet-50")
-    (samples, unseen), _ = many_inputs(model, rows)
-    result = castplan.convert(model, samples[: 32 // rows], target="openvino", dtype="bfloat16")
-    assert result.report.chosen == "bfloat16 throughout", result.report
-    with torch.no_grad():
-        assert relative_error(model(**unseen[0]), result.module(**unseen[0])) <= 1e-2
+    (samples, unseen), _ = many_inputs(model, 16)
+    result = castplan.convert(model, samples[:1], target="openvino", dtype="bfloat16")
+    assert result.report.chosen == "bfloat16 kernels"
+    assert relative_error(uncached(model, unseen[0]), result.module(**unseen[0])) <= 1e-2
+    assert result.at(tolerance=0.2).report.chosen == "bfloat16 throughout"
