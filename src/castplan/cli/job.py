@@ -93,7 +93,7 @@ def job_for(
         makes_own_calls = not (plan or subject.streaming or options["outputs"])
         if saving.can_generate and makes_own_calls and outputs and all(output.is_folder for output in outputs):
             note("The folder of such a model is loaded to generate, so this is done as with --task generate.")
-            generates, options = True, options | {"task": "generate"}
+            options = options | {"task": "generate"}
     inputs = [*subject.inputs(), *filter(None, [plan_path])]
     _check_destinations(inputs, outputs, list(filter(None, [plan_output, page_output])))
 

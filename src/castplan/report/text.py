@@ -18,6 +18,7 @@ from castplan.search.frontier import Point
 _MOST_ROWS = 24
 _MOST_LINES = 6
 _POINTS_EACH_SIDE = 2
+_WORTH_NAMING = 0.0005  # A smaller share would be shown as 0.0%.
 _ALWAYS_LISTED = ("keep_fp32", "measured", "gradient", "non-finite")
 
 
@@ -52,7 +53,7 @@ def worst_section(samples: Sequence[WorstSample]) -> list[str]:
 
 def facts(report: ReportData) -> list[tuple[str, str]]:
     share = f"{report.lowered_share:.1%} lowered" if report.heavy_flops else "none"
-    if report.packed_flops:
+    if report.packed_flops > _WORTH_NAMING * report.heavy_flops:
         share += f" ({report.packed_flops / report.heavy_flops:.1%} as float16 weights with FP32 arithmetic)"
     rows = f" over {report.rows} rows" if report.rows else ""
     checked = f"{_count(report.batches, 'batch')}, metric {report.metric}{rows}, {_where(report)}"
