@@ -66,7 +66,7 @@ name, texts = json.loads(sys.argv[1])
 torch.set_grad_enabled(False)
 l2 = lambda want, got: (got - want).norm() / want.norm()
 """
-MINILM, COSINE = "sentence-transformers/all-MiniLM-L6-v2", "rows.csv --column query --metric cosine"
+MINILM, COSINE = "sentence-transformers/all-MiniLM-L6-v2", "rows.csv --column passage --metric cosine"
 CASES = {
     "embedder-openvino": (MINILM, f"{COSINE} --format openvino", 1e-3, EMBEDDER),
     "embedder-onnx": (MINILM, f"{COSINE} --format onnx", 1e-3, EMBEDDER),

@@ -163,3 +163,9 @@ def test_options_that_do_not_fit_the_samples(capfd, options, message):
     status, _, err = run_command(capfd, f"convert hf:m --samples {options}")
     assert status == 2
     assert message in err
+
+
+def test_a_repeated_row_is_left_out_since_it_would_not_be_unseen(capsys):
+    Path("t.csv").write_text("text\na\nb\na\nc\nb\n")
+    assert examples_in(Path("t.csv"), TextOptions()) == [(2, "a"), (3, "b"), (5, "c")]
+    assert "2 of the rows" in capsys.readouterr().err

@@ -15,6 +15,7 @@ def with_texts_read(model: Any, samples: Any) -> Any:
     if not (kind and isinstance(texts, list | tuple) and texts and all(map(_parts_of, texts))):
         return samples
     sources = [Source(f"text {number}", _parts_of(text)) for number, text in enumerate(texts, 1)]
+    sources = list({source.texts: source for source in sources}.values())  # A repeat would not be unseen.
     if odd := [source for source in sources if len(source.texts) != (2 if kind == RERANKER else 1)]:
         wanted = "pairs, as in [(query, passage), ...]" if kind == RERANKER else "single texts"
         raise CastplanError(f"A {kind} takes a list of {wanted}, and {odd[0].origin} has {len(odd[0].texts)}.")

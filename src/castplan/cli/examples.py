@@ -45,7 +45,13 @@ def examples_in(path: Path, options: TextOptions) -> list[Numbered]:
         raise CastplanError(f"No samples: no row of {path} has text in {_listed(columns)}. Choose another --column.")
     if count > len(chosen):
         note(f"Of the {count:,} rows of {path}, {len(chosen):,} are used. --rows sets how many.")
-    return chosen
+    # A repeat could be among the samples that are kept out of the search, where it would not be unseen.
+    distinct = sorted({repr(row.example): row for row in reversed(chosen)}.values(), key=lambda row: row.number)
+    if len(distinct) < len(chosen):
+        note(
+            f"In {path}, {len(chosen) - len(distinct):,} of the rows that were taken repeat another, and are left out."
+        )
+    return distinct
 
 
 def _column_named(wanted: str, rows: Sequence[Row], path: Path) -> str:

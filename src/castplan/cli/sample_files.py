@@ -39,6 +39,7 @@ def read_samples(
     Text is served in padded batches, so one of those follows the lines, unless they are the steps of a stream.
     """
     extremes: list[_Line] = []  # The shortest and the longest line so far.
+    texts: set[str] = set()
     for path in paths:
         suffix = path.suffix.lower()
         if suffix in ARRAYS or preprocessor is None:
@@ -51,7 +52,10 @@ def read_samples(
             yield from _batches_of_rows(path, preprocessor, options)
         else:
             lines = [_Line(text, f"line {number} of {path}") for number, text in reading(path, read_lines).items()]
-            yield from (_text(line.origin, line.text, preprocessor, options) for line in lines)
+            for text, origin in lines:
+                sample = _text(origin, text, preprocessor, options)
+                yield sample._replace(rows=[Source(origin, (text,), is_repeat=text in texts)])
+                texts.add(text)
             by_length = sorted([*extremes, *lines], key=lambda line: len(line.text))
             extremes = [by_length[0], by_length[-1]]
     if extremes and preprocessor and not are_steps:

@@ -17,7 +17,7 @@ class Source(NamedTuple):
 
     origin: str  # Such as "row 7 of export.csv". People pass reports around, so it has no absolute path.
     texts: tuple[str, ...] = ()  # Its text, or the two of a pair.
-    is_repeat: bool = False  # Whether it is made of other samples.
+    is_repeat: bool = False  # Whether it repeats other samples, and so is not counted as one.
 
 
 Sources = Sequence[Sequence[Source]]  # For each batch.
