@@ -102,7 +102,7 @@ optimum: .venv-optimum/.installed
 .venv-optimum/.installed: Makefile
 	$(PYTHON) -m venv .venv-optimum
 	.venv-optimum/bin/pip install --quiet $(shell grep '^torch==' constraints.txt) \
-		nncf onnxruntime openvino optimum-intel optimum-onnx sentence-transformers
+		datasets nncf onnxruntime openvino optimum-intel optimum-onnx sentence-transformers
 	.venv-optimum/bin/pip uninstall --quiet --yes openvino-telemetry
 	touch $@
 
