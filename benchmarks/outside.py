@@ -1,5 +1,6 @@
 """What runs in the environments of Optimum and GenAI, without castplan. `processes.in_environment` calls it."""
 
+import itertools
 import json
 import sys
 from functools import partial
@@ -30,8 +31,11 @@ def decode_in_genai(folders: dict[str, Any], prompt: list[int], tokens: int, rou
     import openvino
     import openvino_genai
 
+    starts = itertools.count(1)  # GenAI would reuse the cache of a prompt that starts as an earlier one did.
+
     def generate(pipeline: Any, count: int) -> None:
-        given = openvino.Tensor(numpy.array([prompt], numpy.int64))
+        start = divmod(next(starts), 100)
+        given = openvino.Tensor(numpy.array([[*start, *prompt[2:]]], numpy.int64))
         made = pipeline.generate(given, max_new_tokens=count, ignore_eos=True, do_sample=False).tokens[0]
         if len(made) != count:
             raise RuntimeError(f"GenAI gave {len(made)} tokens of {count}.")

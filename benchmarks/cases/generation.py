@@ -44,14 +44,15 @@ def weight_bytes_in(path: Path) -> int:
 
 
 def optimum_folders(name: str, prompts: list[str], kept: Path, with_int4: bool) -> dict[str, Figures]:
-    """int8 is timed from the checkpoint. The 4-bit ones start from the float16 folder, which saves two exports."""
+    """Only int8 is timed. The 4-bit ones start from the float16 folder, which saves two exports."""
 
     def folder(label: str, source: object, weights: dict[str, Any] | None) -> Figures:
         path = kept / label.replace(" ", "-")
         if not (note := path.with_suffix(".json")).exists():
             made = in_environment("optimum", "export_with_optimum", source=source, path=path, weights=weights)
             note.write_text(json.dumps(made))
-        return json.loads(note.read_text()) | {"path": path, "options": {}}
+        untimed = {} if label == INT8 else {"seconds_to_make": None}
+        return json.loads(note.read_text()) | untimed | {"path": path, "options": {}}
 
     checkpoint = checkpoint_of(name)
     folders = {FLOAT16: folder(FLOAT16, checkpoint, None), INT8: folder(INT8, checkpoint, {"bits": 8})}
@@ -151,6 +152,7 @@ def report(results: dict[str, Figures]) -> str:
 
 
 def _cells(folder: Figures, int8: Figures) -> list[str]:
+    making = folder["seconds_to_make"]
     return [
         f"{folder['bytes'] / 1e6:.0f}",
         small(folder["kl"]),
@@ -158,6 +160,6 @@ def _cells(folder: Figures, int8: Figures) -> list[str]:
         small(folder["error"]),
         f"{1 / statistics.median(folder['seconds']):.1f}",
         f"{folder['first_token'] * 1e3:.0f} ms",
-        f"{folder['seconds_to_make']:.0f} s",
-        f"{folder['seconds_to_make'] / int8['seconds_to_make']:.1f}",
+        f"{making:.0f} s" if making else "",
+        f"{making / int8['seconds_to_make']:.1f}" if making else "",
     ]
