@@ -34,7 +34,7 @@ def _close_the_files_and_keep_the_child(self):
         self.ask("close", number)
     self._child = None
     _idle.append(child)
-    stop_idle_workers(but=2)
+    stop_idle_workers(but=4)
 
 
 def _register_and_spoil_the_child(self, *arguments):

@@ -1,6 +1,7 @@
 """What is done for models of gigabytes, on small ones that are declared large."""
 
 import logging
+import sys
 from pathlib import Path
 
 import pytest
@@ -78,11 +79,12 @@ def test_a_large_models_files_race_one_at_a_time(all_are_large, monkeypatch):
     sessions, opening = [], castplan.backends.files.Files._opening
     monkeypatch.setattr(
         "castplan.backends.files.Files._opening",
-        lambda files, draft: sessions.append(len(files._open)) or opening(files, draft),
+        lambda files, *rest: sessions.append(len(files._open)) or opening(files, *rest),
     )
     result = castplan.convert(text_model(), texts(), target="openvino", dtype="float16", tolerance=0.05)
     assert result.report.speedups["float16 weights"] == 2
     assert set(sessions) == {0}
+    assert "for a process that runs the file" in str(result.report) or sys.platform != "linux"
 
 
 @has_maps

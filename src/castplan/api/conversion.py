@@ -310,7 +310,7 @@ def convert(
         raise CastplanError('compile=True is for target="native". To ship compiled code, save with format="aoti".')
     if policy.goal.format and plan is None:
         FORMATS[policy.goal.format].require()
-    check_room(model, policy)
+    check_room(model, policy, generates)
     bars = Progress(progress)
     bars.expect(2 + (Tuner.steps(policy) if plan is None else 1) + bool(loss) + compile)
 

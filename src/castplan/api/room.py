@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from castplan.backends.in_runtime import LARGEST_IN_A_RACE
+from castplan.backends.in_runtime import has_race
 from castplan.base.room import check_disk, check_memory
 from castplan.core.policy import Policy
 from castplan.process.mapping import is_large
@@ -21,11 +21,11 @@ def fp32_bytes_of(model: Any) -> list[int]:
     return [4 * weight.numel() for weight in weights if not nn.parameter.is_lazy(weight)]
 
 
-def check_room(model: Any, policy: Policy) -> None:
+def check_room(model: Any, policy: Policy, generates: bool) -> None:
     if not is_large(total := sum(sizes := fp32_bytes_of(model))):
         return
     in_a_runtime, job = policy.goal.format is not None, "Converting this model"
     check_disk(total * (_LOW_COPIES + _FILES_TRIED * in_a_runtime), job)
-    loaded = total * (1 if total <= LARGEST_IN_A_RACE else _IN_4_BITS) * in_a_runtime
+    loaded = total * (1 if has_race(policy, total, generates) else _IN_4_BITS) * in_a_runtime
     needed = _FOR_ACTIVATIONS + max(loaded, _COPIES_OF_A_LAYER * max(sizes))
     check_memory(needed, job, "Convert it on a machine that has more.")

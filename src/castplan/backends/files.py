@@ -1,6 +1,7 @@
 """Writes plans as files, and opens them in the runtime of their target, so that they are measured where they run."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -52,7 +53,9 @@ class Files(Judge):
 
     def __init__(self, bench: Bench, format: Format) -> None:
         super().__init__(bench.judge.observed, self._measurer, slow_kernels=True)
-        self._bench, self._format, self._worker = bench, format, Worker()
+        self._bench, self._format = bench, format
+        # Each plan has a process of its own, so that its memory can be told and is freed whole.
+        self._workers, self._for_samples = defaultdict[bytes, Worker](Worker), Worker()
         self._drafts: dict[tuple[bytes, str], Draft] = {}  # Each entry has a file of its own.
         self._open: dict[tuple[bytes, str], OpenFile] = {}
         self._converted: dict[Hashable, Converted] = {}
@@ -61,13 +64,13 @@ class Files(Judge):
         self.opens_one_plan = is_large(self.observed.program.weight_bytes(None))  # A runtime copies the weights.
 
     @contextmanager
-    def in_a_worker(self) -> Iterator[None]:
+    def in_workers(self) -> Iterator[None]:
         """The files that are kept stay on disk afterwards, so a later search need not write them again."""
         try:
-            with self._worker:
+            with self._for_samples:
                 yield
         finally:
-            self._open.clear()
+            self._close_all_but(())
             self._converted.clear()
 
     def affordable(self, quickly: bool = False) -> list[int]:
@@ -84,10 +87,9 @@ class Files(Judge):
     def opened(self, plan: Plan, entry: str) -> OpenFile:
         key = plan.digest, entry
         if key not in self._open:
-            if self.opens_one_plan and any(digest != plan.digest for digest, _ in self._open):
-                self._open.clear()
-                self._worker.close()
-            self._open[key] = self._opening(self._draft(plan, entry))
+            if self.opens_one_plan:
+                self._close_all_but([plan.digest])
+            self._open[key] = self._opening(self._draft(plan, entry), self._workers[plan.digest])
             self._errors_at_other_sizes[key] = self._open[key].error_at_other_sizes
         return self._open[key]
 
@@ -111,7 +113,7 @@ class Files(Judge):
 
     def sample_opened(self, path: Path) -> Session:
         """A small file, to be timed."""
-        return self._runtime_for(path, {}).open(path, {}, self._worker)
+        return self._runtime_for(path, {}).open(path, {}, self._for_samples)
 
     def any_session(self) -> Session | None:
         return next((file.session for file in self._open.values()), None)
@@ -119,9 +121,8 @@ class Files(Judge):
     def keep_only(self, plans: Sequence[Plan]) -> None:
         """Each file holds a copy of the model's weights, and so does each that is open."""
         kept = {plan.digest for plan in plans}
+        self._close_all_but(kept)
         for key in [key for key in self._drafts if key[0] not in kept]:
-            if key in self._open:
-                self._open.pop(key).session.close()
             del self._drafts[key]  # Its folder goes too, unless a result holds it.
         for precisions in self._converted.keys() - set(map(_precisions, plans)):
             del self._converted[precisions]
@@ -133,6 +134,11 @@ class Files(Judge):
             meaning = self.observed.edits(plan)
             self._converted[key] = program.converted(meaning, self._bench.example, self.observed.reference(0))
         return self._converted[key]
+
+    def _close_all_but(self, digests: Collection[bytes]) -> None:
+        self._open = {key: file for key, file in self._open.items() if key[0] in digests}
+        for digest in self._workers.keys() - digests:
+            self._workers.pop(digest).close()
 
     def _measurer(self, plan: Plan) -> Callable[[Case], Comparison]:
         in_torch = cache(partial(self._bench.judge.objective, plan))
@@ -179,13 +185,13 @@ class Files(Judge):
     def _runtime_for(self, path: Path, options: Options) -> Runtime:
         return next(runtime for runtime in runtimes_for(self._format.name, path, options) if not runtime.is_simulation)
 
-    def _opening(self, draft: Draft) -> OpenFile:
+    def _opening(self, draft: Draft, worker: Worker) -> OpenFile:
         path, written = draft.path, draft.written
         if self.opens_one_plan:
             give_back_freed_memory()
         options = {"load_options": dict(written.load_options), "require_device": True, **written.options}
         runtime = self._runtime_for(path, options)
-        session = runtime.open(written.stand_in or path, options, with_operators(self._worker, written.operators, []))
+        session = runtime.open(written.stand_in or path, options, with_operators(worker, written.operators, []))
         errors = (
             case.error(written.outputs(case, case.reference, session.run))
             for case in written.cases

@@ -22,7 +22,18 @@ from castplan.core.edits import edits
 from castplan.core.plan import Plan
 from castplan.core.planner import Planner
 from castplan.core.policy import Policy
-from castplan.core.precisions import EXACT, FLOAT16, FLOAT16_WEIGHTS, FP32, FULL, UNIFORM, WIDENED, WIDENED_ONCE, Scheme
+from castplan.core.precisions import (
+    BFLOAT16,
+    EXACT,
+    FLOAT16,
+    FLOAT16_WEIGHTS,
+    FP32,
+    FULL,
+    UNIFORM,
+    WIDENED,
+    WIDENED_ONCE,
+    Scheme,
+)
 from castplan.core.rules import Kind
 from castplan.inputs.episodes import part_to_time
 from castplan.programs.program import Converted
@@ -46,6 +57,12 @@ _NO_RACE = "The model is too large to run in FP32 beside the result, so the plan
 _FLOPS_A_SECOND, _BYTES_A_SECOND, _LOW_SPEED = 1e11, 1e10, 2
 
 
+def has_race(policy: Policy, fp32_bytes: int, generates: bool) -> bool:
+    """A decoder's step is nearly all layers, so their times can choose for one that is too large to race."""
+    has_low_weights = WIDENED in policy.goal.kernels and policy.dtype != BFLOAT16.name
+    return fp32_bytes <= LARGEST_IN_A_RACE or not (generates and has_low_weights)
+
+
 class InRuntime(Backend):
     effort = 1 / 3
     checks = 5  # Most of them write a file.
@@ -57,13 +74,14 @@ class InRuntime(Backend):
         self.twin_of_fp32 = (
             _WIDENED_ONCE if WIDENED_ONCE in policy.goal.kernels and FLOAT16.name in self.dtypes else None
         )
-        self.has_race = self.program.weight_bytes(None) <= LARGEST_IN_A_RACE
+        self._timings: dict[bytes, Timing] = {}
+        self.has_race = has_race(policy, self.program.weight_bytes(None), generates=bool(self.program.graph.cache))
         self.notes += [] if self.has_race else [_NO_RACE]
 
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with self._files.in_a_worker():
+            with self._files.in_workers():
                 yield
         except RunError as error:
             raise CastplanError(
@@ -77,7 +95,7 @@ class InRuntime(Backend):
             yield from self._float_families()
         family = self._with_integers() if self.integer_dtypes else None
         if not self.has_race and not (family and family.integers and not family.is_for_size_alone):
-            yield [*self._float_families()][-1]
+            yield next(self._float_families())
         if family and family.integers:
             yield family
 
@@ -122,6 +140,7 @@ class InRuntime(Backend):
             timers = {name: partial(seconds_in, plans[name]) for name in names}
             least = effort * _TIMING_SECONDS if len(names) > 1 else 0
             seconds |= clock.compare_timers(timers, least, _TIMING_ROUNDS + effort)
+            self._timings |= {plans[name].digest: self._timing(plans[name], numbers[0]) for name in names}
         if self.program.is_torch and self.has_race:  # It decides nothing, so one round will do.
             batches = [part_to_time(observed.batches[number]) for number in numbers]
             in_torch = partial(clock.once, calling_all(self.program, self._fp32_model(), batches))
@@ -132,11 +151,13 @@ class InRuntime(Backend):
         return replace(tuned, drafts=self._files.verified(tuned.plan))
 
     def timing(self, plan: Plan, seconds: float) -> Timing:
-        if plan.cache is None:
-            return Timing(seconds)
-        file = self._files.opened(plan, self.program.entries[0])
-        [number] = self.judge.observed.typical({number for number in file.cases if number is not None})
-        return Timing(seconds, *file.session.pace(file.cases[number].batch))
+        return replace(self._timings[plan.digest], seconds=seconds)
+
+    def _timing(self, plan: Plan, batch: int) -> Timing:
+        """What else the report gives. It is taken in the race, while the file is open."""
+        file = self._files.opened(plan, self.judge.observed.facts[batch].entry)
+        pace = (None, None) if plan.cache is None else file.session.pace(file.cases[batch].batch)
+        return Timing(0, *pace, memory_bytes=file.session.memory())
 
     def size_of(self, plan: Plan) -> int:
         """With what the runtime's form of each integer layer stores besides."""

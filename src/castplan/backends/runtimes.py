@@ -130,6 +130,10 @@ class Session:
         """For a folder: the tokens, which are its own from the first step at which it prefers another than FP32."""
         return self._use("continuation", generation.kwargs, preferred)
 
+    def memory(self) -> int | None:
+        """That of the whole process in which it is open, or None if that is not known."""
+        return None if self._worker.is_in_process else self._worker.ask("memory")
+
     def close(self) -> None:
         self._worker.ask("close", self._number)
 

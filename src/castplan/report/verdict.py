@@ -28,7 +28,8 @@ def rows(report: ReportData) -> list[tuple[str, str]]:
         *(report.agreement.rows() if report.agreement else []),
         ("Speed", speed),
         *(("", line) for line in more),
-        ("Weights", f"{weights}. That is their stored size; the runtime's memory is not measured"),
+        ("Weights", weights),
+        *([("Memory", memory)] if (memory := _memory(report)) else []),
         *([("Measured on", report.processor)] if report.processor else []),
     ]
 
@@ -47,6 +48,13 @@ def _samples(report: ReportData) -> str:
     if not report.unseen_samples or report.held_out_error is None:
         return f"{report.samples:,}, and none of them is known to be unseen. Run castplan check on others"
     return f"{report.samples:,}, with error {figure(report.held_out_error)} on the {report.unseen_samples:,} unseen"
+
+
+def _memory(report: ReportData) -> str | None:
+    own, fp32 = (timing and timing.memory_bytes for timing in (report.timing, report.fp32_timing))
+    if not own:
+        return None
+    return f"{size(own)} for a process that runs the file" + (f", and {size(fp32)} for FP32's" if fp32 else "")
 
 
 def _speed_lines(report: ReportData) -> list[str]:

@@ -37,6 +37,7 @@ class Timing:
     seconds: float  # Of one call, or one whole generation, on a batch of median work.
     prompt_seconds: float | None = None  # For a folder that generates: until its first token.
     tokens_per_second: float | None = None  # After that, for each row.
+    memory_bytes: int | None = None  # Of a process that has loaded the file and run the samples.
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,11 @@ class Host:
     def close(self, number: int) -> None:
         self._sessions.pop(number, None)
 
+    def memory(self) -> int | None:
+        """What this process holds in memory now, in bytes. Only Linux says."""
+        pages = Path("/proc/self/statm")
+        return int(pages.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if pages.exists() else None
+
     def register(self, operators: list[str], modules: list[str], libraries: list[str], search_path: list[str]) -> None:
         import torch
 

@@ -46,6 +46,7 @@ class Worker:
 
     def __init__(self, in_process: bool = False) -> None:
         self.session_numbers = itertools.count()
+        self.is_in_process = in_process
         self._host = Host() if in_process else None
         self._child: _Child | None = None
 
