@@ -18,6 +18,7 @@ import castplan
 from castplan.capture.generation import prompts
 from castplan.cli.pretrained import load_pretrained
 from castplan.cli.pretrained_name import parse_name
+from castplan.core.precisions import INT8_ROWS_BY_GROUP, Scheme
 from castplan.search import tuner
 from castplan.weights.encoder import Encoder
 
@@ -108,6 +109,7 @@ def test_a_stopped_conversion_goes_on_and_too_large_a_model_has_no_race(all_are_
     Machine(monkeypatch)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("castplan.backends.in_runtime.LARGEST_IN_A_RACE", 1)
+    monkeypatch.setattr("castplan.backends.openvino.integers.FOR_LINEAR_LAYERS", [Scheme(INT8_ROWS_BY_GROUP)])
     language_model("llama").bfloat16().save_pretrained("m")
     tokenizer_of(pad_token="?").save_pretrained("m")
     Path("s.txt").write_text("\n".join(" ".join("ab"[int(bit)] for bit in f"{n:b}") for n in range(16, 28)))
