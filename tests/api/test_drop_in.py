@@ -54,8 +54,8 @@ import numpy
 processor = transformers.AutoProcessor.from_pretrained(path)
 sound = processor(numpy.load("unseen.npy"), sampling_rate=16000, return_tensors="pt").input_features
 fp32 = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name)
-tokens = fp32.generate(sound, max_new_tokens=24)
-assert model.generate(sound, max_new_tokens=24).tolist() == tokens.tolist()
+assert model.generate(sound, max_new_tokens=24).tolist() == fp32.generate(sound, max_new_tokens=24).tolist()
+tokens = fp32.generate(sound, max_new_tokens=24, return_dict_in_generate=True).sequences  # These start with the prompt.
 error = l2(*(writer(input_features=sound, decoder_input_ids=tokens).logits for writer in (fp32, model)))
 """
 START = """

@@ -47,6 +47,9 @@ def test_a_checkpoint_gives_what_encode_does_with_its_prompts_and_its_limit(pool
     Path("p.txt").write_text("\n".join(lines))
     names = ["query", "query" if "include_prompt" in pooling else "document", "query"]
     library = SentenceTransformer("m")
+    if "include_prompt" in pooling:
+        with pytest.raises(castplan.CastplanError, match="convert hf:FOLDER"):
+            castplan.convert(library, lines)
     with loaded(Subject("hf:m", [Path("p.txt")], (), None)) as (model, batches, _):
         for line, name, batch in zip(lines, names, batches, strict=False):
             expected = library.encode([line], prompt_name=name, convert_to_tensor=True)

@@ -19,16 +19,20 @@ def with_texts_read(model: Any, samples: Any) -> Any:
     if odd := [source for source in sources if len(source.texts) != (2 if kind == RERANKER else 1)]:
         wanted = "pairs, as in [(query, passage), ...]" if kind == RERANKER else "single texts"
         raise CastplanError(f"A {kind} takes a list of {wanted}, and {odd[0].origin} has {len(odd[0].texts)}.")
-    prompts, is_fixed = distinct_prompts(model.prompts, model.default_prompt_name), leaves_prompts_out(model)
+    prompts = distinct_prompts(model.prompts, model.default_prompt_name)[: 1 if leaves_prompts_out(model) else None]
+    if leaves_prompts_out(model) and prompts[0]:
+        raise CastplanError(
+            "This model leaves its default prompt out of the pooling, in code that cannot be captured. Save it with "
+            "model.save(FOLDER), and run castplan convert hf:FOLDER."
+        )
 
     def features(rows: Any, prompt: str) -> Any:
         found = model.preprocess([row.texts if kind == RERANKER else row.texts[0] for row in rows], prompt=prompt)
-        if not is_fixed:
-            found.pop("prompt_length", None)  # Nothing reads it, and all batches must have the same keys.
+        found.pop("prompt_length", None)  # Nothing reads it, and all batches must have the same keys.
         return (found,)
 
     groups = in_batches(sources)
-    return Sourced(read_batches(map(features, groups, cycle(prompts[:1] if is_fixed else prompts)), None), groups)
+    return Sourced(read_batches(map(features, groups, cycle(prompts)), None), groups)
 
 
 def _parts_of(text: Any) -> tuple[str, ...]:

@@ -31,11 +31,11 @@ def unread_among(names: Collection[str]) -> Collection[str]:
 
 def answers_in(name: str, want: Tensor, got: Tensor, metric: object, are_logits: bool) -> Answers:
     """`want` and `got` are float outputs of one shape, with rows along their first dimension."""
-    if want.numel() > _MOST_NUMBERS:
+    if want.numel() > _MOST_NUMBERS or want.layout != torch.strided:
         return Answers(len(want))
     want, got = (tensor.detach().cpu().float() for tensor in (want, got))
     errors = _errors_by_row(want, got, metric)
-    if are_logits and want.numel() == len(want):
+    if are_logits and want.dim() > 1 and want.numel() == len(want):
         return Answers(len(want), errors, "score", want.flatten(), got.flatten())
     if are_logits and want.dim() > 1 and want.shape[-1] > 1:
         return Answers(len(want), errors, "label", want.argmax(-1), got.argmax(-1))
