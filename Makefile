@@ -96,13 +96,15 @@ browser:
 		{ $(APT) update && $(APT) install --yes --no-install-recommends chromium fonts-dejavu-core; }
 
 # For the tests and benchmarks of folders. Optimum needs an older transformers, so it has an environment of its own.
+# Asked for everything at once, pip would search for many minutes.
 # Without its telemetry package, OpenVINO reports nothing.
 optimum: .venv-optimum/.installed
 
 .venv-optimum/.installed: Makefile
 	$(PYTHON) -m venv .venv-optimum
 	.venv-optimum/bin/pip install --quiet $(shell grep '^torch==' constraints.txt) \
-		datasets nncf onnxruntime openvino optimum-intel optimum-onnx sentence-transformers
+		onnxruntime openvino optimum-intel optimum-onnx
+	.venv-optimum/bin/pip install --quiet "transformers<5" "sentence-transformers<6" datasets nncf
 	.venv-optimum/bin/pip uninstall --quiet --yes openvino-telemetry
 	touch $@
 
