@@ -9,7 +9,8 @@ from castplan.base.telemetry import silence_onnx_runtime
 
 if TYPE_CHECKING:
     from castplan.api.applying import apply
-    from castplan.api.conversion import Conversion, convert
+    from castplan.api.conversion import convert
+    from castplan.api.result import Conversion
     from castplan.contracts.functions import contract
     from castplan.contracts.operators import op_contract
     from castplan.contracts.pins import keep_fp32
@@ -43,7 +44,7 @@ __all__ = [
 
 # Loaded on first use, so that the command line starts without importing torch.
 _HOMES = {
-    "Conversion": "castplan.api.conversion",
+    "Conversion": "castplan.api.result",
     "convert": "castplan.api.conversion",
     "Plan": "castplan.core.plan",
     "Report": "castplan.report.report",

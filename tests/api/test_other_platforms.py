@@ -134,6 +134,7 @@ def test_a_branch_is_checked_too_and_still_runs_afterwards():
 
 def test_a_metric_gets_both_sides_on_one_device(monkeypatch):
     monkeypatch.setattr("castplan.metrics.outputs._compare_output", lambda *_: None)
+    monkeypatch.setattr("castplan.metrics.outputs._answers", lambda *_: None)  # The meta device has no data.
     seen = []
     compare(torch.ones(2, device="meta"), torch.ones(2), lambda *sides: seen.extend(each.device for each in sides) or 0)
     assert seen == [torch.device("meta")] * 2

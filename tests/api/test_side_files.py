@@ -230,7 +230,6 @@ def test_a_folder_whose_manifest_has_no_digests_is_judged_by_its_times():
         ("-o /proc/m.onnx", "Cannot write /proc/m.onnx"),
         ("-o m.pt2 --report /proc/r.html", "Cannot write /proc/r.html"),
         ("--task generate --format onnx -o /proc/out", "Cannot write /proc/out"),
-        ("--format openvino -o m.model", "ends in .xml"),
         ("-o taken.xml", "Move that file away"),
         ("-o \udcff.onnx", "valid UTF-8"),
     ],
@@ -241,6 +240,13 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_model_is_built(c
     numpy.savez("a.npz", x=torch.randn(4, 16))
     status, _, err = run_command(capfd, f"convert unbuilt:build --samples a.npz {arguments}")
     assert (status, message in err) == (2, True), err
+
+
+def test_another_suffix_is_refused_for_openvino_once_the_model_is_known_to_have_no_folder(capfd):
+    Path("plain.py").write_text("import torch\ndef build(): return torch.nn.Linear(16, 4)")
+    numpy.savez("a.npz", x=torch.randn(4, 16))
+    status, _, err = run_command(capfd, "convert plain:build --samples a.npz --format openvino -o m.model")
+    assert (status, "ends in .xml" in err) == (2, True), err
 
 
 def test_a_late_failure_keeps_the_plan_and_the_page(capfd, monkeypatch):

@@ -166,7 +166,7 @@ def test_the_target_times_its_candidates_here(tmp_path):
 def test_a_library_for_avx512_bf16_uses_it_and_refuses_a_cpu_without(tmp_path, monkeypatch):
     has_it = "avx512bf16" in cpus.cpu_named("host").features
     monkeypatch.setattr(cpus.codegen, "llvm_get_system_cpu", lambda: "cooperlake")
-    monkeypatch.setattr("castplan.api.saving._verify", lambda *_: {})
+    monkeypatch.setattr("castplan.api.saving._verify", lambda *_: ({}, None))
     model, x = Mlp(64), torch.randn(5, 64)
     path = castplan.convert(model, x, dtype="bfloat16").save(tmp_path / "m.so", format="tvm").path
     code = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", path], text=True)

@@ -115,11 +115,13 @@ def save(
     with ExitStack() as drafts:
         draft = place.open(drafts)
         first = cases([*expected.firsts, *expected.cases])[0]
-        resized = [resized_case(*pair, expected.metric, expected.scales, plan) for pair in source.other_sizes()]
         log.info("Writing %s as %s", path, format.name)
-        job = Job(source, draft, device, cases(expected.cases) + resized, first, plan)
-        verified = [draft for draft in expected.drafts if draft and not options and draft.stands_for(job, format)]
-        written = verified[0].copied(job) if verified else write(job, **options)
+        job = Job(source, draft, device, cases(expected.cases), first, plan)
+        if verified := [own for own in expected.drafts if own and not options and own.stands_for(job, format)]:
+            written = verified[0].copied(job)
+        else:
+            resized = (resized_case(*pair, expected.metric, expected.scales, plan) for pair in source.other_sizes())
+            written = write(job := replace(job, cases=[*job.cases, *resized]), **options)
         add_receipt(format, draft, written.companions)
         notes = [*source.notes(), *written.notes]
         with Worker() as worker:

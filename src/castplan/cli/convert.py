@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from castplan.api.conversion import Conversion, convert, with_room_to_save
+from castplan.api.conversion import convert
+from castplan.api.result import Conversion, with_room_to_save
 from castplan.api.room import fp32_bytes_of
 from castplan.api.saving import Saved
 from castplan.backends.writing.library_folders import has_library

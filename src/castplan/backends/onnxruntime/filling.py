@@ -10,6 +10,7 @@ from torch import fx
 
 from castplan.backends.onnxruntime.outline import MARKER, TRANSPOSES, Outline
 from castplan.fx import nodes
+from castplan.fx.names import spellable
 from castplan.onnxlib.integers import DOMAIN
 from castplan.ops.layers import Layer, layer_of
 from castplan.weights.layers import (
@@ -121,7 +122,7 @@ class _Filler:
 
     def _registered(self, node: fx.Node, value: ir.Value) -> ir.Value:
         weight = self._outline.weights[node]
-        name = weight.names[0]
+        name = spellable(weight.names[:1]).get(weight.names[0], weight.names[0])  # XML cannot hold every character.
         while name in self._graph.initializers:
             name += "_"
         if value.const_value is None:

@@ -44,4 +44,5 @@ class Draft:
         for old, new in sides.items():
             shutil.copyfile(old, new)
             notes = [note.replace(old.name, new.name) for note in notes]
-        return replace(self.written, cases=job.cases, notes=notes, companions=list(sides.values()))
+        cases = [*job.cases, *(case for case in self.written.cases if not case.is_sample)]
+        return replace(self.written, cases=cases, notes=notes, companions=list(sides.values()))
