@@ -19,6 +19,7 @@ _BLIND = 9  # An error this many times its prediction has a cause that the measu
 _WORTH_SPLITTING = 0.1  # The share of the aim above which a group is searched for its culprits.
 _HOPELESS = 1e4  # What an infinite error counts as, in aims.
 _MOST_RELIEF = 4  # One run may lower the predictions by this factor. Its errors may have cancelled by luck.
+_AS_EXACT = 1.03  # No measurement can tell errors apart that are this near.
 _FAINT = 1e-30  # The scale of a guess before any trial. It is not zero, so that an aim of zero lowers nothing.
 
 Part = tuple[int, int]  # A site, and the number of one of its options.
@@ -82,12 +83,15 @@ class Search:
         return None
 
     def most_exact(self, most_size: float) -> Choice | None:
-        """The least error that fits. If the errors are guesses, trials first find where the smallest's comes from."""
+        """The cheapest that fits with about the least error.
+
+        If the errors are guesses, trials first find where the smallest's comes from.
+        """
         if self._unmeasured:
             error = self._trials.error(smallest := least(self.sites, size_of))
             self._learn(smallest, error, error / 2 if error < math.inf else 1)
         best = solve(self.sites, most_size=most_size, goal=error_of)
-        return best and (solve(self.sites, self.predicted(best), most_size) or best)  # What adds no error is free.
+        return best and (solve(self.sites, _AS_EXACT * self.predicted(best), most_size) or best)
 
     def calibrate(self, choice: Choice, error: float) -> None:
         """Makes the prediction for this choice true."""
