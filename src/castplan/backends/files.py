@@ -41,7 +41,7 @@ class OpenFile:
     def seconds(self, number: int) -> float:
         """One round of timing. For a stream, it is of the first step."""
         case = self.cases[number]
-        args, kwargs = self.written.arranged(case.batch)
+        args, kwargs = self.written.arranged(case.to_time or case.batch)
         return self.session.time(Batch((*args, *self.written.state.values()), kwargs), case.method)
 
 

@@ -156,7 +156,8 @@ class InRuntime(Backend):
     def _timing(self, plan: Plan, batch: int) -> Timing:
         """What else the report gives. It is taken in the race, while the file is open."""
         file = self._files.opened(plan, self.judge.observed.facts[batch].entry)
-        prompt, steps = (None, None) if plan.cache is None else file.session.pace(file.cases[batch].batch)
+        generation = file.cases[batch].to_time
+        prompt, steps = file.session.pace(generation) if generation else (None, None)
         return Timing(0, prompt, steps, file.session.memory())
 
     def size_of(self, plan: Plan) -> int:

@@ -64,6 +64,14 @@ class Generation(Episode):
             logits += (outputs["logits"] if start else outputs["logits"][:, -1:].clone()).unbind(1)
         return as_steps(logits)
 
+    def part_to_time(self) -> "Generation":
+        """One row, as most people generate. The samples are batched only to be judged sooner."""
+        run = self.run
+        given, mask = {name: rows[:1] for name, rows in run.encoder_inputs.items()}, run.mask
+        start = 0 if mask is None else int(mask[0].argmax())  # Its padding comes first.
+        row = Continued(given, run.tokens[:1, start:], None if mask is None else mask[:1, start:], run.logits[:, :1])
+        return Generation(self.layout, row)
+
     def in_parts(self, count: int) -> Sequence[Episode]:
         """Some rows each. If a row is still too much, it loses the start of its prompt."""
         run, (rows, length) = self.run, self.run.tokens.shape

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from castplan.core.precisions import Scheme
+from castplan.inputs.episodes import part_to_time
 from castplan.ops.layers import Geometry, layer_in
 from castplan.programs.program import Call, Probe
 from castplan.search.calibration import Group
@@ -39,7 +40,7 @@ class Shapes(Probe):
         self._graph, self._wanted = observed.program.graph, set(observed.program.encodable)
         self._for_a_byte, self._inputs = seconds_for_a_byte, defaultdict[int, Counter[torch.Size]](Counter)
         for number in observed.typical():
-            observed.program.observe(observed.batches[number], self)
+            observed.program.observe(part_to_time(observed.batches[number]), self)
 
     def on_op(self, op: int, call: Call) -> None:
         if op in self._wanted and (layer := layer_in(self._graph.ops[op].key.name, call)):

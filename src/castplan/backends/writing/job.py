@@ -34,6 +34,7 @@ class Case:
     is_sample: bool = True  # If not, it is a sample at other sizes, and its reference is the converted module's.
     scales: Mapping[str, float] | None = None  # An output that is smaller than its scale is judged against that.
     room: float = 1.0  # Its error is divided by this.
+    to_time: Batch | None = None  # A part of it, if that is timed in its place.
 
     def compare(self, outputs: Any) -> Comparison:
         """`outputs` may be in any containers, or a flat list, if its leaves are in the reference's order."""
@@ -66,7 +67,9 @@ def case_for(
     def play(run: Callable[[Batch], Any]) -> Steps:
         return inputs.play(lambda step: run((source.call(step) or call)[1]))
 
-    return Case(call[1], reference, metric, call[0], number, play if is_stream else None, scales=scales)
+    part = source.call(inputs.part_to_time()) if isinstance(inputs, Episode) and not is_stream else None
+    case = Case(call[1], reference, metric, call[0], number, play if is_stream else None, scales=scales)
+    return replace(case, to_time=part[1]) if part else case
 
 
 @dataclass(frozen=True)
