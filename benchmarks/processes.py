@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 from benchmarks import ROOT
 from benchmarks.timing import timed
 
+_UNMAPPED = ("Pss_Anon", "Pss_Shmem")
 _WATCHING_SHARE = 0.04  # Reading a large process's pages is slow, so the watcher takes at most this share of a core.
 
 
@@ -33,13 +35,14 @@ def quieten() -> None:
 
 
 def cost_of(function: Callable[[], Any]) -> tuple[Any, Cost]:
-    readings, done = [_memory()], threading.Event()
+    readings, done = [_memory(os.getpid())], threading.Event()
 
     def watch() -> None:
         took = 0.0
         while not done.wait(max(0.05, took / _WATCHING_SHARE)):
-            reading, took = timed(_memory)
-            readings.append(reading)
+            start = time.thread_time()
+            readings.append(_memory(os.getpid()))
+            took = time.thread_time() - start
 
     (watcher := threading.Thread(target=watch)).start()
     try:
@@ -74,15 +77,14 @@ def in_environment(environment: str, function: str, **arguments: Any) -> Any:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def _memory() -> tuple[int, int]:
-    import psutil
-
-    total = unmapped = 0
-    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-        with suppress(OSError, psutil.Error):  # A worker may end while it is read.
-            if process.pid != os.getpid() and process.cmdline() == psutil.Process(process.ppid()).cmdline():
-                continue  # A process that is being started still shows all of its parent's memory as its own.
-            fields = re.findall(r"^(Pss\w*): +(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text(), re.M)
-            total += sum(1024 * int(size) for name, size in fields if name == "Pss")
-            unmapped += sum(1024 * int(size) for name, size in fields if name in ("Pss_Anon", "Pss_Shmem"))
-    return total, unmapped
+def _memory(pid: int) -> tuple[int, int]:
+    """Of a process and all below it. It reads few files, since each read waits for the busy thread to let go."""
+    folder, own, below = Path(f"/proc/{pid}"), (0, 0), []
+    with suppress(OSError):  # A worker may end while it is read.
+        fields = dict(re.findall(r"^(Pss\w*): +(\d+)", (folder / "smaps_rollup").read_text(), re.M))
+        own = 1024 * int(fields.get("Pss", 0)), sum(1024 * int(fields.get(kind, 0)) for kind in _UNMAPPED)
+        for child in (folder / f"task/{pid}/children").read_text().split():
+            # A process that is being started still shows all of its parent's memory as its own.
+            if Path(f"/proc/{child}/cmdline").read_bytes() != (folder / "cmdline").read_bytes():
+                below.append(_memory(int(child)))
+    return sum(total for total, _ in (own, *below)), sum(unmapped for _, unmapped in (own, *below))
