@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from castplan.core.plan import Plan
-from castplan.inputs.episodes import Episode, Steps
+from castplan.inputs.episodes import Episode, Steps, part_to_time
 from castplan.inputs.samples import Batch
 from castplan.metrics.outputs import Comparison, Metric, compare
 from castplan.process._compat import pytree
@@ -67,7 +67,7 @@ def case_for(
     def play(run: Callable[[Batch], Any]) -> Steps:
         return inputs.play(lambda step: run((source.call(step) or call)[1]))
 
-    part = source.call(inputs.part_to_time()) if isinstance(inputs, Episode) and not is_stream else None
+    part = source.call(part_to_time(inputs)) if isinstance(inputs, Episode) and not is_stream else None
     case = Case(call[1], reference, metric, call[0], number, play if is_stream else None, scales=scales)
     return replace(case, to_time=part[1]) if part else case
 
