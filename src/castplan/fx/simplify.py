@@ -19,7 +19,7 @@ def simplify(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if not is_pure(node) or any(nodes.base_of(each) in private for each in (node, *node.all_input_nodes)):
             continue
-        if _is_cast(node) and _widens(inner := nodes.first_input(node), private):
+        if is_cast(node) and _widens(inner := nodes.first_input(node), private):
             node.update_arg(0, inner.args[0])
         twin = first.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
         if twin is not node:
@@ -52,13 +52,13 @@ def is_random(node: fx.Node) -> bool:
     )  # Attention's dropout is off.
 
 
-def _is_cast(node: fx.Node) -> bool:
+def is_cast(node: fx.Node) -> bool:
     return node.target is _CAST and len(node.args) == 2 and not node.kwargs
 
 
 def _widens(cast: fx.Node, private: set[fx.Node]) -> bool:
     """True of a cast to FP32 that a further cast to a low dtype makes pointless."""
-    if not _is_cast(cast) or nodes.base_of(nodes.first_input(cast)) in private:
+    if not is_cast(cast) or nodes.base_of(nodes.first_input(cast)) in private:
         return False
-    readers_narrow = all(_is_cast(user) and user.args[1] in LOW for user in cast.users)
+    readers_narrow = all(is_cast(user) and user.args[1] in LOW for user in cast.users)
     return cast.args[1] == torch.float32 and readers_narrow

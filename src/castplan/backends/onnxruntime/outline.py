@@ -14,7 +14,7 @@ from castplan.backends.writing.indices import beyond_if_negative, is_counted_up
 from castplan.fx import nodes
 from castplan.fx.module import new_module, parts_of
 from castplan.fx.portable import Exportable
-from castplan.fx.simplify import untouchable
+from castplan.fx.simplify import is_cast, untouchable
 from castplan.onnxlib.integers import DOMAIN
 from castplan.ops.layers import Geometry, layer_of
 from castplan.weights.layers import integer_convolution, integer_linear, integer_lookup, integers_of
@@ -148,10 +148,9 @@ def _constants_in(graph: fx.Graph, weights: dict[fx.Node, Weight]) -> dict[fx.No
         if node not in written
     }
     for node in graph.nodes:
-        is_cast = node.target is aten.to.dtype and len(node.args) == 2 and not node.kwargs
         is_transpose = node.target in TRANSPOSES and getattr(found.get(node.args[0]), "ndim", None) == 2
         is_shaping = node.meta.get(nodes.SHAPES_INPUT) and node.target is aten.reshape.default
-        if (is_cast or is_transpose or is_shaping) and node.args[0] in found and node not in written:
+        if (is_cast(node) or is_transpose or is_shaping) and node.args[0] in found and node not in written:
             found[node] = node.target(found[node.args[0]], *node.args[1:])
     return found
 
