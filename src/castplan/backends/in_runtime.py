@@ -17,7 +17,7 @@ from castplan.backends.torch.native import calling_all, typical_batches
 from castplan.backends.torch.op_timing import OpTimer, seconds_for_a_cold_byte
 from castplan.backends.writing.formats import FORMATS
 from castplan.base.errors import CastplanError
-from castplan.core.costs import byte_costs, costs_of_lookups_alone
+from castplan.core.costs import byte_costs, costs_of_lookups_alone, costs_of_no_gain
 from castplan.core.edits import edits
 from castplan.core.plan import Plan
 from castplan.core.planner import Planner
@@ -48,6 +48,7 @@ from castplan.worker.session import seconds_per_call
 _LOW_WEIGHTS, _WIDENED_ONCE = "float16 weights", "float16 weights, widened as they load"
 # A runtime that lowers everything by itself computes these in FP32 inside one fused kernel, between low tensors.
 _FUSED_IN_FP32 = frozenset({Kind.SUM, Kind.EXPONENTIAL, Kind.DIVISION, Kind.SOFTMAX, Kind.NORM})
+_IN_BFLOAT16 = Scheme(UNIFORM[BFLOAT16.name])
 _WORTH_A_COMPILE = 1.15  # The gain on the heavy ops alone that makes a dtype worth trying in compiled code.
 _TIMING_SECONDS, _TIMING_ROUNDS = 2.5, 3
 _SECOND_LOOK = 6
@@ -187,10 +188,10 @@ class InRuntime(Backend):
         return Family(name, planner, costs, 1 / _BYTES_A_SECOND)
 
     def _with_integers(self) -> Family:
-        """The layers that stay floats have FP32 arithmetic, and the way of widening that suits them all best."""
+        """The layers that stay floats have the way of widening that suits them all best, or else bfloat16."""
         goal, clock, runtime = self.policy.goal, self.bench.clock, self._integers
         self.notes += filter(None, map(runtime.why_missing, runtime.FOR_LINEAR_LAYERS))
-        floats = [Scheme(FLOAT16_WEIGHTS, kernel) for kernel in runtime.WIDENING]
+        widening = [Scheme(FLOAT16_WEIGHTS, kernel) for kernel in runtime.WIDENING]
         shapes = Shapes(self.judge.observed, seconds_for_a_cold_byte(self.profile, clock))
         timer, times = SiteTimer(runtime, self._files.sample_opened, clock), dict[Group, dict[Scheme, float]]()
 
@@ -198,10 +199,11 @@ class InRuntime(Backend):
             offered = runtime.FOR_CONVOLUTIONS if group.is_convolution else runtime.FOR_LINEAR_LAYERS
             if not (schemes := self.allowed(group, filterfalse(runtime.why_missing, offered))):
                 return {}
+            floats = [*widening, *([_IN_BFLOAT16] if self._may_have_bfloat16.issuperset(group.layers) else [])]
             seconds = times[group] = shapes.seconds(group, [*floats, *schemes], timer.seconds)
             advance()
             return worth_measuring(
-                {scheme: seconds[scheme] for scheme in schemes}, min(map(seconds.__getitem__, floats))
+                {scheme: seconds[scheme] for scheme in schemes}, min(map(seconds.__getitem__, widening))
             )
 
         planner = self.planner(
@@ -209,12 +211,21 @@ class InRuntime(Backend):
         )
         with self.bench.progress.stage("timing kernels") as advance:
             sites = self.integer_sites(planner, costs_of)
-        widened = min(floats, key=lambda scheme: sum(seconds[scheme] for seconds in times.values()))
+        widened = min(widening, key=lambda scheme: sum(seconds[scheme] for seconds in times.values()))
         costs = dict(self._family(INTEGERS, planner, is_low=False, widening=widened.kernel).costs)
         for group, seconds in times.items():
-            in_fp32 = max(seconds[floats[-1]], seconds[widened]) / len(group.layers)
-            costs |= {op: {EXACT: in_fp32, widened: seconds[widened] / len(group.layers)} for op in group.layers}
+            own = {EXACT: max(seconds[widening[-1]], seconds[widened])}
+            own |= {scheme: seconds[scheme] for scheme in (widened, _IN_BFLOAT16) if scheme in seconds}
+            costs |= {op: {scheme: own[scheme] / len(group.layers) for scheme in own} for op in group.layers}
         return integer_family(planner, costs, 1 / _BYTES_A_SECOND, sites)
+
+    @cached_property
+    def _may_have_bfloat16(self) -> set[int]:
+        """The layers that may, between FP32 tensors. Such a plan shares the export of those with FP32 arithmetic."""
+        if not self.policy.goal.lowers_by_itself or BFLOAT16.name not in filter(self._computes_in, self._fast_dtypes):
+            return set()
+        rules = self.planner(BFLOAT16.name, costs_of_no_gain(self.program.graph))
+        return set(filter(rules.may_switch_to, self.program.encodable))
 
     @cached_property
     def _fast_dtypes(self) -> list[str]:

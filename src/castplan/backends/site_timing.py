@@ -15,6 +15,7 @@ from castplan.base.scratch import Scratch
 from castplan.core.precisions import Inputs, Scheme
 from castplan.inputs.samples import Batch
 from castplan.onnxlib.integers import DOMAIN, FLOAT
+from castplan.ops.layers import Geometry
 from castplan.process.timing import Clock
 from castplan.search.shapes import Workload
 from castplan.weights.layers import attributes_of, convolution_attributes
@@ -54,7 +55,7 @@ def sample_of(workload: Workload, scheme: Scheme) -> ir.Model:
     sizes = [f"size{axis}" if axis != (1 if is_image else 2) else width for axis in range(len(workload.input_shape))]
     x = given = ir.val("x", FLOAT, sizes)
 
-    def weight(array: numpy.ndarray) -> ir.Value:
+    def weight(array: numpy.ndarray | torch.Tensor) -> ir.Value:
         return tape.initializer(ir.tensor(array), f"weight{len(tape.initializers)}")
 
     def floats(*shape: int) -> ir.Value:
@@ -78,15 +79,28 @@ def sample_of(workload: Workload, scheme: Scheme) -> ir.Model:
             attributes |= {} if geometry else {"kernel": scheme.kernel}
             results.append(tape.op("Convolution" if geometry else "Linear", operands, attributes, domain=DOMAIN))
             continue
-        matrix = tape.op("Cast", [weight(torch.from_numpy(numbers).half().numpy())], {"to": FLOAT})
-        if geometry:
-            results.append(tape.op("Conv", [x, matrix, bias], convolution_attributes(geometry)))
-        else:
-            product = tape.op("MatMul", [x, tape.op("Transpose", [matrix], {"perm": [1, 0]})])
-            results.append(tape.op("Add", [product, bias]))
+        stored = torch.from_numpy(numbers).to(getattr(torch, scheme.precision.weights))
+        results.append(_float_layer(tape, x, weight(stored), bias, geometry, scheme.precision.arithmetic))
     for number, result in enumerate(results):
         result.name, result.type = f"y{number}", ir.TensorType(FLOAT)
     graph = ir.Graph(
         [given], results, nodes=tape.nodes, initializers=tape.initializers, opset_imports={"": _OPSET}, name="site"
     )
     return ir.Model(graph, ir_version=10)
+
+
+def _float_layer(tape: Any, x: ir.Value, matrix: ir.Value, bias: ir.Value, geometry: Geometry, dtype: str) -> ir.Value:
+    """It takes and gives FP32, whatever the `dtype` of its arithmetic."""
+    inside = ir.tensor(torch.empty(0, dtype=getattr(torch, dtype))).dtype
+
+    def op(op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        result = tape.op(op_type, inputs, attributes)
+        result.name, result.type = f"value{len(tape.nodes)}", ir.TensorType(attributes.get("to", inside))
+        return result
+
+    x, matrix, bias = (each if each.dtype == inside else op("Cast", each, to=inside) for each in (x, matrix, bias))
+    if geometry:
+        result = op("Conv", x, matrix, bias, **convolution_attributes(geometry))
+    else:
+        result = op("Add", op("MatMul", x, op("Transpose", matrix, perm=[1, 0])), bias)
+    return result if inside == FLOAT else op("Cast", result, to=FLOAT)

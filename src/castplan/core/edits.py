@@ -70,8 +70,10 @@ def edits(graph: Graph, plan: Plan) -> Edits:
             return pasts[root]
         if may_be_stored_low(graph, root, plan.policy.io):
             return min(wanted[root]) if len(wanted[root]) == 1 else FP32
-        makers = graph.makers(root)
-        return plan.ops[makers[-1]].result_dtype if makers else FP32
+        made_as = plan.ops[makers[-1]].result_dtype if (makers := graph.makers(root)) else FP32
+        # A lone op in the other low dtype is cast at once, so the graph around it is the same as without it.
+        is_alone = made_as != plan.policy.dtype and len(makers) == 1 and wanted[root] <= {FP32}
+        return FP32 if is_alone and plan.policy.goal.lowers_by_itself else made_as
 
     results = {present: pasts[past] for past, present in graph.cache}
     return Edits(plan, reads, {root: home(root) for root in graph.aliases}, scaled_weights, results)

@@ -16,7 +16,7 @@ from castplan.base.files import replacing
 from castplan.base.log import tolerating
 from castplan.base.tools import cache_folder
 
-_METHOD = 1  # It changes whenever the workloads or the way to time them do.
+_METHOD = 2  # It changes whenever the workloads or the way to time them do.
 
 
 class _Entry(msgspec.Struct):

@@ -14,7 +14,7 @@ from castplan.core.costs import Costs, costs_of_no_gain
 from castplan.core.plan import Plan
 from castplan.core.planner import Planner
 from castplan.core.policy import Policy
-from castplan.core.precisions import EXACT, FLOAT16, FLOAT16_WEIGHTS, INTEGER_DTYPES, LOW_FORMATS, UNIFORM, Scheme
+from castplan.core.precisions import EXACT, FLOAT16, FLOAT16_WEIGHTS, FP32, INTEGER_DTYPES, LOW_FORMATS, UNIFORM, Scheme
 from castplan.core.targets import FOR_TABLES
 from castplan.metrics.gradients import GradientReport
 from castplan.metrics.outputs import Metric
@@ -146,7 +146,8 @@ class Backend:
     def entrants(self, family: Family, plan: Plan) -> Mapping[str, Plan]:
         """The plan under its name in the race, and any others that have its errors."""
         if family.name == INTEGERS and self.has_race:
-            return {" and ".join(plan.integer_dtypes): plan} if plan.integer_dtypes else {}
+            lows = sorted({plan.ops[op].dtype for op in family.costs} - {FP32})
+            return {" and ".join([*plan.integer_dtypes, *lows]): plan} if plan.integer_dtypes else {}
         return {family.name: plan}
 
     def stock_plans(self) -> Mapping[str, Plan]:

@@ -84,9 +84,9 @@ class Sites:
             for op in ops
             if chosen[op].precision is not self._main and (op in self._low or site in reasons)
         }
-        switched = {op for op in pins if chosen[op].precision.arithmetic != FP32}  # They have the other low dtype.
-        is_explained = (op for op in pins if op in switched or chosen[op].precision.integers)
-        pins |= {op: _NO_REASON for op in is_explained if pins[op] is _UNEXPLAINED}
+        switched = {op for op in chosen if chosen[op].precision.arithmetic not in (FP32, self._main.name)}
+        is_explained = (op for op in chosen if op in switched or (op in pins and chosen[op].precision.integers))
+        pins |= {op: _NO_REASON for op in is_explained if pins.get(op, _UNEXPLAINED) is _UNEXPLAINED}
         heavy = {op: reason for op, reason in pins.items() if op in self.family.costs}
         fallbacks = self._fallbacks(chosen)
         # Many light ops follow a pinned neighbour anyway, and they keep that as their reason.

@@ -1,6 +1,7 @@
 """Writes a plan's layers and weights into the ONNX model that was exported from its outline."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy
@@ -101,13 +102,14 @@ class _Filler:
     def _float_layer(self, layer: Layer, is_linear: bool) -> ir.Value:
         """As torch's exporter writes it, which is what the runtimes look for."""
         x, weight, bias = map(self._value, layer[:3])
+        op = partial(self._op, dtype=weight.dtype)
         if layer.geometry:
             taps = self._outline.cuts[self._marker.attributes["number"].as_int()].shape[2:]
-            return self._op("Conv", x, weight, bias, kernel_shape=taps, **convolution_attributes(layer.geometry))
+            return op("Conv", x, weight, bias, kernel_shape=taps, **convolution_attributes(layer.geometry))
         if self._marker.attributes["rank"].as_int() == 2 and (is_linear or bias is not None):
-            return self._op("Gemm", x, weight, bias, transB=int(is_linear))
-        product = self._op("MatMul", x, self._op("Transpose", weight, perm=[1, 0]) if is_linear else weight)
-        return product if bias is None else self._op("Add", product, bias)
+            return op("Gemm", x, weight, bias, transB=int(is_linear))
+        product = op("MatMul", x, op("Transpose", weight, perm=[1, 0]) if is_linear else weight)
+        return product if bias is None else op("Add", product, bias)
 
     def _op(
         self, op_type: str, *inputs: ir.Value | None, dtype: Any = None, domain: str = "", **attributes: Any

@@ -33,7 +33,7 @@ class Cut(NamedTuple):
     """One layer, with the shaping of its input and the casts of its weights."""
 
     layer: fx.Node  # The marker takes its place.
-    end: fx.Node  # The marker gives what this does. Only a lookup has steps after it.
+    end: fx.Node  # The marker gives what this does: the layer, or a cast or shaping of its result.
     inputs: Sequence[fx.Node]  # What it reads from outside. The first is its activation.
     kind: str
     shape: tuple[int, ...]  # Its weight's, as (outputs, inputs, ...). A table's is (rows, channels).
@@ -128,6 +128,8 @@ class Outline:
             return None
         shape = tuple(weight.t().shape if layer.is_transposed else weight.shape)
         inputs, kind = self._from_outside(layer.activation, layer.bias), _FILTER if layer.geometry else _LINEAR
+        if weight.dtype == torch.bfloat16 and is_cast(inputs[0]) and (end := _cast_to_fp32(node)):
+            return Cut(node, end, [nodes.first_input(inputs[0]), *inputs[1:]], kind, shape, layer.geometry)
         return Cut(node, node, inputs, kind, shape, layer.geometry, weight.dtype) if weight.dtype in _FLOATS else None
 
     def _from_outside(self, x: fx.Node, bias: fx.Node | None) -> list[fx.Node]:
@@ -165,10 +167,16 @@ def _lookup(node: Any, indices: fx.Node, shape: tuple[int, ...], dtype: torch.dt
     end = node
     while shaping := [user for user in end.users if user.meta.get(nodes.SHAPES_ROWS)]:
         end = max(shaping)
-    readers = [user for user in end.users if not _reads_only_sizes(user, end)]
-    if [(reader.target, reader.args[1:]) for reader in readers] == [(aten.to.dtype, (torch.float32,))]:
-        (end,), dtype = readers, torch.float32
+    if cast := _cast_to_fp32(end):
+        end, dtype = cast, torch.float32
     return Cut(node, end, [indices], _LOOKUP if is_counted_up(indices) else _CHECKED_LOOKUP, shape, dtype=dtype)
+
+
+def _cast_to_fp32(node: fx.Node) -> fx.Node | None:
+    """The cast, if nothing else reads the node's values."""
+    readers = [user for user in node.users if not _reads_only_sizes(user, node)]
+    is_alone = [(reader.target, reader.args[1:]) for reader in readers] == [(aten.to.dtype, (torch.float32,))]
+    return readers[0] if is_alone else None
 
 
 def _reads_only_sizes(reader: fx.Node, tensor: fx.Node) -> bool:

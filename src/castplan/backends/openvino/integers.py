@@ -7,10 +7,12 @@ import numpy
 import onnx_ir as ir
 
 from castplan.backends.openvino.marks import save_marked
+from castplan.backends.openvino.retype import retype_to_fp32
 from castplan.backends.openvino.translate import openvino, translate
 from castplan.core.precisions import (
     AS_CONVOLUTION,
     DEFAULT,
+    FP32,
     INT4_BY_GROUP,
     INT8_BY_GROUP,
     INT8_FIXED,
@@ -45,8 +47,9 @@ def bytes_besides(precision: Precision, outputs: int) -> int:
 
 def write_sample(model: ir.Model, folder: Path, scheme: Scheme) -> Path:
     ForOpenVino(model).spell_out()
+    planned = retype_to_fp32(model) if scheme.precision.arithmetic != FP32 else {}
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        save_marked(translate(model, Path(scratch)), {}, folder / "model.xml", scheme.kernel == WIDENED_ONCE)
+        save_marked(translate(model, Path(scratch)), planned, folder / "model.xml", scheme.kernel == WIDENED_ONCE)
     return folder / "model.xml"
 
 

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from castplan.backends.openvino._compat import drop_working_notes
 from castplan.backends.openvino.retype import Planned
-from castplan.backends.openvino.translate import is_weight, layers_of, source_of, widens_a_weight
+from castplan.backends.openvino.translate import decodes_a_weight, is_weight, layers_of, source_of, widens_a_weight
 from castplan.base.characters import one_line
 from castplan.base.openvino_import import import_openvino
 
@@ -96,17 +96,21 @@ def _shield_from_bias_fusion(layer: Any, widens_once: bool) -> None:
     A clamp without bounds between them prevents that. All three still become one kernel, at a later stage. But the
     fastest kernel for FP32 weights can fuse nothing, so for those the shield is the result's maximum with itself.
     """
-    if layer.get_type_name() != "MatMul" or not is_weight(source_of(layer, 1)):
+    if layer.get_type_name() != "MatMul":
+        return
+    # Behind a `FakeQuantize` the product is of bytes, and needs no mark.
+    is_compressed = decodes_a_weight(source_of(layer, 1)) and source_of(layer).get_type_name() != "FakeQuantize"
+    if not is_compressed and not is_weight(source_of(layer, 1)):
         return
     readers = list(layer.output(0).get_target_inputs())
     if len(readers) != 1 or readers[0].get_node().get_type_name() not in ("Add", "Subtract", "Multiply"):
         return
     if not any(is_weight(value.get_node()) for value in readers[0].get_node().input_values()):
         return
-    if widens_once or not widens_a_weight(source_of(layer, 1)):
-        shield = openvino.opset1.maximum(layer, layer)
-    else:
+    if is_compressed or (widens_a_weight(source_of(layer, 1)) and not widens_once):
         shield = openvino.opset1.clamp(layer, -math.inf, math.inf)
+    else:
+        shield = openvino.opset1.maximum(layer, layer)
     readers[0].replace_source_output(shield.output(0))
 
 

@@ -66,6 +66,15 @@ def widens_a_weight(layer: Any) -> bool:
     )
 
 
+def decodes_a_weight(layer: Any) -> bool:
+    """Whether it multiplies stored integers by their scales, or reshapes what does."""
+    if layer.get_type_name() == "Reshape":
+        return decodes_a_weight(source_of(layer))
+    if layer.get_type_name() != "Multiply" or (numbers := source_of(layer)).get_type_name() != "Convert":
+        return False
+    return source_of(numbers).get_type_name() == "Constant" and numbers.get_input_element_type(0).is_integral()
+
+
 def _absorb_transposed_weight(layer: Any) -> None:
     """Otherwise the transpose would be folded, and a tied weight would be stored twice."""
     if layer.get_type_name() != "MatMul" or (transpose := source_of(layer, 1)).get_type_name() != "Transpose":

@@ -39,7 +39,8 @@ class Native(Backend):
             family = self._family(f"{dtype} kernels", dtype)
             if any(family.planner.plan().ops[op].dtype != FP32 for op in times.keys() - family.planner.forced):
                 families.append(family)
-        if self.integer_dtypes and (family := self._with_integers()).integers:
+        fast = [family.planner.policy.dtype for family in families if family.name != _PACKED]
+        if self.integer_dtypes and (family := self._with_integers(fast[-1] if fast else None)).integers:
             families.append(family)
         return families
 
@@ -111,8 +112,9 @@ class Native(Backend):
     def _seconds_for_a_byte(self) -> float:
         return seconds_for_a_cold_byte(self.profile, self.bench.clock)
 
-    def _with_integers(self) -> Family:
-        floats, shapes = self._family(INTEGERS, None), Shapes(self.judge.observed, self._seconds_for_a_byte)
+    def _with_integers(self, dtype: str | None) -> Family:
+        """The ops that keep floats may have `dtype`."""
+        floats, shapes = self._family(INTEGERS, dtype), Shapes(self.judge.observed, self._seconds_for_a_byte)
 
         def costs_of(group: Group) -> dict[Scheme, float]:
             schemes = self.allowed(group, integers.available(self.program.device))
