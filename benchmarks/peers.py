@@ -124,7 +124,7 @@ class Peers:
         size = sum(weight.nbytes for weight in self.model.parameters())
         in_fp32 = partial(_first_output, self.model, torch.float32)
         rivals = {"torch FP32": Rival("native", in_fp32, size)}
-        for dtype in _fast_low_dtypes():
+        for dtype in fast_low_dtypes():
             in_low = partial(_first_output, copy.deepcopy(self.model).to(dtype), dtype)
             rivals[f"`.to({dtype})`"] = Rival("native", in_low, size // 2)
             rivals[f"autocast in `{dtype}`"] = Rival("native", torch.autocast("cpu", dtype)(in_fp32), size)
@@ -139,7 +139,7 @@ class Peers:
             torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=settings)
 
         rivals, rows = {}, len(batch[self.model.names[0]])
-        for dtype in (torch.float32, *_fast_low_dtypes()):
+        for dtype in (torch.float32, *fast_low_dtypes()):
             path = self._made(f"{dtype}-{rows}.pt2", partial(package, dtype))
             run = partial(_first_output, torch._inductor.aoti_load_package(str(path)), dtype)
             name = "AOTInductor FP32" if dtype == torch.float32 else f"AOTInductor in `{dtype}`"
@@ -195,7 +195,7 @@ def _byte_options() -> dict[str, Any]:
     return {"per_channel": True, "reduce_range": not any("vnni" in feature for feature in cpu_features())}
 
 
-def _fast_low_dtypes() -> list[torch.dtype]:
+def fast_low_dtypes() -> list[torch.dtype]:
     """Without their arithmetic, torch runs low dtypes many times more slowly than FP32, so they are no rivals."""
     needs = {torch.bfloat16: {"avx512_bf16", "amx_bf16"}, torch.float16: {"avx512_fp16", "asimdhp"}}
     return [dtype for dtype, features in needs.items() if features & set(cpu_features())]

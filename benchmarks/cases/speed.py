@@ -16,8 +16,8 @@ import castplan
 from benchmarks.errors import l2_error, logits_error, usual_size
 from benchmarks.manual import small, table
 from benchmarks.models import Batch, FirstOutput, load, many_inputs
-from benchmarks.peers import Peers, Rival, opened
-from benchmarks.results import Figures
+from benchmarks.peers import Peers, Rival, fast_low_dtypes, opened
+from benchmarks.results import Figures, is_held_to_vnni
 from benchmarks.timing import race, speed, speed_with_quartiles, timed, timer
 
 MODELS = ["all-MiniLM-L6-v2", "distilgpt2", "bert-base-NER", "flan-t5-small", "resnet-50", "distilbert-sst2"]
@@ -30,6 +30,7 @@ TARGETS = {
 }
 LEVEL = 0.97  # A file with this share of another's speed is as fast, within the noise.
 FLOAT_PLAN = "castplan `native` in float16"
+HELD = ", without bfloat16"  # In the title of a run with ONEDNN_MAX_CPU_ISA=avx512_core_vnni.
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -93,7 +94,8 @@ def measure(name: str, options: Namespace, folder: Path) -> Iterator[tuple[str, 
                 contest, partial(castplan.convert, model, _positional(samples), target=target), target, options
             )
         contest.race(options.rounds)
-        figures = {"model": f"{Path(name).name}, batch {rows}", "tolerances": options.tolerances}
+        title = f"{Path(name).name}, batch {rows}{HELD if is_held_to_vnni() else ''}"
+        figures = {"model": title, "tolerances": options.tolerances}
         figures |= {"files": contest.files, "failed peers": peers.failures, "takes text": "input_ids" in model.names}
         figures["plain export"] = peers.plain_seconds() if (kept / "fp32.onnx").exists() else {}
         yield f"{figures['model']}, in {' and '.join(options.targets)}", figures
@@ -104,7 +106,7 @@ def enter_target(contest: Contest, convert: Callable[..., Any], target: str, opt
     result = contest.enter_ours(_name_at(target, first), partial(convert, tolerance=first, progress=False))
     for tolerance in others:
         contest.enter_ours(_name_at(target, tolerance), partial(result.at, tolerance=tolerance))
-    if target == "native":
+    if target == "native" and not fast_low_dtypes():
         contest.enter_ours(FLOAT_PLAN, partial(convert, dtype="float16", tolerance=first, progress=False))
     int8 = {name: file for name, file in contest.files.items() if file["has_integers"] and file["target"] == target}
     if int8 and not options.no_matching:

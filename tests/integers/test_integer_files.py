@@ -1,5 +1,6 @@
 """Each scheme in each runtime: the stock loader runs the planned kernel, and it gives what the module does."""
 
+import copy
 import json
 import os
 import subprocess
@@ -112,6 +113,31 @@ def test_openvinos_convolutions(tmp_path):
     model, result, path = saved_with(tmp_path, "openvino", "int8 with fixed scales", build=image_model, samples=images)
     assert_is_the_module(model, result, path, images(side=15, seed=2)[0], 0.04)
     assert compiled_products(path) == {("Convolution", "u8", "i8"): 2}
+
+
+def odd_convolutions():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 9, (3, 2), (1, 2), (2, 1), (2, 1)), nn.ReLU(), nn.Conv2d(9, 16, 1, 2, bias=False)]
+    return nn.Sequential(*layers, nn.Conv2d(16, 8, 3, padding=1)).eval().requires_grad_(False)
+
+
+def test_onnx_runtimes_convolutions(tmp_path):
+    scheme, x = "int8 with fixed scales", images(side=15, seed=2)[0]
+    model, result, path = saved_with(tmp_path, "onnxruntime", scheme, build=odd_convolutions, samples=images)
+    assert_is_the_module(model, result, path, x, 0.04)
+    assert optimised_ops(path)["MatMulIntegerToFloat"] == 3
+
+
+def test_torchs_convolutions(tmp_path):
+    scheme, x = "int8 with fixed scales", images(side=15, seed=2)[0]
+    model, result, path = saved_with(tmp_path, "native", scheme, "prepacked-int8", odd_convolutions, images)
+    plain = with_scheme(model, images(), "openvino", scheme).module
+    served = castplan.apply(odd_convolutions(), result.plan, samples=images())
+    for module in (load(path), served, copy.deepcopy(served)):
+        assert 1e-4 < relative_error(model(x), module(x)) < 0.04
+        assert relative_error(plain(x), module(x)) < 1e-3
+        assert watch(module, x).count("qlinear_pointwise") == 3
+    assert served(x).is_contiguous()
 
 
 @pytest.mark.parametrize("scheme", IN_BYTES)

@@ -89,6 +89,29 @@ def test_a_runtime_gets_the_kernel_that_is_fastest_there(monkeypatch, tmp_path, 
     assert max(relative_error(model(x), load(saved.path)(x)) for x in rows(3)) <= 4e-2
 
 
+def test_native_times_convolutions_of_bytes_and_leaves_those_of_groups(monkeypatch):
+    Machine(monkeypatch)
+    monkeypatch.setattr(Machine, "once", lambda _, call: 1 / (1 + 3 * watch(call).count("qlinear_pointwise")))
+    model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=4)).eval()
+    samples = [torch.randn(4, 8, 12, 12) for _ in range(8)]
+    result = castplan.convert(model, samples, target="native", dtype="int8", tolerance=0.1)
+    assert watch(result.module, samples[0]).count("qlinear_pointwise") == 1
+
+
+@pytest.mark.lengthy
+def test_layers_that_cannot_have_bytes_have_bfloat16_where_openvino_computes_in_it(monkeypatch, tmp_path):
+    Machine(monkeypatch, int8=4, bfloat16=2, **{"int8 by token": 4})
+    model = chain()
+    result = castplan.convert(model, rows(), target="openvino", tolerance=2.5e-2)
+    assert result.report.chosen == "int8 and bfloat16"
+    assert {op.scheme or op.dtype for op in result.plan.ops if op.key.name == "aten::linear"} == {
+        "int8 by token",
+        "bfloat16",
+    }
+    saved = result.save(tmp_path / "m.xml")
+    assert max(relative_error(model(x), load(saved.path)(x)) for x in rows(3)) <= 2.5e-2
+
+
 def test_pins_hold_and_a_width_that_has_no_groups_gets_another_scheme():
     model = nn.Sequential(nn.Linear(64, 50), nn.Linear(50, 33), nn.Linear(33, 64), nn.Linear(64, 64)).eval()
     result = castplan.convert(model, rows(width=64), dtype="int4", tolerance=None, keep_fp32="3")

@@ -19,7 +19,7 @@ from castplan.base.log import caught
 from castplan.base.sizes import size
 from castplan.base.tools import Tool, arm_tools, host_compiler
 from castplan.cli.terminal import stdout_reserved
-from castplan.core.precisions import FLOAT16_WEIGHTS
+from castplan.core.precisions import FLOAT16_WEIGHTS, INT8_FIXED
 from castplan.core.targets import TARGETS
 from castplan.kernels.registry import KERNELS
 from castplan.ops.layers import Layer
@@ -113,9 +113,10 @@ def _examined(device: torch.device) -> Device:
     speedups: dict[str, dict[str, float | None]] = {kernel: {} for kernel in (*kernels, *in_bytes)}
     for workload, (function, x, weight) in workloads.items():
         calls = {kernel: call for kernel in ("float32", *kernels) if (call := _call(kernel, function, x, weight))}
-        if weight.dim() == 2:
-            layer = Workload(tuple(x.shape), (LayerShape(tuple(weight.shape), ()),))
-            calls |= {name: integers.call_of(layer, scheme) for name, scheme in in_bytes.items()}
+        geometry = ((0, 0), (1, 1), (1, 1), 1) if workload == _CONVOLUTION else ()
+        layer = Workload(tuple(x.shape), (LayerShape(tuple(weight.shape), geometry),))
+        offered = (name for name in in_bytes if not geometry or name == INT8_FIXED.name)
+        calls |= {name: integers.call_of(layer, in_bytes[name]) for name in offered}
         seconds = medians(interleaved(calls, device, _SECONDS, fewest_rounds=3))
         for kernel in speedups:
             speedups[kernel][workload] = seconds["float32"] / seconds[kernel] if kernel in seconds else None

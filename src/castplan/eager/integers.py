@@ -12,8 +12,8 @@ from castplan.base.errors import CastplanError
 from castplan.core.precisions import DEFAULT, INTEGER_PRECISIONS
 from castplan.eager import compiled
 from castplan.kernels.kernel import Epilogue
-from castplan.kernels.onednn_int8 import OneDnnInt8
-from castplan.ops.layers import Layer, layer_of
+from castplan.kernels.onednn_int8 import OneDnnInt8, as_rows, from_rows
+from castplan.ops.layers import Geometry, Layer, layer_of
 from castplan.process._compat import plain_tensors, pytree
 from castplan.weights.encoder import Encoded
 from castplan.weights.layers import integer_convolution, integer_linear, integer_lookup, integers_of
@@ -48,13 +48,13 @@ class IntegerLayer:
     def put(self, encoded: Encoded) -> None:
         stored, precision = encoded.stored, INTEGER_PRECISIONS[self.scheme]
         has_kernel = integers_of(self.scheme).multiplies_bytes and _KERNEL.supports((), precision, stored.device)
-        self._prepared = _KERNEL.prepare(stored, None, ()) if has_kernel and stored.dim() == 2 else None
+        self._shape, self._prepared = stored.shape, _KERNEL.prepare(as_rows(stored), None, ()) if has_kernel else None
         self._parts = encoded if self._prepared is None else encoded._replace(stored=stored.new_empty(0))
 
     def encoded(self) -> Encoded:
         if self._parts.stored.numel():
             return self._parts
-        return self._parts._replace(stored=_KERNEL.restore(self._prepared)[0])
+        return self._parts._replace(stored=from_rows(_KERNEL.restore(self._prepared)[0], self._shape))
 
     @property
     def is_transposed(self) -> bool:
@@ -72,17 +72,26 @@ class IntegerLayer:
         return encoded.shaping.undone(integer_lookup(indices, encoded.stored, encoded.scales, self.scheme))
 
     def run(self, layer: Layer, bias: torch.Tensor | None) -> torch.Tensor:
-        (stored, scales, *_, offset, _), shaping = self._parts, self._parts.shaping
+        (_, scales, *_, offset, _), shaping = self._parts, self._parts.shaping
         x, bias = layer.activation, offset if bias is None else bias if offset is None else bias + offset
         if layer.geometry:
-            (rows, columns), *others = layer.geometry
-            padded = functional.pad(x, (columns, columns, rows, rows))
-            shaped = shaping.of(padded.movedim(-3, -1)).movedim(-1, -3)
-            return integer_convolution(shaped, stored, scales, bias, self.scheme, ((0, 0), *others))
+            return self._convolved(x, layer.geometry, bias)
         x = shaping.of(x)
         if self._prepared is None or not x.numel() or x.dim() < 2 or x.requires_grad:
             return integer_linear(x, self.encoded().stored, scales, bias, self.scheme, DEFAULT)
         return _KERNEL.product(_KERNEL.as_bytes(x, integers_of(self.scheme)), self._prepared, scales, bias, Epilogue())
+
+    def _convolved(self, x: torch.Tensor, geometry: Geometry, bias: torch.Tensor | None) -> torch.Tensor:
+        ((rows, columns), *others), scales = geometry, self._parts.scales
+        padded, geometry = functional.pad(x, (columns, columns, rows, rows)), ((0, 0), *others)
+        shaped = self._parts.shaping.of(padded.movedim(-3, -1)).movedim(-1, -3)
+        fits = self._prepared is not None and _KERNEL.supports(geometry, INTEGER_PRECISIONS[self.scheme], x.device)
+        if not fits or not x.numel() or x.dim() < 4 or x.requires_grad:
+            self._parts = self.encoded()
+            return integer_convolution(shaped, self._parts.stored, scales, bias, self.scheme, geometry)
+        rounded = _KERNEL.as_bytes(shaped, integers_of(self.scheme))
+        result = _KERNEL.convolution(rounded, self._shape, geometry, self._prepared, scales, bias, Epilogue())
+        return result.contiguous() if x.is_contiguous() else result  # The model may call `.view()` on it.
 
 
 @stored_as("served integer weight")

@@ -12,12 +12,14 @@ from castplan.core.graph import plain_name
 from castplan.core.precisions import Inputs
 from castplan.fx import nodes
 from castplan.fx.clean import Cleaned, remove_dead_code
+from castplan.fx.constants import Stored
 from castplan.fx.describe import Index
 from castplan.fx.simplify import untouchable
 from castplan.kernels.kernel import Epilogue, Kernel
 from castplan.kernels.onednn_int8 import OneDnnInt8
 from castplan.ops.layers import Layer, layer_of
-from castplan.weights.layers import integer_linear, integers_of
+from castplan.weights.layers import integer_convolution, integer_linear, integers_of
+from castplan.weights.store import Weight
 
 
 def find_layers(cleaned: Cleaned, index: Index) -> dict[int, Layer]:
@@ -83,19 +85,20 @@ def place_kernels(
     return list(placeholders)
 
 
-def place_integer_kernels(graph: fx.Graph, prepare: Callable[[fx.Node], Any]) -> list[Any]:
-    """The same for the layers that multiply bytes. `prepare` is given the node of the stored integers."""
+def place_integer_kernels(
+    graph: fx.Graph, ops: Collection[int], weights: Mapping[fx.Node, Stored], prepare: Callable[[Weight], Any]
+) -> list[Any]:
+    """The same for the ops that multiply bytes. `prepare` is given the stored integers."""
     first_input = next(node for node in graph.find_nodes(op="placeholder") if node.name.startswith("input_"))
     kernel, tracer = OneDnnInt8(), GraphAppendingTracer(graph)
     placeholders: dict[Any, fx.Node] = {}
     rounded: dict[Any, Any] = {}
     private = untouchable(graph)
-    for node in graph.find_nodes(op="call_function", target=integer_linear):
+    layers = (node for node in graph.nodes if node.target in (integer_linear, integer_convolution))
+    for node in [node for node in layers if node.meta[nodes.OP] in ops]:
         arguments: Any = node.args
-        x, stored, scales, bias, scheme, planned = arguments
-        if planned != kernel.name:
-            continue
-        if (prepared := prepare(stored)) not in placeholders:
+        x, stored, scales, bias, scheme, geometry = arguments
+        if (prepared := prepare(weights[stored][0])) not in placeholders:
             with graph.inserting_before(first_input):
                 placeholders[prepared] = graph.placeholder(f"prepared_integers_{len(placeholders)}")
         integers = integers_of(scheme)
@@ -106,7 +109,11 @@ def place_integer_kernels(graph: fx.Graph, prepare: Callable[[fx.Node], Any]) ->
                 rounded[x, scheme] = kernel.as_bytes(fx.Proxy(x, tracer), integers)
         weight, scales, bias = (part and fx.Proxy(part, tracer) for part in (placeholders[prepared], scales, bias))
         with graph.inserting_before(chain[-1]):
-            fused = kernel.product(rounded[x, scheme], weight, scales, bias, epilogue).node
+            if node.target is integer_linear:
+                fused = kernel.product(rounded[x, scheme], weight, scales, bias, epilogue).node
+            else:
+                shape = weights[stored][0].tensor.shape
+                fused = kernel.convolution(rounded[x, scheme], shape, geometry, weight, scales, bias, epilogue).node
         fused.meta = {**chain[-1].meta, nodes.OP: node.meta[nodes.OP], "is_wrapped": False}
         chain[-1].replace_all_uses_with(fused)
         for replaced in reversed(chain):

@@ -117,8 +117,9 @@ class Native(Backend):
         floats, shapes = self._family(INTEGERS, dtype), Shapes(self.judge.observed, self._seconds_for_a_byte)
 
         def costs_of(group: Group) -> dict[Scheme, float]:
-            schemes = self.allowed(group, integers.available(self.program.device))
-            if group.is_convolution or not schemes or not group.layers.keys() <= floats.costs.keys():
+            geometries = (layer.geometry for layer in group.layers.values())
+            schemes = self.allowed(group, integers.available(self.program.device, geometries))
+            if not schemes or not group.layers.keys() <= floats.costs.keys():
                 return {}
             seconds = shapes.seconds(group, schemes, partial(integers.seconds, self.bench.clock))
             return worth_measuring(seconds, sum(min(floats.costs[op].values()) for op in group.layers))

@@ -21,6 +21,7 @@ from castplan.fx.constants import Folder, Stored
 from castplan.fx.describe import Index
 from castplan.fx.rewrite import Rewriter
 from castplan.kernels.kernel import Kernel
+from castplan.kernels.onednn_int8 import as_rows
 from castplan.kernels.placing import (
     find_layers,
     keep_output_layouts,
@@ -84,7 +85,7 @@ class Lowering:
             sums = same_shape_sums(self._cleaned, self._index)
             in_floats = {op: kernel for op, kernel in kernels.items() if op not in edits.encoded}
             packs = place_kernels(graph, in_floats, sums, partial(self._pack, edits.plan, weights))
-            packs += place_integer_kernels(graph, lambda stored: self._integer_pack(weights[stored][0]))
+            packs += place_integer_kernels(graph, kernels.keys() - in_floats, weights, self._integer_pack)
             outputs: Any = self._cleaned.graph.output_node().args[0]
             keep_output_layouts(graph, list(map(nodes.example_of, outputs)))
         self._low_copies.keep_only((weight.tensor, dtype) for weight, dtype in weights.values())
@@ -125,7 +126,7 @@ class Lowering:
     def _integer_pack(self, weight: Weight) -> Pack:
         name = weight.names[0]
         if name not in self._packs:
-            self._packs[name] = Pack(name, name, PreparedWeight(PREPACKED_INT8, weight.tensor, None, ()))
+            self._packs[name] = Pack(name, name, PreparedWeight(PREPACKED_INT8, as_rows(weight.tensor), None, ()))
         return self._packs[name]
 
     def _pack(self, plan: Plan, weights: Mapping[fx.Node, Stored], op: int, layer: Layer) -> Pack:
