@@ -112,6 +112,14 @@ def test_layers_that_cannot_have_bytes_have_bfloat16_where_openvino_computes_in_
     assert max(relative_error(model(x), load(saved.path)(x)) for x in rows(3)) <= 2.5e-2
 
 
+@pytest.mark.parametrize(("speed", "has_integers"), [(2.05, False), (2.4, True)])
+def test_integers_lose_a_tie_with_16_bit_arithmetic(monkeypatch, speed, has_integers):
+    Machine(monkeypatch, int8=speed, bfloat16=2)
+    result = castplan.convert(chain(), rows(), target="native", tolerance=0.5)
+    assert "int8" in result.report.speedups
+    assert bool(result.plan.integer_dtypes) == has_integers
+
+
 def test_pins_hold_and_a_width_that_has_no_groups_gets_another_scheme():
     model = nn.Sequential(nn.Linear(64, 50), nn.Linear(50, 33), nn.Linear(33, 64), nn.Linear(64, 64)).eval()
     result = castplan.convert(model, rows(width=64), dtype="int4", tolerance=None, keep_fp32="3")

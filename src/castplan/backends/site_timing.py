@@ -79,8 +79,8 @@ def sample_of(workload: Workload, scheme: Scheme) -> ir.Model:
             attributes |= {} if geometry else {"kernel": scheme.kernel}
             results.append(tape.op("Convolution" if geometry else "Linear", operands, attributes, domain=DOMAIN))
             continue
-        stored = torch.from_numpy(numbers).to(getattr(torch, scheme.precision.weights))
-        results.append(_float_layer(tape, x, weight(stored), bias, geometry, scheme.precision.arithmetic))
+        matrix = torch.from_numpy(numbers).to(getattr(torch, scheme.precision.weights))
+        results.append(_float_layer(tape, x, weight(matrix), bias, geometry, scheme.precision.arithmetic))
     for number, result in enumerate(results):
         result.name, result.type = f"y{number}", ir.TensorType(FLOAT)
     graph = ir.Graph(

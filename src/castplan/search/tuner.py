@@ -11,6 +11,7 @@ from castplan.base.log import caught, log
 from castplan.base.sizes import size
 from castplan.core.plan import Plan
 from castplan.core.policy import Policy
+from castplan.core.precisions import FP32
 from castplan.programs.program import OpFailure
 from castplan.search.backend import FP32_NAME, TORCH_NAME, Backend, Tuned
 from castplan.search.family import FamilySearch, out_of_reach
@@ -26,6 +27,7 @@ from castplan.worker.session import UnsupportedFileError
 GAIN = 1.03  # A less exact plan of the same size must be this many times as fast as the one in hand.
 _SMALLER = 0.9  # A plan that has this share of another's bytes or less wins a near-tie with it.
 _INTEGERS_MAY_LOSE = 0.98  # They run other code than floats do, so a loss is no noise.
+_INTEGERS_MUST_GAIN = 1.05  # Over 16-bit arithmetic, which has a small share of their error.
 _SAME_KERNELS = 0.02  # The order of a sum changes an error by less.
 _SAME_ERROR = 1.1  # Kernels for one precision differ by less.
 _OUT_OF_THE_RACE = (ToleranceError, UnsupportedFileError, RunError, OpFailure)
@@ -203,6 +205,10 @@ class Tuner:
 
     def _winner(self, found: Mapping[str, Tuned], seconds: Mapping[str, float]) -> str:
         """The fastest, unless one that is clearly smaller, or else more exact, is nearly as fast."""
+        in_floats = [name for name, tuned in found.items() if not tuned.plan.integer_dtypes]
+        rivals = (seconds[name] for name in in_floats if self._computes_low(found[name].plan))
+        to_beat = min(rivals, default=math.inf) / _INTEGERS_MUST_GAIN
+        found = {name: tuned for name, tuned in found.items() if name in in_floats or seconds[name] <= to_beat}
         fastest = min(seconds[name] for name in found)
         may_lose = self._backend.policy.goal.smaller_may_lose
         shares = {name: _INTEGERS_MAY_LOSE if tuned.plan.integer_dtypes else may_lose for name, tuned in found.items()}
@@ -215,6 +221,10 @@ class Tuner:
             if seconds[chosen] > (1 if is_as_exact else GAIN) * seconds[name]:
                 chosen = name
         return chosen
+
+    def _computes_low(self, plan: Plan) -> bool:
+        pairs = zip(self._backend.program.graph.ops, plan.ops, strict=True)
+        return any(op.rule.is_heavy and decision.dtype != FP32 for op, decision in pairs)
 
     def _frontier(
         self, tuned: Tuned, chosen: str, sources: Mapping[str, FamilySearch], speedups: Mapping[str, float] | None
