@@ -253,6 +253,14 @@ def test_fused_norms_stay_fp32_before_every_output(tmp_path, reload_here):
     assert [precision for kind, precision, _ in held if kind == "RMS"] == ["f32", "f32"]
 
 
+def test_a_pooling_keeps_its_mark_before_a_bfloat16_layer(tmp_path, reload_here):
+    model = nn.Sequential(nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)).eval()
+    result = castplan.convert(model, x := torch.randn(2, 8, 9, 9), dtype="bfloat16", keep_fp32=["0", "1"])
+    path = result.save(tmp_path / "m.xml").path
+    assert [is_marked(layer) for layer in fused_layers(path) if layer.get("type") == "MaxPool"] == [True]
+    assert error_of(load(path), model, x) < 1e-2
+
+
 def test_telemetry_is_never_imported(tmp_path, monkeypatch):
     """A package of that name, which comes first on the path, records any import: here or in the worker."""
     (tmp_path / "openvino_telemetry.py").write_text(f"open({str(tmp_path / 'seen')!r}, 'w')\nraise ImportError")

@@ -13,10 +13,11 @@ from castplan.metrics.outputs import Comparison, overall, power_of
 from castplan.programs.program import OpFailure
 from castplan.search.headroom import as_if_unseen, error_to_expect, least_headroom
 from castplan.search.judge import Judge, Verdict
+from castplan.search.observe import BatchFacts
 from castplan.search.sites import Sites
 from castplan.search.solving import Choice
 
-_SEARCH_BATCHES = 4
+_SEARCH_BATCHES, _SEARCH_FLOPS = 4, 1e11
 _MOST_FOR_SPREAD = 32
 # Real kernels can exceed emulation by 15%, so emulation settles the matter only below this share of the tolerance.
 _CLEAR = 0.75
@@ -40,7 +41,8 @@ class PlanTrials:
         held_out = max(1, len(facts) // 4) if len(facts) >= 3 else 0
         by_extremes = sorted(range(len(facts)), key=lambda number: -facts[number].records)
         self._is_pooled = policy.metric == "top1"  # Moved rows are rare, so a few batches say nothing of their share.
-        self.batches = by_extremes[: min(len(facts) if self._is_pooled else _SEARCH_BATCHES, len(facts) - held_out)]
+        wanted = len(facts) if self._is_pooled else _batches_for_a_trial(facts[by_extremes[0]])
+        self.batches = by_extremes[: min(wanted, len(facts) - held_out)]
         self.unseen: Sequence[int] = range(len(facts))  # The batches that no integers were calibrated on.
         if sites.family.integers:
             self.unseen = judge.observed.calibration.unseen
@@ -157,6 +159,11 @@ class PlanTrials:
             ) from failure.__cause__
         caught("%s stays FP32.", planner.graph.ops[failure.op])
         self._broken[failure.op] = Reason("no-kernel", f"fails in {planner.policy.dtype} ({failure})")
+
+
+def _batches_for_a_trial(batch: BatchFacts) -> int:
+    """One call with much work has so many roundings that further batches tell little more."""
+    return min(max(round(_SEARCH_FLOPS * batch.calls / max(batch.flops, 1)), 1), _SEARCH_BATCHES)
 
 
 def verify(plan: Plan, judge: Judge, progress: Progress, all_real: bool = False) -> Verdict:

@@ -6,6 +6,7 @@ so it is written into the XML.
 
 import errno
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -30,7 +31,7 @@ def save_marked(model: Any, planned: Planned, path: Path, widens_once: bool) -> 
     for layer in list(layers_of(model)):
         if layer.get_friendly_name() not in low:
             _shield_from_bias_fusion(layer, widens_once)
-            _use_first_softmax(layer)
+            _use_first_version(layer)
     _name_uniquely(model)
 
     marks = {}
@@ -114,10 +115,25 @@ def _shield_from_bias_fusion(layer: Any, widens_once: bool) -> None:
     readers[0].replace_source_output(shield.output(0))
 
 
-def _use_first_softmax(layer: Any) -> None:
-    """OpenVINO replaces a later version of softmax with the first, and loses the mark."""
-    rank = layer.get_output_partial_shape(0).rank if layer.get_type_name() == "Softmax" else None
-    if rank is not None and rank.is_static:
-        first = openvino.opset1.softmax(layer.input_value(0), layer.get_attributes()["axis"] % rank.get_length())
+def _use_first_version(layer: Any) -> None:
+    """OpenVINO replaces a later version of a softmax or a pooling with the first, and loses the mark."""
+    make = {"Softmax": _first_softmax, "MaxPool": _first_pooling}.get(layer.get_type_name())
+    if make and (first := make(layer, layer.get_attributes())) is not None:
         first.set_friendly_name(layer.get_friendly_name())
         layer.output(0).replace(first.output(0))
+
+
+def _first_softmax(layer: Any, options: Mapping[str, Any]) -> Any:
+    rank = layer.get_output_partial_shape(0).rank
+    return (
+        openvino.opset1.softmax(layer.input_value(0), options["axis"] % rank.get_length()) if rank.is_static else None
+    )
+
+
+def _first_pooling(layer: Any, options: Mapping[str, Any]) -> Any:
+    """It has no indices, no dilation and no rounding of torch's."""
+    gives_indices = any(output.get_target_inputs() for output in layer.outputs()[1:])
+    if gives_indices or set(options.get("dilations", ())) != {1} or options["rounding_type"] not in ("floor", "ceil"):
+        return None
+    names = "strides", "pads_begin", "pads_end", "kernel", "rounding_type", "auto_pad"
+    return openvino.opset1.max_pool(layer.input_value(0), *map(options.get, names))
