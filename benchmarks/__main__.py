@@ -35,6 +35,8 @@ def run(name: str, arguments: list[str]) -> list[str]:
             failed.append(model)
     if measured:
         print(manual.section(name, measured))
+        if hasattr(case, "details"):
+            print(f"\n{case.details(manual.figures_of(measured))}")
     return failed
 
 

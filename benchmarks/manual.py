@@ -30,7 +30,7 @@ def section(case: str, entries: dict[str, Any]) -> str:
         f"Measured on {machine}" + (f": {'; '.join(titles)}." if len(titles_by_machine) > 1 else ".")
         for machine, titles in titles_by_machine.items()
     ]
-    return "\n\n".join([case_named(case).report(_figures_of(entries)), *notes])
+    return "\n\n".join([case_named(case).report(figures_of(entries)), *notes])
 
 
 def updated(page: str, folder: Path = results.FOLDER) -> str:
@@ -50,10 +50,10 @@ def write() -> None:
         page.write_text(updated(page.read_text()))
     for name in NAMES:
         if (entries := results.read(results.FOLDER, name)) and hasattr(case := case_named(name), "plot"):
-            case.plot(_figures_of(entries), FOLDER)
+            case.plot(figures_of(entries), FOLDER)
 
 
-def _figures_of(entries: dict[str, Any]) -> dict[str, results.Figures]:
+def figures_of(entries: dict[str, Any]) -> dict[str, results.Figures]:
     return {title: entry["figures"] for title, entry in entries.items()}
 
 

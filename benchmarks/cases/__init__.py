@@ -5,7 +5,8 @@ A case's docstring is its help, and it defines:
 - `MODELS`: the names that it runs by default.
 - `measure(name, options, folder)`: yields a title and its figures, as JSON data. `folder` is empty scratch space.
 - `report(results)`: Markdown, from the figures by title.
-- If it needs them, `add_options(parser)`, and `plot(results, folder)` to draw into the manual's folder.
+- If it needs them, `add_options(parser)`, `plot(results, folder)` to draw into the manual's folder, and
+  `details(results)` for what a run prints and the manual leaves out.
 """
 
 import pkgutil

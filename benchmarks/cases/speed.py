@@ -119,21 +119,25 @@ def enter_target(contest: Contest, convert: Callable[..., Any], target: str, opt
 
 
 def report(results: dict[str, Figures]) -> str:
-    header = ["Model", "Tolerance", *(f"`{target}`" for target in TARGETS), "Our fastest against all peers"]
+    targets = [target for target in TARGETS if any(_ours(run["files"], target, 1) for run in results.values())]
+    header = ["Model", "Tolerance", *(f"`{target}`" for target in targets), "Our fastest against all peers"]
     runs = [(run, tolerance) for run in results.values() for tolerance in run["tolerances"]]
-    leads = [[run["model"], small(limit), *(_lead(run, limit, t) for t in (*TARGETS, None))] for run, limit in runs]
-    parts = [
-        "Each file's speed against the fastest peer in its runtime that holds the tolerance:",
-        table(header, leads),
-    ]
+    leads = [[run["model"], small(limit), *(_lead(run, limit, t) for t in (*targets, None))] for run, limit in runs]
+    parts = ["Speed against the fastest peer in the same runtime that holds the tolerance:", table(header, leads)]
     parts += [_means(results, tolerance) for tolerance in sorted({tolerance for _, tolerance in runs})]
+    header = ["Model", "Worst error over the tolerance", "On other text", "Least speed at an int8 peer's error"]
+    parts.append(table([*header, "Time to make, in plain exports"], map(_summary, results.values())))
+    return "\n\n".join(filter(None, parts))
+
+
+def details(results: dict[str, Figures]) -> str:
     header = ["File", "Error", "At other sizes", "On other text", "Speed", "Against its runtime's FP32", "MB"]
     header += ["Ours at its error, against it", "Time to make"]
+    parts = []
     for title, run in results.items():
         failures = [f"{name} fails on this model: `{why}`" for name, why in run["failed peers"].items()]
-        files = table(header, (_row(run, name) for name in run["files"]))
-        parts += [f"<details><summary>{title}</summary>", files, *failures, "</details>"]
-    return "\n\n".join(filter(None, parts))
+        parts += [title, table(header, (_row(run, name) for name in run["files"])), *failures]
+    return "\n\n".join(parts)
 
 
 def plot(results: dict[str, Figures], folder: Path) -> None:
@@ -208,6 +212,24 @@ def _means(results: dict[str, Figures], tolerance: float) -> str:
     return f"At {small(tolerance)}, the geometric mean over the text models is {', '.join(means)}." if means else ""
 
 
+def _match(run: Figures, peer: Figures) -> float | None:
+    """The speed of our fastest file whose tolerance is within an int8 peer's error, against that peer."""
+    ours = _fastest(_ours(run["files"], peer["target"], peer["unseen"])) if peer["has_integers"] else None
+    return speed(ours["seconds"], peer["seconds"]) if ours else None
+
+
+def _summary(run: Figures) -> list[str]:
+    files, exports = run["files"], run["plain export"]
+    ours = [file for file in files.values() if "tolerance" in file]
+    errors = [max(file["unseen"], file["other sizes"]) / file["tolerance"] for file in ours]
+    on_other_text = [file["other text"] / file["tolerance"] for file in ours if "other text" in file]
+    matches = list(filter(None, (_match(run, file) for file in files.values())))
+    first = {target: files.get(_name_at(target, run["tolerances"][0])) for target in exports}
+    making = [file["seconds_to_make"] / exports[target] for target, file in first.items() if file]
+    worst = [f"{pick(own):.2f}" if own else "" for pick, own in ((max, errors), (max, on_other_text), (min, matches))]
+    return [run["model"], *worst, " and ".join(f"{ratio:.0f}" for ratio in making)]
+
+
 def _row(run: Figures, name: str) -> list[str]:
     file, files = run["files"][name], run["files"]
     errors = [small(file[kind]) if kind in file else "" for kind in ("unseen", "other sizes", "other text")]
@@ -215,9 +237,6 @@ def _row(run: Figures, name: str) -> list[str]:
     speeds = [
         speed(file["seconds"], fp32["seconds"]) for fp32 in (_fastest_fp32(run), files[TARGETS[file["target"]][2]])
     ]
-    match = _fastest(_ours(files, file["target"], file["unseen"])) if file["has_integers"] else None
     making = f"{file['seconds_to_make']:.0f} s" if "tolerance" in file else ""
-    if making and file["target"] in run["plain export"]:
-        making += f", {file['seconds_to_make'] / run['plain export'][file['target']]:.1f} plain exports"
     cells = [*errors, *(f"{ratio:.2f}" for ratio in speeds), f"{file['bytes'] / 1e6:.0f}"]
-    return [name, *cells, f"{speed(match['seconds'], file['seconds']):.2f}" if match else "", making]
+    return [name, *cells, f"{match:.2f}" if (match := _match(run, file)) else "", making]
