@@ -98,6 +98,15 @@ def test_native_times_convolutions_of_bytes_and_leaves_those_of_groups(monkeypat
     assert watch(result.module, samples[0]).count("qlinear_pointwise") == 1
 
 
+@pytest.mark.parametrize(("side", "products"), [(12, 0), (48, 1)])
+def test_few_weights_are_worth_bytes_only_over_many_pixels(monkeypatch, side, products):
+    Machine(monkeypatch)
+    monkeypatch.setattr(Machine, "once", lambda _, call: 1 / (1 + 3 * watch(call).count("qlinear_pointwise")))
+    samples = [torch.randn(4, 16, side, side) for _ in range(8)]
+    result = castplan.convert(nn.Sequential(nn.Conv2d(16, 16, 3)).eval(), samples, target="native", tolerance=0.1)
+    assert watch(result.module, samples[0]).count("qlinear_pointwise") == products
+
+
 @pytest.mark.lengthy
 def test_layers_that_cannot_have_bytes_have_bfloat16_where_openvino_computes_in_it(monkeypatch, tmp_path):
     Machine(monkeypatch, int8=4, bfloat16=2, **{"int8 by token": 4})

@@ -29,7 +29,8 @@ from castplan.search.sites import Family
 FP32_NAME = "FP32"
 TORCH_NAME = "torch"
 INTEGERS = "integers"  # The name of their family.
-_WORTH_INTEGERS = 1 << 16  # With fewer weights, rounding the input takes longer than the product could save.
+# With fewer weights and less work in a call, rounding the input takes longer than the product could save.
+_WEIGHTS_WORTH_INTEGERS, _FLOPS_WORTH_INTEGERS = 1 << 16, 2e7
 
 
 @dataclass(frozen=True)
@@ -98,10 +99,15 @@ class Backend:
         calibration, sites = self.judge.observed.calibration, []
         for group in calibration.groups:
             is_free = all(planner.may_round_weights(op, FLOAT16) and op not in planner.forced for op in group.names)
-            if is_free and (self.policy.integers or group.elements >= _WORTH_INTEGERS):
+            if is_free and self._is_worth_integers(group.elements, group.layers):
                 for_a_table = dict.fromkeys(self.allowed(group, map(Scheme, FOR_TABLES)), 0.0)
                 sites.append(IntegerSite(group, costs_of(group) if group.layers else for_a_table, calibration))
         return [site for site in sites if site.costs]
+
+    def _is_worth_integers(self, weights: int, ops: Iterable[int]) -> bool:
+        """An early convolution has few weights, but uses each of them at every pixel."""
+        flops = sum(self.profile.flops[op] for op in ops) / self.profile.runs
+        return bool(self.policy.integers) or weights >= _WEIGHTS_WORTH_INTEGERS or flops >= _FLOPS_WORTH_INTEGERS
 
     def allowed(self, group: Group, schemes: Iterable[Scheme]) -> list[Scheme]:
         return [
@@ -121,7 +127,7 @@ class Backend:
                 "convolutions and tables of a Python model, a .pt2 or an ONNX file, but not of TorchScript. Leave "
                 "dtype out."
             )
-        is_large = policy.integers or sum(map(self.weights_read_by, program.encodable)) >= _WORTH_INTEGERS
+        is_large = self._is_worth_integers(sum(map(self.weights_read_by, program.encodable)), program.encodable)
         is_for_this_cpu = not policy.goal.is_timed or (program.device.type == "cpu" and not policy.cpu)
         if policy.integers and not is_for_this_cpu:
             raise CastplanError(
