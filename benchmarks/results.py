@@ -31,6 +31,11 @@ def is_held_to_vnni() -> bool:
     return os.environ.get("ONEDNN_MAX_CPU_ISA", "").lower() == "avx512_core_vnni"
 
 
+def titled(title: str) -> str:
+    """A run that is held so keeps its figures beside those of the whole CPU."""
+    return f"{title}, without bfloat16" if is_held_to_vnni() else title
+
+
 def this_machine() -> dict[str, Any]:
     name = re.search(r"model name\s*: (.*)", _cpu_info())
     installed = {package.name: package.version for package in metadata.distributions()}

@@ -21,7 +21,7 @@ import torch
 from benchmarks import ROOT
 from benchmarks.manual import small, table
 from benchmarks.processes import python_for, quieten
-from benchmarks.results import Figures, cpu_features
+from benchmarks.results import Figures, cpu_features, titled
 from benchmarks.timing import race, speed, speed_with_quartiles, timed, timer
 
 MODELS = ["sentence-transformers/all-MiniLM-L6-v2"]
@@ -62,7 +62,7 @@ def measure(name: str, options: Namespace, folder: Path) -> Iterator[tuple[str, 
     done = subprocess.run(outside, input=json.dumps(request), stdout=subprocess.PIPE, text=True, cwd=ROOT, check=True)
     figures = {"passages": options.passages, "timed": options.timed, "seconds_to_make": seconds}
     figures["chosen"] = json.loads(made.stdout)["chosen"]
-    yield name.rpartition("/")[2], figures | {"options": json.loads(done.stdout.splitlines()[-1])}
+    yield titled(name.rpartition("/")[2]), figures | {"options": json.loads(done.stdout.splitlines()[-1])}
 
 
 def report(results: dict[str, Figures]) -> str:

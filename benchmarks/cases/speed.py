@@ -17,7 +17,7 @@ from benchmarks.errors import l2_error, logits_error, usual_size
 from benchmarks.manual import small, table
 from benchmarks.models import Batch, FirstOutput, load, many_inputs
 from benchmarks.peers import Peers, Rival, fast_low_dtypes, opened
-from benchmarks.results import Figures, is_held_to_vnni
+from benchmarks.results import Figures, titled
 from benchmarks.timing import race, speed, speed_with_quartiles, timed, timer
 
 MODELS = ["all-MiniLM-L6-v2", "distilgpt2", "bert-base-NER", "flan-t5-small", "resnet-50", "distilbert-sst2"]
@@ -30,7 +30,6 @@ TARGETS = {
 }
 LEVEL = 0.97  # A file with this share of another's speed is as fast, within the noise.
 FLOAT_PLAN = "castplan `native` in float16"
-HELD = ", without bfloat16"  # In the title of a run with ONEDNN_MAX_CPU_ISA=avx512_core_vnni.
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -94,7 +93,7 @@ def measure(name: str, options: Namespace, folder: Path) -> Iterator[tuple[str, 
                 contest, partial(castplan.convert, model, _positional(samples), target=target), target, options
             )
         contest.race(options.rounds)
-        title = f"{Path(name).name}, batch {rows}{HELD if is_held_to_vnni() else ''}"
+        title = titled(f"{Path(name).name}, batch {rows}")
         figures = {"model": title, "tolerances": options.tolerances}
         figures |= {"files": contest.files, "failed peers": peers.failures, "takes text": "input_ids" in model.names}
         figures["plain export"] = peers.plain_seconds() if (kept / "fp32.onnx").exists() else {}
