@@ -104,7 +104,7 @@ optimum: .venv-optimum/.installed
 	$(PYTHON) -m venv .venv-optimum
 	.venv-optimum/bin/pip install --quiet $(shell grep '^torch==' constraints.txt) \
 		onnxruntime openvino optimum-intel optimum-onnx
-	.venv-optimum/bin/pip install --quiet "transformers<5" "sentence-transformers<6" datasets nncf
+	.venv-optimum/bin/pip install --quiet "transformers<5" "sentence-transformers<6" datasets nncf pillow
 	.venv-optimum/bin/pip uninstall --quiet --yes openvino-telemetry
 	touch $@
 

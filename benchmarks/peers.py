@@ -13,7 +13,7 @@ import openvino
 import torch
 
 from benchmarks.models import Batch, FirstOutput
-from benchmarks.results import cpu_features
+from benchmarks.results import cpu_features, has_bfloat16
 from benchmarks.timing import timed
 
 Inputs = tuple[torch.Tensor, ...]
@@ -197,8 +197,8 @@ def _byte_options() -> dict[str, Any]:
 
 def fast_low_dtypes() -> list[torch.dtype]:
     """Without their arithmetic, torch runs low dtypes many times more slowly than FP32, so they are no rivals."""
-    needs = {torch.bfloat16: {"avx512_bf16", "amx_bf16"}, torch.float16: {"avx512_fp16", "asimdhp"}}
-    return [dtype for dtype, features in needs.items() if features & set(cpu_features())]
+    has_float16 = {"avx512_fp16", "asimdhp"}.intersection(cpu_features())
+    return [dtype for dtype, is_fast in ((torch.bfloat16, has_bfloat16()), (torch.float16, has_float16)) if is_fast]
 
 
 def _first_output(module: Callable[..., Any], dtype: torch.dtype, inputs: Inputs) -> torch.Tensor:

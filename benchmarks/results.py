@@ -1,7 +1,6 @@
 """The figures on disk: a JSON file for each case, in which every title has its own machine, versions and commit."""
 
 import json
-import os
 import platform
 import re
 import shutil
@@ -22,18 +21,16 @@ _FEATURES = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "avx51
 
 
 def cpu_features() -> list[str]:
-    """oneDNN, which has the kernels of torch and OpenVINO, can be held to those of a CPU without bfloat16."""
-    usable = _FEATURES[: _FEATURES.index("avx512_bf16")] if is_held_to_vnni() else _FEATURES
-    return [feature for feature in usable if re.search(rf"\b{feature}\b", _cpu_info())]
+    return [feature for feature in _FEATURES if re.search(rf"\b{feature}\b", _cpu_info())]
 
 
-def is_held_to_vnni() -> bool:
-    return os.environ.get("ONEDNN_MAX_CPU_ISA", "").lower() == "avx512_core_vnni"
+def has_bfloat16() -> bool:
+    return bool({"avx512_bf16", "amx_bf16"}.intersection(cpu_features()))
 
 
 def titled(title: str) -> str:
-    """A run that is held so keeps its figures beside those of the whole CPU."""
-    return f"{title}, without bfloat16" if is_held_to_vnni() else title
+    """The two kinds of CPU rank the rivals differently, so each keeps its own figures."""
+    return title if has_bfloat16() else f"{title}, without bfloat16"
 
 
 def this_machine() -> dict[str, Any]:

@@ -21,7 +21,7 @@ import torch
 from benchmarks import ROOT
 from benchmarks.manual import small, table
 from benchmarks.processes import python_for, quieten
-from benchmarks.results import Figures, cpu_features, titled
+from benchmarks.results import Figures, cpu_features, has_bfloat16, titled
 from benchmarks.timing import race, speed, speed_with_quartiles, timed, timer
 
 MODELS = ["sentence-transformers/all-MiniLM-L6-v2"]
@@ -94,7 +94,7 @@ def _encoders(name: str, folder: Path) -> dict[str, Any]:
     encoders = {FP32: load(name), OURS: load(str(folder / OURS), backend="openvino")}
     encoders[FP32].save(stock := str(folder / "stock"))
     encoders |= {backend: load(stock, backend=backend) for backend in ("onnx", "openvino")}
-    if {"avx512_bf16", "amx_bf16"}.intersection(cpu_features()):  # There OpenVINO's default is bfloat16.
+    if has_bfloat16():  # There OpenVINO's default is bfloat16.
         in_fp32 = {"ov_config": {"INFERENCE_PRECISION_HINT": "f32"}}
         encoders["openvino, held to FP32"] = load(stock, backend="openvino", model_kwargs=in_fp32)
     kernels = "avx512_vnni" if "avx512_vnni" in cpu_features() else "avx2"
