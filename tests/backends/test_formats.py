@@ -129,6 +129,22 @@ def test_a_size_outside_what_was_captured_is_refused(suffix, format, tmp_path):
             module(x)
 
 
+@pytest.mark.parametrize(
+    ("suffix", "format"),
+    [(".pt2", None), (".pt", None), (".onnx", None), (".xml", None), (".pt2", "aoti"), (".so", "tvm")],
+)
+def test_a_text_may_fill_the_table_of_positions(suffix, format, tmp_path, reload_here):
+    def forward(m, ids):
+        kinds = m.kinds[:, : ids.shape[1]].expand(ids.shape)
+        return m.layer(m.table(ids) + m.table(kinds))
+
+    model = Wrapped(forward, table=nn.Embedding(9, 8), layer=nn.Linear(8, 8), kinds=torch.randint(9, (1, 32)))
+    result = castplan.convert(model, torch.randint(9, (3, 5)))
+    assert result.report.size_limits == ("inputs_0: dimension 1 must be at most 32",)
+    module = load(result.save(tmp_path / f"m{suffix}", format).path, format)
+    assert error_of(module, model, torch.randint(9, (2, 32))) < 1e-2
+
+
 def test_aoti_broadcasts_a_size_of_one_and_says_what_the_compiler_fixed(tmp_path, reload_here):
     model = Wrapped(lambda m, x, count: m.rnn(x)[0].sum(0) / count, rnn=nn.GRU(8, 8))
     saved = castplan.convert(model, (torch.randn(3, 2, 8), torch.tensor([3]))).save(tmp_path / "m.pt2", "aoti")

@@ -13,6 +13,7 @@ from torch import nn
 from castplan.api.saving import Expected
 from castplan.backends.targets import backend_for, check_saved
 from castplan.backends.torch.compiling import try_compiling
+from castplan.backends.writing.job import BATCHES_FOR_SAVING
 from castplan.base.errors import CastplanError
 from castplan.base.progress import Progress
 from castplan.capture.generation.program import GenerationProgram
@@ -39,7 +40,6 @@ from castplan.search.tuner import Tuner
 from castplan.weights.encoder import Encoded
 from castplan.weights.store import writes_to
 
-_BATCHES_FOR_SAVING = 4
 _BATCHES_FOR_SAVING_ROWS = 64  # A share of rows means little on a few batches.
 
 
@@ -150,7 +150,7 @@ class MeasuredModel:
             if metric == "top1":
                 chosen = fitting[:_BATCHES_FOR_SAVING_ROWS]
             else:
-                chosen = sorted(fitting, key=lambda number: -verdict.comparisons[number].error)[:_BATCHES_FOR_SAVING]
+                chosen = sorted(fitting, key=lambda number: -verdict.comparisons[number].error)[:BATCHES_FOR_SAVING]
             cases += chosen or [min(numbers, key=lambda number: observed.facts[number].flops)]
         pairs = cache(lambda number: (observed.batches[number], observed.reference(number)))
         firsts = [pairs(numbers[0]) for numbers in observed.by_entry.values()]

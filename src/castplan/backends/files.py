@@ -28,7 +28,6 @@ from castplan.worker.session import Options
 
 # So many batches run in the file, whose inputs are all in memory at once. Any others are only emulated.
 _FEWEST_BATCHES, _MOST_BATCHES, _INPUT_BYTES = 16, 256, 64 << 20
-_ENOUGH_FOR_SAVING = 4
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,7 @@ class Files(Judge):
             module = self.converted(plan).source_for(self._format.name, entry).module
             draft = replace(self._draft(plan, entry), module=module, writes=writes_to(module))
             real = [known[n, False] for n in numbers if (n, False) in known and self.takes(plan, n)]
-            if len(real) >= min(len(numbers), _ENOUGH_FOR_SAVING):
+            if len(real) >= min(len(numbers), job.BATCHES_FOR_SAVING):
                 error = max(overall(real), self._errors_at_other_sizes[plan.digest, entry])
                 runtime = self._runtime_for(draft.path, dict(draft.written.options))
                 draft = replace(draft, written=replace(draft.written, errors={runtime.name: error}))

@@ -119,9 +119,9 @@ class Exportable:
                 caught("This attempt to export the converted graph failed.")
                 failure = error
                 continue
-            # The graph is valid where the original's Python was found to be, whatever this trace assumed.
-            # A folder's files check sizes themselves. An exporter would keep only the example's side of an `or`.
-            set_guards(program, self._guards() if fixed_to is None and not self.is_for_a_folder else [])
+            # Each format checks the sizes at which the original's Python was found valid, whatever this trace assumed.
+            # An exporter would run the program's own guards, and keep only the example's side of a `min` or an `or`.
+            set_guards(program, [])
             _restore_sources(program.graph_module, parts_of(self.module).code)
             return program
         raise CastplanError(
@@ -192,20 +192,15 @@ class Exportable:
         return [(one, other, f"{names[one]} and {names[other]} {why}") for one, other in self.interface.distinct]
 
     def guards_on_the_call(self, device: torch.device) -> list[str]:
-        """What a program for this device must check besides sizes. Its inputs tell if it has been moved since."""
+        """What a program for this device must check. Its inputs tell if it has been moved since."""
         code, slots = self._inputs_in_guards(), self.interface.slots
         kinds = (f"{name}.device.type" for name, slot in zip(code, slots, strict=True) if slot.dtype)
         kind = next(kinds, repr(device.type))  # The meta device has no autocast, and torch raises if it is asked.
-        guards = [(f"{kind} == 'meta' or not torch.is_autocast_enabled({kind})", AUTOCAST_REFUSAL)]
+        on_sizes = self.interface.sizes.with_messages(self.interface.names)
+        guards = [(spell(condition, code, "{name}.size()[{axis}]"), message) for condition, message in on_sizes]
+        guards += [(f"{kind} == 'meta' or not torch.is_autocast_enabled({kind})", AUTOCAST_REFUSAL)]
         guards += [(f"{code[one]} is not {code[other]}", why) for one, other, why in self.separate_inputs()]
         return [with_message(*guard) for guard in guards]
-
-    def _guards(self) -> list[str]:
-        code = self._inputs_in_guards()
-        return [
-            with_message(spell(condition, code, "{name}.size()[{axis}]"), message)
-            for condition, message in self.interface.sizes.with_messages(self.interface.names)
-        ]
 
     def _inputs_in_guards(self) -> list[str]:
         arguments = self.plain_interface().by_argument(self.example)

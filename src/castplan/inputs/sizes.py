@@ -89,7 +89,7 @@ class Sizes:
         limits = self.limits()
         always = sentences((part for part in limits if not is_vacuous(part) and not _follows(part, limits)), names)
         in_corners = sentences((part for part in added if not is_vacuous(part, in_corner=True)), names)
-        return always + [f"{each} where another size is 1" for each in in_corners]
+        return always + [f"{each} where another size is 1" for each in in_corners if each not in always]
 
 
 def shapes_of(inputs: Sequence[Any]) -> Shapes:

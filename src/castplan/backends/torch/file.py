@@ -18,7 +18,7 @@ from castplan.backends.writing.text_results import drop_text, text_notes, with_t
 from castplan.backends.writing.torch_files import written_for_torch
 from castplan.base.errors import CastplanError, summary
 from castplan.base.files import ArchiveFile
-from castplan.fx._compat import recorded_guards, set_guards
+from castplan.fx._compat import set_guards
 from castplan.fx.nodes import name_of
 from castplan.fx.portable import Exportable, custom_operators, nodes_of
 from castplan.process._compat import pytree
@@ -27,7 +27,7 @@ from castplan.process.devices import is_present
 
 def write(job: Job[Exportable]) -> Written:
     program = job.source.exported()
-    set_guards(program, [*recorded_guards(program), *job.source.guards_on_the_call(job.device)])
+    set_guards(program, job.source.guards_on_the_call(job.device))
     _forget_origins(program)
     if job.device != job.source.device and is_present(job.device):
         program = move_to_device_pass(program, job.device)

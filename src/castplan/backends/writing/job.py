@@ -18,6 +18,7 @@ from castplan.programs.program import FileSource
 S = TypeVar("S")
 # Once one input rounds the other way, two runtimes' errors have nothing in common, and a single token's vary widely.
 _ROOM_FOR_INTEGERS = 2.5
+BATCHES_FOR_SAVING = 4  # A file is verified on so many samples before it takes its name.
 
 
 @dataclass(frozen=True)
