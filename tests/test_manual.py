@@ -23,9 +23,9 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 # For each page: the conversions that its examples make, and the files that they write.
 MADE = {
     "docs/start.md": (["result"], ["model.onnx"]),
-    "docs/api.md": (["result"], ["model.pt2", "plan.json", "report.html"]),
+    "docs/api.md": (["result", "scripted"], ["model.pt2", "plan.json", "report.html"]),
     "docs/plans.md": (["again"], ["plan.json"]),
-    "docs/formats.md": (["result"], ["model.onnx", "model.pt", "model.pt2"]),
+    "docs/formats.md": ([], ["model.onnx", "model.pt", "model.pt2"]),
 }
 
 
