@@ -3,6 +3,7 @@
 The int8 peers need NNCF, and the plot needs matplotlib: pip install ".[benchmarks]".
 """
 
+import re
 import statistics
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
@@ -118,6 +119,7 @@ def enter_target(contest: Contest, convert: Callable[..., Any], target: str, opt
 
 
 def report(results: dict[str, Figures]) -> str:
+    results = {title: results[title] for title in sorted(results, key=str.lower)}
     targets = [target for target in TARGETS if any(_ours(run["files"], target, 1) for run in results.values())]
     header = ["Model", "Tolerance", *(f"`{target}`" for target in targets), "Our fastest against all peers"]
     runs = [(run, tolerance) for run in results.values() for tolerance in run["tolerances"]]
@@ -143,7 +145,8 @@ def plot(results: dict[str, Figures], folder: Path) -> None:
     from matplotlib import pyplot, ticker
 
     runtimes = {"openvino": ("OpenVINO", "#1f6fb2"), "onnxruntime": ("ONNX Runtime", "#c4610a")}
-    runs = [run for run in results.values() if run["plain export"]][:6]
+    runs = [results[title] for title in sorted(results, key=str.lower) if results[title]["plain export"]]
+    runs = ([run for run in runs if not re.search(r"batch 1\b", run["model"])] or runs)[:6]
     if not runs:
         return
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "castplan", "font.size": 9})

@@ -12,6 +12,7 @@ from oracle import error_of, watch, weight_bytes
 from torch import nn
 
 import castplan
+from castplan.backends.writing.job import resized_case
 from castplan.base.openvino_import import import_openvino
 
 
@@ -42,6 +43,19 @@ def test_a_smaller_file_that_is_clearly_slower_loses(tmp_path, monkeypatch):
     Machine(monkeypatch, widened=0.8)
     saved = castplan.convert(Mlp(64), noise(4, 64), target="onnxruntime").save(tmp_path / "m.onnx")
     assert stored_dtypes(saved.path) == {"float32"}
+
+
+@pytest.mark.parametrize("tolerances", [(5e-2, 1e-2), (1e-2, 5e-2)])
+def test_each_tolerance_judges_the_error_at_other_sizes_anew(tolerances, tmp_path, monkeypatch):
+    def off_by_two_percent(batch, reference, metric, scales, plan):
+        return resized_case(batch, reference * (1.02 if plan.lowers_anything else 1), metric, scales, plan)
+
+    Machine(monkeypatch)
+    monkeypatch.setattr("castplan.backends.writing.job.resized_case", off_by_two_percent)
+    first = castplan.convert(nn.Linear(64, 64).eval(), noise(4, 64), target="onnxruntime", tolerance=tolerances[0])
+    for result, tolerance in zip((first, first.at(tolerance=tolerances[1])), tolerances, strict=True):
+        assert result.plan.lowers_anything == (tolerance > 2e-2)
+        assert result.save(tmp_path / "m.onnx").error < tolerance
 
 
 def test_weights_that_float16_cannot_hold_stay_fp32(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """Writes plans as files, and opens them in the runtime of their target, so that they are measured where they run."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -139,6 +139,12 @@ class Files(Judge):
         for digest in self._workers.keys() - digests:
             self._workers.pop(digest).close()
 
+    def _compare(self, plan: Plan, cases: Iterable[Case]) -> Iterator[Comparison]:
+        """A miss at other sizes fails every real run. It is not kept with them, since another tolerance may follow."""
+        for case, comparison in zip(cases := list(cases), super()._compare(plan, cases), strict=True):
+            error = self._errors_at_other_sizes.get((plan.digest, self.observed.facts[case.batch].entry), 0.0)
+            yield comparison if case.is_emulated or error <= plan.policy.limit else Comparison(error, ())
+
     def _measurer(self, plan: Plan) -> Callable[[Case], Comparison]:
         in_torch = cache(partial(self._bench.judge.objective, plan))
 
@@ -146,8 +152,6 @@ class Files(Judge):
             file = None if case.is_emulated else self.opened(plan, self.observed.facts[case.batch].entry)
             if file is None or case.batch not in file.cases:
                 return in_torch()(case._replace(is_emulated=True))
-            if file.error_at_other_sizes > plan.policy.limit:
-                return Comparison(file.error_at_other_sizes, ())
             own = file.cases[case.batch]
             # A case brings its own reference if the model draws noise. That is the module's, whose error comes on top.
             reference = self.observed.reference(case.batch) if own.reference is None else own.reference
