@@ -190,15 +190,15 @@ def _fastest_fp32(run: Figures) -> Figures:
     return _fastest([run["files"][name] for _, _, name in TARGETS.values() if name in run["files"]])
 
 
-def _made_for(run: Figures, tolerance: float, targets: list[str]) -> list[Figures]:
-    return [run["files"][name] for target in targets if (name := _name_at(target, tolerance)) in run["files"]]
+def _made_for(run: Figures, tolerance: float, target: str | None) -> list[Figures]:
+    names = (_name_at(own, tolerance) for own in TARGETS if target in (own, None))
+    return [run["files"][name] for name in names if name in run["files"]]
 
 
 def _duel(run: Figures, tolerance: float, target: str | None) -> tuple[list[float], list[float]] | None:
     """The times of our fastest correct file and of the fastest correct peer, in one runtime or in all."""
-    targets = [target] if target else list(TARGETS)
-    ours = [file for file in _made_for(run, tolerance, targets) if file["unseen"] <= tolerance]
-    peers = [file for file in run["files"].values() if "tolerance" not in file and file["target"] in targets]
+    ours = [file for file in _made_for(run, tolerance, target) if file["unseen"] <= tolerance]
+    peers = [file for file in run["files"].values() if "tolerance" not in file and target in (file["target"], None)]
     correct = [file for file in peers if file["unseen"] <= tolerance]
     return (_fastest(ours)["seconds"], _fastest(correct)["seconds"]) if ours else None
 
@@ -206,7 +206,7 @@ def _duel(run: Figures, tolerance: float, target: str | None) -> tuple[list[floa
 def _lead(run: Figures, tolerance: float, target: str | None) -> str:
     if duel := _duel(run, tolerance, target):
         return speed_with_quartiles(*duel)
-    return "**A miss**" if _made_for(run, tolerance, [target] if target else list(TARGETS)) else ""
+    return "**A miss**" if _made_for(run, tolerance, target) else ""
 
 
 def _means(results: dict[str, Figures], tolerance: float) -> str:
@@ -215,10 +215,10 @@ def _means(results: dict[str, Figures], tolerance: float) -> str:
     ratios = {"the fastest correct peer": [speed(*_duel(run, tolerance, None)) for run in runs if run["plain export"]]}
     baselines = [(target, fp32) for target, (_, _, fp32) in TARGETS.items()] + [("native", FLOAT_PLAN)]
     for target, baseline in baselines:
-        files, ours = [run["files"] for run in runs if baseline in run["files"]], _name_at(target, tolerance)
-        ratios[baseline] = [speed(own[ours]["seconds"], own[baseline]["seconds"]) for own in files]
+        duels = ((_duel(run, tolerance, target), run["files"][baseline]) for run in runs if baseline in run["files"])
+        ratios[baseline] = [speed(duel[0], other["seconds"]) for duel, other in duels if duel]
     means = [f"{statistics.geometric_mean(own):.2f} against {baseline}" for baseline, own in ratios.items() if own]
-    over = f"the {len(runs)} rows of text in which a file holds"
+    over = f"the {len(runs)} rows of text, without the files that miss,"
     return f"At {small(tolerance)}, the geometric mean over {over} is {', '.join(means)}." if means else ""
 
 
