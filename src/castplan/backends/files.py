@@ -35,7 +35,12 @@ class OpenFile:
     session: Session
     written: job.Written
     cases: dict[int | None, job.Case]  # By the number of the batch.
-    error_at_other_sizes: float  # Against the module, as `save` will check it.
+
+    def error_at_other_sizes(self) -> float:
+        """Against the module, as `save` will check it."""
+        resized = (case for case in self.written.cases if case.number is None)
+        errors = (case.error(self.written.outputs(case, case.reference, self.session.run)) for case in resized)
+        return max(errors, default=0.0)
 
     def seconds(self, number: int) -> float:
         """One round of timing. For a stream, it is of the first step."""
@@ -88,8 +93,9 @@ class Files(Judge):
         if key not in self._open:
             if self.opens_one_plan:
                 self._close_all_but([plan.digest])
-            self._open[key] = self._opening(self._draft(plan, entry), self._workers[plan.digest])
-            self._errors_at_other_sizes[key] = self._open[key].error_at_other_sizes
+            file = self._opening(self._draft(plan, entry), self._workers[plan.digest])
+            self._errors_at_other_sizes[key] = file.error_at_other_sizes()
+            self._open[key] = file
         return self._open[key]
 
     def takes(self, plan: Plan, batch: int) -> bool:
@@ -195,12 +201,7 @@ class Files(Judge):
         options = {"load_options": dict(written.load_options), "require_device": True, **written.options}
         runtime = self._runtime_for(path, options)
         session = runtime.open(written.stand_in or path, options, with_operators(worker, written.operators, []))
-        errors = (
-            case.error(written.outputs(case, case.reference, session.run))
-            for case in written.cases
-            if case.number is None
-        )
-        return OpenFile(session, written, {case.number: case for case in written.cases}, max(errors, default=0.0))
+        return OpenFile(session, written, {case.number: case for case in written.cases})
 
 
 def _precisions(plan: Plan) -> Hashable:
