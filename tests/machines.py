@@ -28,7 +28,11 @@ class Machine:
             assert timer() > 0
         keys = {"FP32": "float32", "float16 weights": "widened", "float16 weights, widened as they load": "once"}
         keys["bfloat16 throughout"] = "throughout"
-        return {name: 1 / self.speeds.get(keys.get(name, name.split()[0]), 1) for name in timers}
+        bare = {name: name.removesuffix(", with an int8 cache") for name in timers}
+        speeds = {name: self.speeds.get(keys.get(own, own.split()[0]), 1) for name, own in bare.items()}
+        return {
+            name: 1 / speeds[name] / (1 if name == bare[name] else self.speeds.get("int8_cache", 1)) for name in bare
+        }
 
     def least_of(self, timers):
         """A scheme's speed is given by its name. Any other with integers is slow."""

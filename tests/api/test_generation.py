@@ -12,6 +12,7 @@ import torch
 import transformers
 from commands import run_command
 from language_models import language_model, prompts_for
+from machines import Machine
 from optimum_client import PYTHON, Optimum, greedily, reference_for
 
 import castplan
@@ -120,6 +121,28 @@ def test_a_cache_that_low_precision_harms_stays_fp32():
     result = castplan.convert(model, prompts_for(model, 8, 5), task="generate")
     assert result.plan.cache == "float32"
     assert result.report.weight_ratio < 0.6
+
+
+def test_long_prompts_get_a_cache_of_bytes_where_that_is_faster_and_holds(tmp_path, monkeypatch, optimum):
+    Machine(monkeypatch, widened=2, int8_cache=1.5)
+    model = language_model("llama")
+    samples = [prompts_for(model, 90, 70) for _ in range(3)]
+    result = castplan.convert(model, samples, task="generate", target="openvino", tolerance=1e-2)
+    assert result.plan.cache == result.report.cache == "int8"
+
+    result.plan.save(tmp_path / "plan.json")
+    saved = castplan.convert(model, samples[:1], plan=tmp_path / "plan.json").save(tmp_path / "folder")
+    compiled = import_openvino().compile_model(saved.path / "openvino_model.xml", "CPU")
+    assert compiled.get_property("KV_CACHE_PRECISION").get_type_name() == "u8"
+    optimum.load("model", saved)
+    reference = reference_for(model, prompt := prompts_for(model, 200, 40), 20)
+    assert reference.errors(optimum.forced_logits("model", prompt, reference)).max() < 1e-2
+    with pytest.raises(CastplanError, match="which has an int8 cache"):
+        castplan.convert(model, samples, plan=result.plan, dtype="float16")
+
+    tight = result.at(tolerance=result.report.error / 1.1)
+    assert tight.plan.cache != "int8"
+    assert "with an int8 cache is not used" in " ".join(tight.report.notes)
 
 
 def test_a_runtime_target_tunes_the_folder(tmp_path):

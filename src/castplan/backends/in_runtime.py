@@ -24,11 +24,13 @@ from castplan.core.planner import Planner
 from castplan.core.policy import Policy
 from castplan.core.precisions import (
     BFLOAT16,
+    BYTE_CACHE,
     EXACT,
     FLOAT16,
     FLOAT16_WEIGHTS,
     FP32,
     FULL,
+    LOW_FORMATS,
     UNIFORM,
     WIDENED,
     WIDENED_ONCE,
@@ -50,6 +52,7 @@ _LOW_WEIGHTS, _WIDENED_ONCE = "float16 weights", "float16 weights, widened as th
 _FUSED_IN_FP32 = frozenset({Kind.SUM, Kind.EXPONENTIAL, Kind.DIVISION, Kind.SOFTMAX, Kind.NORM})
 _IN_BFLOAT16 = Scheme(UNIFORM[BFLOAT16.name])
 _WORTH_A_COMPILE = 1.15  # The gain on the heavy ops alone that makes a dtype worth trying in compiled code.
+_WORTH_A_BYTE_CACHE = 0.05  # The bytes that it spares a step, as a share of the weights'.
 _TIMING_SECONDS, _TIMING_ROUNDS = 2.5, 3
 _SECOND_LOOK = 6
 LARGEST_IN_A_RACE = 4 << 30  # In bytes of FP32 weights. A runtime holds up to twice as much while it runs them.
@@ -113,10 +116,21 @@ class InRuntime(Backend):
 
     def entrants(self, family: Family, plan: Plan) -> Mapping[str, Plan]:
         """Weights that stay low in memory are faster on a few rows, and ones that are widened once on many."""
-        if family.name != _LOW_WEIGHTS or WIDENED_ONCE not in self.policy.goal.kernels or not self.has_race:
-            return super().entrants(family, plan)
-        once = tuple(replace(op, kernel=WIDENED_ONCE) if op.kernel == WIDENED else op for op in plan.ops)
-        return {_LOW_WEIGHTS: plan, _WIDENED_ONCE: replace(plan, ops=once)}
+        plans = dict(super().entrants(family, plan))
+        if self._may_gain_by_byte_cache(plan):
+            plans |= {f"{name}, with an int8 cache": replace(plan, cache=BYTE_CACHE) for name in plans}
+        if family.name == _LOW_WEIGHTS and WIDENED_ONCE in self.policy.goal.kernels and self.has_race:
+            once = tuple(replace(op, kernel=WIDENED_ONCE) if op.kernel == WIDENED else op for op in plan.ops)
+            plans[_WIDENED_ONCE] = replace(plan, ops=once)
+        return plans
+
+    def _may_gain_by_byte_cache(self, plan: Plan) -> bool:
+        """A step reads all the weights and the whole cache, so that takes long prompts or many rows."""
+        is_allowed = self.policy.goal.has_byte_cache and BYTE_CACHE in self.integer_dtypes
+        if not (is_allowed and self.has_race) or plan.cache not in LOW_FORMATS or plan.policy.tolerance is None:
+            return False
+        elements = sum(self.profile.elements.get(present, 0) for _, present in self.program.graph.cache)
+        return elements / self.profile.runs >= _WORTH_A_BYTE_CACHE * self.size_of(plan)
 
     def stock_plans(self) -> Mapping[str, Plan]:
         graph, plans = self.program.graph, {}

@@ -62,7 +62,7 @@ def edits(graph: Graph, plan: Plan) -> Edits:
             if read.scale != 1 and is_own_weight(graph, operand):
                 scaled_weights[root] = read
 
-    pasts = {past: plan.cache or FP32 for past, _ in graph.cache}
+    pasts = {past: plan.ops[graph.cache_ops[0]].dtype for past, _ in graph.cache}
 
     def home(root: int) -> str:
         """A weight or an input is low if all its readers are. Any other tensor takes its last maker's dtype."""

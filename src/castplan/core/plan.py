@@ -14,7 +14,7 @@ from castplan.base.files import PathLike, replacing
 from castplan.core import plan_file
 from castplan.core.graph import OpKey
 from castplan.core.policy import Policy
-from castplan.core.precisions import DEFAULT, FP32, FULL, INTEGER_DTYPES, PLAIN, SPELLINGS, Precision
+from castplan.core.precisions import BYTE_CACHE, DEFAULT, FP32, FULL, INTEGER_DTYPES, PLAIN, SPELLINGS, Precision
 
 
 @dataclass(frozen=True)
@@ -91,9 +91,11 @@ class Plan:
     def check_fits(self, asked: Policy) -> None:
         """Refuses options that contradict this plan, which is applied as it is."""
         self.policy.check_fits(asked)
-        if unwanted := [dtype for dtype in self.integer_dtypes if dtype not in asked.allowed_integers(INTEGER_DTYPES)]:
+        parts = {BYTE_CACHE: "an int8 cache"} if self.cache == BYTE_CACHE else {}
+        parts |= {dtype: f"{dtype} weights" for dtype in self.integer_dtypes}
+        if unwanted := [part for dtype, part in parts.items() if dtype not in asked.allowed_integers(INTEGER_DTYPES)]:
             raise CastplanError(
-                f"dtype={asked.integers or asked.dtype!r} conflicts with the plan, which has {unwanted[-1]} weights. "
+                f"dtype={asked.integers or asked.dtype!r} conflicts with the plan, which has {unwanted[-1]}. "
                 "A plan is applied as it is: leave out one or the other."
             )
 
@@ -105,7 +107,8 @@ class Plan:
     @cached_property
     def digest(self) -> bytes:
         """It is equal for plans of one graph that mean the same, whatever their reasons are."""
-        return hashlib.sha256(repr([(op.dtype, op.scheme, op.kernel, op.scales) for op in self.ops]).encode()).digest()
+        ops = [(op.dtype, op.scheme, op.kernel, op.scales) for op in self.ops]
+        return hashlib.sha256(repr((ops, self.cache)).encode()).digest()
 
     def __repr__(self) -> str:
         lowered = sum(decision.lowered for decision in self.ops)

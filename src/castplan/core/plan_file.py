@@ -12,7 +12,7 @@ import msgspec
 from castplan.base.errors import CastplanError, did_you_mean
 from castplan.core.graph import OpKey
 from castplan.core.policy import Policy
-from castplan.core.precisions import DEFAULT, FP32, LOW_FORMATS, SPELLINGS, WIDENED
+from castplan.core.precisions import BYTE_CACHE, DEFAULT, FP32, LOW_FORMATS, SPELLINGS, WIDENED
 
 FORMAT = "castplan-plan"
 VERSION = 4  # What is written. Every earlier one is read too.
@@ -118,7 +118,7 @@ def decode(content: bytes) -> tuple[Policy, File]:
     policy = Policy(**msgspec.structs.asdict(data.policy))
     dtypes = (FP32, *LOW_FORMATS) if policy.goal.is_timed else (FP32, policy.dtype)
     if data.cache is not None:
-        _check_one_of(data.cache, "the dtype of the cache", dtypes)
+        _check_one_of(data.cache, "the dtype of the cache", [*dtypes, *[BYTE_CACHE] * policy.goal.has_byte_cache])
     known = policy.goal.kernels if data.version < 3 else dict.fromkeys((*policy.goal.kernels, WIDENED))
     schemes = [precision.name for precision in policy.goal.integers]
     for op in data.ops:

@@ -16,6 +16,7 @@ from castplan.core.placement import HIGH, LOW, Problem, Variable, place
 from castplan.core.plan import Decision, Fingerprints, Plan
 from castplan.core.policy import Policy
 from castplan.core.precisions import (
+    BYTE_CACHE,
     DEFAULT,
     EXACT,
     FP32,
@@ -224,7 +225,7 @@ def adopt(plan: Plan, graph: Graph, fingerprints: Fingerprints) -> Plan:
 
     decisions = [by_key[op.key] for op in graph.ops]
     for index in graph.cache_ops:  # The plan's own line for the cache decides.
-        if plan.cache not in (None, decisions[index].dtype):
+        if plan.cache not in (None, BYTE_CACHE, decisions[index].dtype):
             decisions[index] = Decision(graph.ops[index].key, str(plan.cache), source=graph.ops[index].source)
     for op, decision in zip(graph.ops, decisions, strict=True):
         if decision.rescaled and not factors_of(op):
@@ -239,4 +240,5 @@ def adopt(plan: Plan, graph: Graph, fingerprints: Fingerprints) -> Plan:
             raise CastplanError(
                 f"The plan gives one tensor two dtypes. Set the ops that write to it to float32: {names}."
             )
-    return assemble(graph, plan.policy, fingerprints, decisions)
+    adopted = assemble(graph, plan.policy, fingerprints, decisions)
+    return replace(adopted, cache=BYTE_CACHE) if plan.cache == BYTE_CACHE else adopted

@@ -96,6 +96,7 @@ _BY_GROUP = (INT8_BY_GROUP, INT8_ROWS_BY_GROUP, INT4_BY_GROUP)
 OF_BYTES = (ROTATED_BY_TOKEN, INT8_BY_TOKEN, ROTATED_FIXED, INT8_FIXED)
 INTEGER_PRECISIONS = {precision.name: precision for precision in (*_WEIGHTS_ALONE, *_BY_GROUP, *OF_BYTES)}
 INTEGER_DTYPES = ("int8", "int4")  # From the widest to the narrowest.
+BYTE_CACHE = "int8"  # A runtime rounds such a cache as it stores it. The graph's ops keep their floats.
 
 DEFAULT = "default"  # The op as the model wrote it, on operands of its dtype.
 WIDENED = "widened-float16"  # The op as the model wrote it, in FP32, after a cast of its float16 weights.

@@ -150,7 +150,7 @@ class Backend:
         return self.planner(self.dtypes[0], costs_of_no_gain(self.program.graph)).plan()
 
     def entrants(self, family: Family, plan: Plan) -> Mapping[str, Plan]:
-        """The plan under its name in the race, and any others that have its errors."""
+        """The plan under its name in the race, and any others that torch would run in the same way."""
         if family.name == INTEGERS and self.has_race:
             lows = sorted({plan.ops[op].dtype for op in family.costs} - {FP32})
             return {" and ".join([*plan.integer_dtypes, *lows]): plan} if plan.integer_dtypes else {}

@@ -7,6 +7,7 @@ from castplan.core.plan import Plan
 from castplan.core.ranges import Reason
 from castplan.search.backend import Backend, Tuned
 from castplan.search.frontier import Point
+from castplan.search.judge import Verdict
 from castplan.search.observe import Observed
 from castplan.search.searching import Search
 from castplan.search.sites import MEASURED, Family, Sensitivity, Sites
@@ -55,6 +56,10 @@ class FamilySearch:
     def is_thwarted(self, plan: Plan) -> bool:
         """Whether the tolerance left nothing of what the family has to gain."""
         return not plan.lowers_anything and self._trials.plan(self._search.boldest).lowers_anything
+
+    def has_room_for(self, verdict: Verdict) -> bool:
+        """Whether the last plan that was found would have passed with these errors."""
+        return self._trials.excess_with(self._choice, dict(enumerate(verdict.comparisons))) <= 1
 
     def smallest(self, tolerance: float | None) -> int:
         """The least size that the measurements allow within the tolerance."""

@@ -89,7 +89,7 @@ class PlanTrials:
         if self._judge.has_dear_runs and may_miss and self.plain(self.error(choice)) > _FAR_WITHIN * self.limit:
             numbers = sorted({*self.batches, *range(min(count, _MOST_FOR_SPREAD))})
             emulated = dict(zip(numbers, self._run(lambda: self.plan(choice), numbers), strict=True))
-            if (excess := self._excess(choice, emulated)) > 1:
+            if (excess := self.excess_with(choice, emulated)) > 1:
                 self._add_worst(emulated)
                 return excess
         while True:
@@ -99,7 +99,7 @@ class PlanTrials:
             except OpFailure as failure:
                 self._note_broken(failure)
         log.info("%r has error %s on all the batches.", self.plan(choice), figure(self.verdict.error))
-        if (excess := self._excess(choice, comparisons := dict(enumerate(self.verdict.comparisons)))) > 1:
+        if (excess := self.excess_with(choice, comparisons := dict(enumerate(self.verdict.comparisons)))) > 1:
             is_seen = self._add_worst(comparisons)
             # Real kernels have missed where emulation passed, so they take its place if they are quick enough.
             self._emulate &= not (
@@ -107,7 +107,7 @@ class PlanTrials:
             )
         return excess
 
-    def _excess(self, choice: Choice, by_batch: Mapping[int, Comparison]) -> float:
+    def excess_with(self, choice: Choice, by_batch: Mapping[int, Comparison]) -> float:
         """Headroom is asked only for the part of the error that a choice can change."""
         error = overall(comparisons := list(by_batch.values()))
         if not any(choice) or error == math.inf or self.limit == math.inf:

@@ -18,6 +18,7 @@ from castplan.search.family import FamilySearch, out_of_reach
 from castplan.search.frontier import Point, unbeaten
 from castplan.search.headroom import error_to_expect
 from castplan.search.integers import Influence
+from castplan.search.judge import Verdict
 from castplan.search.sensitivity import sensitivity_of
 from castplan.search.sites import Family, Rounding, Sensitivity
 from castplan.search.trials import verify
@@ -157,8 +158,9 @@ class Tuner:
         known = {self._backend.fp32_plan.digest} if self._has_race else set()
         for name, plan in self._backend.entrants(search.family, tuned.plan).items():
             if plan.digest not in known.union(other.plan.digest for other in found.plans.values()):
-                found.plans[name] = tuned if plan.digest == tuned.plan.digest else self._with_other_kernels(plan, tuned)
-                found.sources[name] = search
+                with self._unless_it_fails(name, found):
+                    found.plans[name] = self._with_other_kernels(plan, tuned, search)
+                    found.sources[name] = search
 
     @contextmanager
     def _unless_it_fails(self, name: str, found: _Field) -> Iterator[None]:
@@ -178,18 +180,21 @@ class Tuner:
             raise ToleranceError(f"Its error is {figure(emulated)} in torch.")
         verdict = verify(plan, judge, self._backend.bench.progress)
         if error_to_expect(verdict.comparisons, plan.policy.metric) > limit:
-            raise ToleranceError(f"Its error is {figure(verdict.error)}, which leaves no room for new data.")
+            raise _without_room(verdict)
         return Tuned(plan, verdict, held_out=tuple(range(len(verdict.comparisons))))
 
-    def _with_other_kernels(self, plan: Plan, like: Tuned) -> Tuned:
-        """A plan that rounds as a verified one does. The worst batch shows if its kernels give the same."""
+    def _with_other_kernels(self, plan: Plan, like: Tuned, search: FamilySearch) -> Tuned:
+        """A plan that rounds in torch as a verified one does. The worst batch shows if its kernels give the same."""
+        if plan.digest == like.plan.digest:
+            return like
         judge, known = self._backend.judge, like.verdict.comparisons
         worst = max(like.verdict.real, key=lambda number: known[number].error, default=0)
-        if math.isclose(judge.trial(plan, [worst], emulate=False)[0].error, known[worst].error, rel_tol=_SAME_KERNELS):
+        error = judge.trial(plan, [worst], emulate=False)[0].error
+        if plan.cache == like.plan.cache and math.isclose(error, known[worst].error, rel_tol=_SAME_KERNELS):
             return replace(like, plan=plan)
         verdict = verify(plan, judge, self._backend.bench.progress)
-        if verdict.error > plan.policy.limit:
-            raise ToleranceError(f"Its error is {figure(verdict.error)}.")
+        if not search.has_room_for(verdict):
+            raise _without_room(verdict)
         return replace(like, plan=plan, verdict=verdict)
 
     def _raced(self, found: Mapping[str, Tuned], fitting: Mapping[str, Tuned]) -> Mapping[str, float]:
@@ -260,3 +265,7 @@ class Tuner:
             f"and the least error at that size is {figure(error)}. Raise max_size or the tolerance, or pass "
             "tolerance=None for that least error."
         )
+
+
+def _without_room(verdict: Verdict) -> ToleranceError:
+    return ToleranceError(f"Its error is {figure(verdict.error)}, which leaves no room for new data.")

@@ -21,7 +21,7 @@ from castplan.base.generation import FILE_NAMES
 from castplan.fx.generating import Generating
 
 _NAMES = FILE_NAMES["openvino"]
-_CACHE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_CACHE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": "u8"}
 _UNPAGED_NOTE = (
     "Paged attention would change this model's results, so OpenVINO GenAI refuses it and continuous batching for this "
     "folder. Load it there with no scheduler_config."
@@ -35,7 +35,7 @@ def write(job: Job[Generating]) -> Written:
             model = translate(source, Path(scratch), fuse_attention)
             if name != _NAMES.encoder:
                 model = with_state(model)
-                # Otherwise OpenVINO rounds the cache to 8 bits.
+                # Left alone, OpenVINO always rounds the cache to 8 bits.
                 model.set_rt_info(_CACHE_TYPES[str(job.plan.cache)], ["runtime_options", "KV_CACHE_PRECISION"])
             can_be_paged = name == _NAMES.alone and job.source.layout.is_alike_at_any_length and allow_paging(model)
             save_as_planned(model, planned, job.plan, job.path / name, [BEAMS] if can_be_paged else [])
