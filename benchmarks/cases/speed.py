@@ -97,7 +97,8 @@ def measure(name: str, options: Namespace, folder: Path) -> Iterator[tuple[str, 
         title = titled(f"{Path(name).name}, batch {rows}")
         figures = {"model": title, "tolerances": options.tolerances}
         figures |= {"files": contest.files, "failed peers": peers.failures, "takes text": "input_ids" in model.names}
-        figures["plain export"] = peers.plain_seconds() if (kept / "fp32.onnx").exists() else {}
+        figures["unmatched"] = options.no_matching
+        figures["plain export"] = peers.plain_seconds() if {"openvino", "onnxruntime"} & {*options.targets} else {}
         yield f"{figures['model']}, in {' and '.join(options.targets)}", figures
 
 
@@ -122,10 +123,15 @@ def report(results: dict[str, Figures]) -> str:
     results = {title: results[title] for title in sorted(results, key=str.lower)}
     targets = [target for target in TARGETS if any(_ours(run["files"], target, 1) for run in results.values())]
     header = ["Model", "Tolerance", *(f"`{target}`" for target in targets), "Our fastest against all peers"]
-    runs = [(run, tolerance) for run in results.values() for tolerance in run["tolerances"]]
-    leads = [[run["model"], small(limit), *(_lead(run, limit, t) for t in (*targets, None))] for run, limit in runs]
-    parts = ["Speed against the fastest peer in the same runtime that holds the tolerance:", table(header, leads)]
-    parts += [_means(results, tolerance) for tolerance in sorted({tolerance for _, tolerance in runs})]
+    leads: dict[tuple[str, float], dict[str | None, str]] = {}  # The targets of a row may come from several runs.
+    for run in results.values():
+        for limit in run["tolerances"]:
+            cells = {target: _lead(run, limit, target) for target in [*targets, *[None] * bool(run["plain export"])]}
+            leads.setdefault((run["model"], limit), {}).update({key: cell for key, cell in cells.items() if cell})
+    rows = [[model, small(limit), *(own.get(t, "") for t in (*targets, None))] for (model, limit), own in leads.items()]
+    parts = ["Speed against the fastest peer in the same runtime that holds the tolerance:", table(header, rows)]
+    results = {title: run for title, run in results.items() if run["plain export"]} or results
+    parts += [_means(results, tolerance) for tolerance in sorted({tolerance for _, tolerance in leads})]
     header = ["Model", "Worst error over the tolerance", "On other text", "Least speed at an int8 peer's error"]
     parts.append(table([*header, "Time to make, in plain exports"], map(_summary, results.values())))
     return "\n\n".join(filter(None, parts))
@@ -224,7 +230,8 @@ def _means(results: dict[str, Figures], tolerance: float) -> str:
 
 def _match(run: Figures, peer: Figures) -> float | None:
     """The speed of our fastest file whose tolerance is within an int8 peer's error, against that peer."""
-    ours = _fastest(_ours(run["files"], peer["target"], peer["unseen"])) if peer["has_integers"] else None
+    was_matched = peer["has_integers"] and not run.get("unmatched")
+    ours = _fastest(_ours(run["files"], peer["target"], peer["unseen"])) if was_matched else None
     return speed(ours["seconds"], peer["seconds"]) if ours else None
 
 
