@@ -12,9 +12,10 @@ import torch
 
 from castplan.backends.runtimes import Session
 from castplan.base.scratch import Scratch
-from castplan.core.precisions import Inputs, Scheme
+from castplan.core.precisions import Inputs, Integers, Scheme
 from castplan.inputs.samples import Batch
-from castplan.onnxlib.integers import DOMAIN, FLOAT
+from castplan.onnxlib.integers import DOMAIN
+from castplan.onnxlib.nodes import FLOAT, NodeWriter
 from castplan.ops.layers import Geometry
 from castplan.process.timing import Clock
 from castplan.search.shapes import Workload
@@ -49,58 +50,57 @@ class SiteTimer:
 
 
 def sample_of(workload: Workload, scheme: Scheme) -> ir.Model:
-    """The site's layers on one input, with made-up weights."""
-    random, tape, integers = numpy.random.default_rng(0), ir.tape.Tape(), scheme.precision.integers
+    """The site's layers on one input, with made-up weights. It takes and gives FP32."""
+    sample, precision = _Sample(), scheme.precision
     is_image, width = any(layer.geometry for layer in workload.layers), workload.layers[0].shape[1]
     sizes = [f"size{axis}" if axis != (1 if is_image else 2) else width for axis in range(len(workload.input_shape))]
     x = given = ir.val("x", FLOAT, sizes)
-
-    def weight(array: numpy.ndarray | torch.Tensor) -> ir.Value:
-        return tape.initializer(ir.tensor(array), f"weight{len(tape.initializers)}")
-
-    def floats(*shape: int) -> ir.Value:
-        return weight(random.random(shape, numpy.float32) + 0.5)
-
-    if integers and integers.inputs is not Inputs.FP32:  # Most such inputs are shaped.
-        x = tape.op("Mul", [x, floats(width, 1, 1) if is_image else floats(width)])
-        x = x if is_image else tape.op("Add", [x, floats(width)])
-        if (rotation := rotation_for(integers)) is not None:
-            blocks = tape.op("Reshape", [x, weight(numpy.array([-1, len(rotation)]))])
-            x = tape.op("Reshape", [tape.op("MatMul", [blocks, weight(rotation.numpy())]), tape.op("Shape", [given])])
-        x.type, x.shape = given.type, given.shape
-    results = []
-    for shape, geometry in workload.layers:
-        numbers, bias = random.integers(-60, 60, shape, numpy.int8), floats(shape[0])
-        attributes = attributes_of(scheme.precision.name, geometry) if integers else {}
-        if integers:
-            stored = numbers if integers.bits == 8 else numbers[:, ::2].copy().view(numpy.uint8)
-            scales = random.random((shape[0], width // (integers.group or width)), numpy.float32) + 0.5
-            operands = [x, weight(stored), weight(scales.astype(numpy.float16) if integers.group else scales), bias]
-            attributes |= {} if geometry else {"kernel": scheme.kernel}
-            results.append(tape.op("Convolution" if geometry else "Linear", operands, attributes, domain=DOMAIN))
-            continue
-        matrix = torch.from_numpy(numbers).to(getattr(torch, scheme.precision.weights))
-        results.append(_float_layer(tape, x, weight(matrix), bias, geometry, scheme.precision.arithmetic))
-    for number, result in enumerate(results):
-        result.name, result.type = f"y{number}", ir.TensorType(FLOAT)
+    if precision.integers and precision.integers.inputs is not Inputs.FP32:  # Most such inputs are shaped.
+        x = sample.shaped(given, precision.integers, width, is_image)
+    results = [sample.layer(x, shape, geometry, scheme) for shape, geometry in workload.layers]
     graph = ir.Graph(
-        [given], results, nodes=tape.nodes, initializers=tape.initializers, opset_imports={"": _OPSET}, name="site"
+        [given], results, nodes=sample.nodes, initializers=sample.weights, opset_imports={"": _OPSET}, name="site"
     )
     return ir.Model(graph, ir_version=10)
 
 
-def _float_layer(tape: Any, x: ir.Value, matrix: ir.Value, bias: ir.Value, geometry: Geometry, dtype: str) -> ir.Value:
-    """It takes and gives FP32, whatever the `dtype` of its arithmetic."""
-    inside = ir.tensor(torch.empty(0, dtype=getattr(torch, dtype))).dtype
+class _Sample(NodeWriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights: list[ir.Value] = []
+        self._random = numpy.random.default_rng(0)
 
-    def op(op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        result = tape.op(op_type, inputs, attributes)
-        result.name, result.type = f"value{len(tape.nodes)}", ir.TensorType(attributes.get("to", inside))
-        return result
+    def shaped(self, given: ir.Value, integers: Integers, width: int, is_image: bool) -> ir.Value:
+        x = self.op("Mul", given, self._floats(width, 1, 1) if is_image else self._floats(width))
+        x = x if is_image else self.plus(x, self._floats(width))
+        if (rotation := rotation_for(integers)) is not None:
+            rotated = self.op("MatMul", self.op("Reshape", x, self.whole(-1, len(rotation))), self._weight(rotation))
+            x = self.op("Reshape", rotated, self.op("Shape", given, dtype=ir.DataType.INT64))
+        x.shape = given.shape
+        return x
 
-    x, matrix, bias = (each if each.dtype == inside else op("Cast", each, to=inside) for each in (x, matrix, bias))
-    if geometry:
-        result = op("Conv", x, matrix, bias, **convolution_attributes(geometry))
-    else:
-        result = op("Add", op("MatMul", x, op("Transpose", matrix, perm=[1, 0])), bias)
-    return result if inside == FLOAT else op("Cast", result, to=FLOAT)
+    def layer(self, x: ir.Value, shape: Sequence[int], geometry: Geometry, scheme: Scheme) -> ir.Value:
+        precision, numbers, bias = (
+            scheme.precision,
+            self._random.integers(-60, 60, shape, "int8"),
+            self._floats(shape[0]),
+        )
+        if not (integers := precision.integers):
+            matrix = self._weight(torch.from_numpy(numbers).to(getattr(torch, precision.weights)))
+            inside = ir.tensor(torch.empty(0, dtype=getattr(torch, precision.arithmetic))).dtype
+            x, matrix, bias = (self.cast(operand, inside) for operand in (x, matrix, bias))
+            convolution = convolution_attributes(geometry) if geometry else {}
+            return self.cast(self.float_layer(x, matrix, bias, convolution, is_linear=True))
+        stored = self._weight(numbers if integers.bits == 8 else numbers[:, ::2].copy().view(numpy.uint8))
+        groups = shape[1] // (integers.group or shape[1])
+        scales = self._floats(shape[0], groups, dtype="float16" if integers.group else "float32")
+        attributes = attributes_of(precision.name, geometry) | ({} if geometry else {"kernel": scheme.kernel})
+        return self.op("Convolution" if geometry else "Linear", x, stored, scales, bias, domain=DOMAIN, **attributes)
+
+    def _floats(self, *shape: int, dtype: str = "float32") -> ir.Value:
+        return self._weight((self._random.random(shape, numpy.float32) + 0.5).astype(dtype))
+
+    def _weight(self, array: numpy.ndarray | torch.Tensor) -> ir.Value:
+        tensor = ir.tensor(array, name=f"weight{len(self.weights)}")
+        self.weights.append(ir.val(tensor.name, tensor.dtype, array.shape, const_value=tensor))
+        return self.weights[-1]

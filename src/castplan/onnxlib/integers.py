@@ -5,14 +5,16 @@ They mean what the functions in `castplan.weights.layers` do.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
 import onnx_ir as ir
 
+from castplan.onnxlib.nodes import FLOAT, NodeWriter
+
 DOMAIN = "castplan"
 OLDEST_OPSET = 11  # It is the first that has `Round`.
-FLOAT = ir.DataType.FLOAT
 _SMALLEST_PEAK = 1e-20
 _AXES_AS_INPUT = {"ReduceMax": 18, "ReduceMin": 18, "Unsqueeze": 13}  # Before that opset, they are an attribute.
 
@@ -49,24 +51,22 @@ def array_of(value: ir.Value) -> numpy.ndarray:
     return value.const_value.numpy()
 
 
-class Spelling:
+class Spelling(NodeWriter):
     """With standard ops alone. The weights are small in the file, and a runtime decodes them as it loads."""
 
     def __init__(self, model: ir.Model) -> None:
+        super().__init__()
         self.model, self.graph, self.opset = model, model.graph, model.opset_imports[""]
         self._made: dict[Hashable, Any] = {}
-        self._nodes: list[ir.Node] = []
-        self._stem = ""
 
     def spell_out(self) -> None:
         """It changes the model."""
+        spellings = {"Linear": self.linear, "Convolution": self.convolution, "Lookup": self.lookup}
         for node in [node for node in self.graph if node.domain == DOMAIN]:
             operands: Any = (*(*node.inputs, None)[:4], node.attributes)
-            layer, self._nodes, self._stem = Layer(*operands), [], str(node.outputs[0].name)
-            result = {"Linear": self.linear, "Convolution": self.convolution, "Lookup": self.lookup}[node.op_type](
-                layer
-            )
-            ir.convenience.replace_nodes_and_values(self.graph, node, [node], self._nodes, node.outputs, [result])
+            self.replace(node, partial(spellings[node.op_type], layer := Layer(*operands)))
+            for domain in {made.domain for made in self.nodes}:
+                self.model.opset_imports.setdefault(domain, 1)
             for value in layer[1:3]:
                 if not value.uses() and value.is_initializer():
                     del self.graph.initializers[str(value.name)]
@@ -87,7 +87,7 @@ class Spelling:
         """Only the rows that are looked up are decoded."""
         table = self.signed(layer) if self.keeps_signs(layer) else self.unsigned(layer)
         rows, scales = (self.op("Gather", part, layer.x, dtype=part.dtype) for part in (table, self.scales(layer)))
-        rows = self.op("Mul", self.numbers(rows, layer), self.widened(scales))
+        rows = self.op("Mul", self.numbers(rows, layer), self.cast(scales))
         return rows if layer.sizes[2] == 1 and self.keeps_signs(layer) else self.with_channels(rows, layer)
 
     def rounded(self, layer: Layer) -> ir.Value:
@@ -119,7 +119,7 @@ class Spelling:
         """The decoded weight, as (outputs, inputs)."""
         is_signed, (outputs, inputs, groups) = self.keeps_signs(layer), layer.sizes
         numbers = self.numbers(self.signed(layer) if is_signed else self.unsigned(layer), layer)
-        matrix = self.op("Mul", numbers, self.widened(self.scales(layer)))
+        matrix = self.op("Mul", numbers, self.cast(self.scales(layer)))
         return matrix if groups == 1 and is_signed else self.op("Reshape", matrix, self.whole(outputs, inputs))
 
     def keeps_signs(self, layer: Layer) -> bool:
@@ -177,31 +177,10 @@ class Spelling:
         leading = self.op("Slice", shape, self.whole(0), self.whole(-1), dtype=shape.dtype)
         return self.op("Reshape", value, self.op("Concat", leading, self.whole(size), axis=0, dtype=shape.dtype))
 
-    def widened(self, value: ir.Value) -> ir.Value:
-        return value if value.dtype == FLOAT else self.op("Cast", value, to=FLOAT)
-
-    def plus(self, value: ir.Value, addend: ir.Value | None) -> ir.Value:
-        return value if addend is None else self.op("Add", value, addend)
-
     def along(self, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
         if self.opset >= _AXES_AS_INPUT[op_type]:
             return self.op(op_type, x, self.whole(*axes))
         return self.op(op_type, x, axes=axes)
-
-    def op(
-        self, op_type: str, *inputs: ir.Value | None, dtype: Any = None, domain: str = "", **attributes: Any
-    ) -> ir.Value:
-        name = f"{self._stem}/{op_type}{len(self._nodes)}"
-        self._nodes.append(node := ir.node(op_type, inputs, attributes, domain=domain, name=name))
-        node.outputs[0].name, node.outputs[0].type = name, ir.TensorType(dtype or attributes.get("to", FLOAT))
-        self.model.opset_imports.setdefault(domain, 1)
-        return node.outputs[0]
-
-    def number(self, number: float, dtype: ir.DataType = FLOAT) -> ir.Value:
-        return self.op("Constant", value=ir.tensor(numpy.array(number, dtype.numpy())), dtype=dtype)
-
-    def whole(self, *numbers: int) -> ir.Value:
-        return self.op("Constant", value=ir.tensor(numpy.array(numbers, numpy.int64)), dtype=ir.DataType.INT64)
 
     def reshaped(self, weight: ir.Value, shape: Sequence[int]) -> ir.Value:
         array = array_of(weight).reshape(shape)

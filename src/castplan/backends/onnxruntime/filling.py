@@ -4,7 +4,6 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-import numpy
 import onnx_ir as ir
 import torch
 from torch import fx
@@ -13,6 +12,7 @@ from castplan.backends.onnxruntime.outline import MARKER, TRANSPOSES, Outline
 from castplan.fx import nodes
 from castplan.fx.names import spellable
 from castplan.onnxlib.integers import DOMAIN
+from castplan.onnxlib.nodes import NodeWriter
 from castplan.ops.layers import Layer, layer_of
 from castplan.weights.layers import (
     attributes_of,
@@ -43,8 +43,9 @@ def filled(exported: ir.Model, outline: Outline) -> ir.Model:
     return model
 
 
-class _Filler:
+class _Filler(NodeWriter):
     def __init__(self, graph: ir.Graph, outline: Outline) -> None:
+        super().__init__()
         self._graph, self._outline = graph, outline
         self._made: dict[Hashable, ir.Value] = {}  # Layers that read one input shape it once.
         kept = {node: graph.initializers.pop(name) for name, node in outline.kept.items() if name in graph.initializers}
@@ -52,10 +53,9 @@ class _Filler:
 
     def fill(self, marker: ir.Node) -> None:
         cut = self._outline.cuts[marker.attributes["number"].as_int()]
-        self._marker, self._nodes = marker, list[ir.Node]()
+        self._marker = marker
         self._given: Any = dict(zip(cut.inputs, marker.inputs, strict=True))
-        result = self._value(cut.end)
-        ir.convenience.replace_nodes_and_values(self._graph, marker, [marker], self._nodes, marker.outputs, [result])
+        self.replace(marker, partial(self._value, cut.end))
 
     def _value(self, node: Any) -> Any:
         if node is None or node in self._given:
@@ -72,55 +72,40 @@ class _Filler:
     def _translated(self, node: fx.Node) -> ir.Value:
         target, args = node.target, list[Any](node.args)
         if target is integer_lookup:
-            return self._op("Lookup", *map(self._value, args[:3]), domain=DOMAIN, **attributes_of(args[3]))
+            return self.op("Lookup", *map(self._value, args[:3]), domain=DOMAIN, **attributes_of(args[3]))
         if target is integer_linear:
             attributes = attributes_of(args[4]) | {"kernel": args[5]}
-            return self._op("Linear", *map(self._value, args[:4]), domain=DOMAIN, **attributes)
+            return self.op("Linear", *map(self._value, args[:4]), domain=DOMAIN, **attributes)
         if target is integer_convolution:
-            return self._op("Convolution", *map(self._value, args[:4]), domain=DOMAIN, **attributes_of(*args[4:]))
+            return self.op("Convolution", *map(self._value, args[:4]), domain=DOMAIN, **attributes_of(*args[4:]))
         if layer := layer_of(nodes.name_of(node), args, {}):
             return self._float_layer(layer, is_linear=target is aten.linear.default)
         x = self._value(args[0])
         if target in _SAME_OPERANDS:
-            return self._op(_SAME_OPERANDS[target], x, self._value(args[1]), dtype=x.dtype)
+            return self.op(_SAME_OPERANDS[target], x, self._value(args[1]), dtype=x.dtype)
         if target in TRANSPOSES:
-            return self._op("Transpose", x, perm=[1, 0], dtype=x.dtype)
+            return self.op("Transpose", x, perm=[1, 0], dtype=x.dtype)
         if target is aten.to.dtype:
-            dtype = ir.tensor(torch.empty(0, dtype=args[1])).dtype
-            return self._op("Cast", x, to=dtype, dtype=dtype)
+            return self.op("Cast", x, to=ir.tensor(torch.empty(0, dtype=args[1])).dtype)
         if target is aten.addcmul.default:
-            return self._op("Add", self._op("Mul", *map(self._value, args[1:])), x)
+            return self.op("Add", self.op("Mul", *map(self._value, args[1:])), x)
         if target is aten.constant_pad_nd.default:
             columns, _, rows, _ = args[1]
-            return self._op("Pad", x, self._whole([0, 0, rows, columns] * 2))
+            return self.op("Pad", x, self.whole(*[0, 0, rows, columns] * 2))
         if target is aten.reshape_as.default:
-            shape = self._op("Shape", self._value(args[1]), dtype=ir.DataType.INT64)
-            return self._op("Reshape", x, shape, allowzero=1)
+            shape = self.op("Shape", self._value(args[1]), dtype=ir.DataType.INT64)
+            return self.op("Reshape", x, shape, allowzero=1)
         assert target is aten.reshape.default, target
-        return self._op("Reshape", x, self._whole(args[1]))
+        return self.op("Reshape", x, self.whole(*args[1]))
 
     def _float_layer(self, layer: Layer, is_linear: bool) -> ir.Value:
-        """As torch's exporter writes it, which is what the runtimes look for."""
-        x, weight, bias = map(self._value, layer[:3])
-        op = partial(self._op, dtype=weight.dtype)
+        (x, weight, bias), marked, convolution = map(self._value, layer[:3]), self._marker.attributes, {}
         if layer.geometry:
-            taps = self._outline.cuts[self._marker.attributes["number"].as_int()].shape[2:]
-            return op("Conv", x, weight, bias, kernel_shape=taps, **convolution_attributes(layer.geometry))
-        if self._marker.attributes["rank"].as_int() == 2 and (is_linear or bias is not None):
-            return op("Gemm", x, weight, bias, transB=int(is_linear))
-        product = op("MatMul", x, op("Transpose", weight, perm=[1, 0]) if is_linear else weight)
-        return product if bias is None else op("Add", product, bias)
-
-    def _op(
-        self, op_type: str, *inputs: ir.Value | None, dtype: Any = None, domain: str = "", **attributes: Any
-    ) -> Any:
-        name = f"{self._marker.outputs[0].name}/{op_type}_{len(self._nodes)}"
-        self._nodes.append(node := ir.node(op_type, list(filter(None, inputs)), attributes, domain=domain, name=name))
-        node.outputs[0].name, node.outputs[0].type = name, ir.TensorType(dtype or ir.DataType.FLOAT)
-        return node.outputs[0]
-
-    def _whole(self, numbers: list[int]) -> ir.Value:
-        return self._op("Constant", value=ir.tensor(numpy.array(numbers, numpy.int64)), dtype=ir.DataType.INT64)
+            taps = self._outline.cuts[marked["number"].as_int()].shape[2:]
+            convolution = {"kernel_shape": taps, **convolution_attributes(layer.geometry)}
+        elif marked["rank"].as_int() == 2 and (is_linear or bias is not None):
+            return self.op("Gemm", x, weight, bias, transB=int(is_linear), dtype=weight.dtype)
+        return self.float_layer(x, weight, bias, convolution, is_linear)
 
     def _registered(self, node: fx.Node, value: ir.Value) -> ir.Value:
         weight = self._outline.weights[node]

@@ -69,7 +69,7 @@ class ForOnnxRuntime(Spelling):
         if layer.bits == 8 and (why := why_missing(Scheme(INT8_BY_GROUP))):
             raise CastplanError(f"The plan's scheme {why} Upgrade it, or convert without the plan.")
         outputs, inputs, groups = layer.sizes
-        scales = self.op("Reshape", self.widened(self.scales(layer)), self.whole(outputs, groups))
+        scales = self.op("Reshape", self.cast(self.scales(layer)), self.whole(outputs, groups))
         sizes = {"K": inputs, "N": outputs, "bits": layer.bits, "block_size": inputs // groups}
         operands = layer.x, self.unsigned(layer), scales
         product = self.op("MatMulNBits", *operands, domain=_OWN, accuracy_level=_INPUTS_AS_BYTES, **sizes)

@@ -24,7 +24,8 @@ from castplan.core.precisions import (
     Precision,
     Scheme,
 )
-from castplan.onnxlib.integers import FLOAT, Layer, Spelling, array_of
+from castplan.onnxlib.integers import Layer, Spelling, array_of
+from castplan.onnxlib.nodes import FLOAT
 
 VERSION = openvino.get_version()
 # Without VNNI, its product of bytes is no faster than FP32's, but its convolution of bytes is.

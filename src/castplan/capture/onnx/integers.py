@@ -9,7 +9,8 @@ import torch
 
 from castplan.core.plan import Decision
 from castplan.core.precisions import ROTATION
-from castplan.onnxlib.integers import DOMAIN, FLOAT
+from castplan.onnxlib.integers import DOMAIN
+from castplan.onnxlib.nodes import FLOAT
 from castplan.ops.layers import Geometry, Layer
 from castplan.weights.encoder import Encoded, part_names
 from castplan.weights.layers import attributes_of
