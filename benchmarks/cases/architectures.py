@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import re
 import traceback
 from argparse import ArgumentParser, Namespace
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,6 +24,18 @@ VOCABULARY = 128
 MOST_WEIGHTS = 5_000_000
 LIMIT = 2e-2  # Twice the tolerance, since the text is fresh.
 PROMPTS, STEPS = (1, 23, 450), 8  # The last is longer than any that castplan tries.
+
+# Words of each kind of refusal, and what the manual calls it.
+CAUSES = {
+    "was not written": "its file misses the tolerance",
+    "does not compute what the model does": "the captured steps differ from the model's `generate()`",
+    "The FP32 model itself fails": "the model itself fails on a padded batch, or on several tokens after a past",
+}
+OUTCOMES = {
+    "converted": "Converted and right",
+    "no attention cache": "Refused by name: a linear-attention, state-space or compressed cache, or none",
+    "no tiny model": "Not tried, because the case cannot make a tiny model",
+}
 
 # Configs have many names for each size.
 _NAMES = {
@@ -113,12 +127,26 @@ def add_options(parser: ArgumentParser) -> None:
 def measure(name: str, options: Namespace, folder: Path) -> Iterator[tuple[str, Figures]]:
     if not options.go_on or name not in read(options.results, "architectures"):
         verdict, detail = outcome(name, options.format, folder / "folder")
-        yield name, {"outcome": verdict, "detail": detail}
+        yield name, {"outcome": verdict, "detail": without_folders(detail)}
+
+
+def without_folders(message: str) -> str:
+    return re.sub(r"(?<![\w.])/\S*/", "", message)
 
 
 def report(results: dict[str, Figures]) -> str:
     kinds: dict[str, list[str]] = {}
     for name, run in sorted(results.items()):
-        kinds.setdefault(run["outcome"], []).append(f"`{name}`")
-    rows = [[verdict, len(own), "" if verdict == "converted" else ", ".join(own)] for verdict, own in kinds.items()]
-    return table(["Outcome", "Count", "Types"], sorted(rows))
+        cause = next((cause for words, cause in CAUSES.items() if words in run["detail"]), run["detail"][:100])
+        kind = f"Refused: {cause}" if run["outcome"] == "refused" else OUTCOMES.get(run["outcome"], run["outcome"])
+        kinds.setdefault(kind, []).append(f"`{name}`")
+    rows = [
+        [kind, len(own), ", ".join(own[:3] + ["…"] if kind in OUTCOMES.values() else own)]
+        for kind, own in sorted(kinds.items())
+    ]
+    counts = Counter(run["outcome"] for run in results.values())
+    with_cache = len(results) - counts["no attention cache"] - counts["no tiny model"]
+    return (
+        f"Of the {with_cache} types that were tried and have an attention cache, {counts['converted']} convert, and "
+        f"{counts['silently wrong']} are silently wrong.\n\n{table(['Outcome', 'Count', 'Types'], rows)}"
+    )

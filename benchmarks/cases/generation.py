@@ -19,7 +19,7 @@ from benchmarks.manual import small, table
 from benchmarks.models import TOKENS, Encoder, checkpoint_of, load
 from benchmarks.plain_folders import PlainFolder
 from benchmarks.processes import in_environment, python_for
-from benchmarks.results import Figures
+from benchmarks.results import Figures, titled
 from benchmarks.texts import paragraphs
 from benchmarks.timing import speed_with_quartiles, timed
 
@@ -123,7 +123,8 @@ def measure(name: str, options: Namespace, folder: Path) -> Iterator[tuple[str, 
     loads = {label: (own.pop("path"), own["options"]) for label, own in folders.items()}
     request = {"folders": loads, "prompt": tokens[0, :TOKENS].tolist(), "tokens": STEPS, "rounds": options.rounds}
     decoded = in_environment("genai", "decode_in_genai", **request)
-    figures = {"model": Path(name).name, "genai": decoded["version"], "samples": options.samples, "refusals": refusals}
+    figures = {"model": titled(Path(name).name), "genai": decoded["version"]}
+    figures |= {"samples": options.samples, "refusals": refusals}
     figures["folders"] = {label: own | decoded["times"][label] for label, own in folders.items()}
     yield f"{figures['model']}: {' and '.join(options.parts)}", figures
 

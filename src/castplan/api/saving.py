@@ -22,6 +22,7 @@ from castplan.base.errors import CastplanError, ToleranceError, figure
 from castplan.base.files import identity_of
 from castplan.base.log import caught, log
 from castplan.capture.sentence_models import sentence_class_of
+from castplan.core.exact import ROUTER
 from castplan.core.plan import Plan
 from castplan.core.targets import check_target
 from castplan.metrics.outputs import Metric, overall
@@ -198,9 +199,19 @@ def _verify(
             overflow = f"The first node to overflow is {node}. " if (node := session.first_overflow) else ""
             raise ToleranceError(
                 f"{path} was not written: {how}, its error is {figure(errors[how])}, above the tolerance "
-                f"{figure(job.limit)}. {overflow}{written.advice}"
+                f"{figure(job.limit)}. {overflow}{_advice(job.plan, written)}"
             )
         if timed and not runtime.is_simulation and not written.state and not written.stand_in:
             seconds = session.time(written.arranged(job.first.batch), job.first.method)
         session.close()
     return errors, seconds
+
+
+def _advice(plan: Plan, written: Written) -> str:
+    """Under any tolerance, a runtime's own rounding can tip a router's choice."""
+    if plan.policy.goal.format or all(op.reason != ROUTER.text for op in plan.ops):
+        return written.advice
+    return (
+        "The model routes its tokens, and one near a tie may get another expert there. Convert with the target of "
+        'that runtime, such as target="onnxruntime", which searches in the file itself.'
+    )

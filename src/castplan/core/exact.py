@@ -8,7 +8,7 @@ from castplan.core.rules import Kind
 
 _SIZE = Reason("exact-path", "leads to a size, which any rounding could change")
 _PHASE = Reason("exact-path", "leads to an oscillator's phase, where any rounding adds up over time")
-_ROUTER = Reason("exact-path", "chooses what later layers compute, and any rounding could change the choice")
+ROUTER = Reason("exact-path", "chooses what later layers compute, and any rounding could change the choice")
 _CHOICES = ("topk", "sort", "argsort", "max", "argmax")
 _MOST_EXPERTS = 1024  # A wider layer is a head over classes or tokens, which is too dear to keep without measuring.
 _LONG_PHASE = 500  # In radians. One rounding to float16 moves such an angle by a quarter of a radian.
@@ -20,7 +20,7 @@ def exact_ops(graph: Graph, profile: Profile) -> dict[int, Reason]:
     long_angles = (value for value in angles if profile.peaks.get(value, 0) > _LONG_PHASE)
     nearby = (graph.ops[index] for index in _upstream(graph, long_angles, lambda op: not op.rule.is_heavy))
     phases = (value for op in nearby if _is_running_sum(op) for value in op.results)
-    found = dict.fromkeys(_routers(graph, profile), _ROUTER)
+    found = dict.fromkeys(_routers(graph, profile), ROUTER)
     return found | dict.fromkeys(_upstream(graph, phases, lambda op: True), _PHASE) | dict.fromkeys(sizing, _SIZE)
 
 
