@@ -22,19 +22,19 @@ def _forward(m, tokens):
     return m.head(h)
 
 
-def text_model(seed=0):
+def text_model(seed=0, width=WIDTH):
     """A table that is tied to the head, two layers on one input after a norm, and a weight that is (in, out)."""
 
     torch.manual_seed(seed)
     model = Wrapped(
         _forward,
-        table=nn.Embedding(WORDS, WIDTH),
-        norm=nn.LayerNorm(WIDTH),
-        up=nn.Linear(WIDTH, 2 * WIDTH),
-        gate=nn.Linear(WIDTH, 2 * WIDTH, bias=False),
-        down=nn.Parameter(torch.randn(2 * WIDTH, WIDTH) / 16),
-        bias=nn.Parameter(torch.randn(WIDTH)),
-        head=nn.Linear(WIDTH, WORDS, bias=False),
+        table=nn.Embedding(WORDS, width),
+        norm=nn.LayerNorm(width),
+        up=nn.Linear(width, 2 * width),
+        gate=nn.Linear(width, 2 * width, bias=False),
+        down=nn.Parameter(torch.randn(2 * width, width) / 16),
+        bias=nn.Parameter(torch.randn(width)),
+        head=nn.Linear(width, WORDS, bias=False),
     )
     model.head.weight = model.table.weight
     with torch.no_grad():

@@ -141,7 +141,7 @@ def report(results: dict[str, Figures]) -> str:
         kind = f"Refused: {cause}" if run["outcome"] == "refused" else OUTCOMES.get(run["outcome"], run["outcome"])
         kinds.setdefault(kind, []).append(f"`{name}`")
     rows = [
-        [kind, len(own), ", ".join(own[:3] + ["…"] if kind in OUTCOMES.values() else own)]
+        [kind, len(own), ", ".join([*own[:3], "…"] if kind in OUTCOMES.values() else own)]
         for kind, own in sorted(kinds.items())
     ]
     counts = Counter(run["outcome"] for run in results.values())

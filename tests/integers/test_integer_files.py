@@ -28,7 +28,8 @@ slow = pytest.mark.slow
 
 
 def saved_with(tmp_path, target, scheme, kernel="default", build=text_model, samples=texts):
-    result = with_scheme(model := build(), samples(), target, scheme, kernel)
+    model = build(width=128) if "wide" in scheme else build()
+    result = with_scheme(model, samples(), target, scheme, kernel)
     return model, result, result.save(tmp_path / f"m{SUFFIXES[target]}").path
 
 
@@ -65,6 +66,7 @@ def compiled_products(path):
         ("rotated int8 with fixed scales", "MatMulIntegerToFloat", 0.03),
         ("int8 by group", "MatMulNBits", 0.02),
         ("int4 by group", "MatMulNBits", 0.25),
+        ("int4 by wide group", "MatMulNBits", 0.3),
     ],
 )
 def test_onnx_runtime(tmp_path, scheme, op, limit):
@@ -85,6 +87,8 @@ def test_onnx_runtime(tmp_path, scheme, op, limit):
         ("int8 by row and group", "default", ("FullyConnected", "f32", "i8"), 0.02),
         pytest.param("int8 by group", "default", ("FullyConnected", "f32", "i8"), 0.02, marks=slow),
         ("int4 by group", "default", ("FullyConnected", "f32", "i4"), 0.25),
+        pytest.param("int4 by wide group", "default", ("FullyConnected", "f32", "i4"), 0.3, marks=slow),
+        ("int4 by row and group", "default", ("FullyConnected", "f32", "i4"), 0.3),
     ],
 )
 def test_openvino(tmp_path, scheme, kernel, product, limit):

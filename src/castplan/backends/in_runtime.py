@@ -204,13 +204,15 @@ class InRuntime(Backend):
     def _with_integers(self) -> Family:
         """The layers that stay floats have the way of widening that suits them all best, or else bfloat16."""
         goal, clock, runtime = self.policy.goal, self.bench.clock, self._integers
-        self.notes += filter(None, map(runtime.why_missing, runtime.FOR_LINEAR_LAYERS))
+        # Each scheme takes time to measure, and fewer scales pay only where a step waits for its weights.
+        for_linear_layers = runtime.FOR_DECODERS if self.program.graph.cache else runtime.FOR_LINEAR_LAYERS
+        self.notes += filter(None, map(runtime.why_missing, for_linear_layers))
         widening = [Scheme(FLOAT16_WEIGHTS, kernel) for kernel in runtime.WIDENING]
         shapes = Shapes(self.judge.observed, seconds_for_a_cold_byte(self.profile, clock))
         timer, times = SiteTimer(runtime, self._files.sample_opened, clock), dict[Group, dict[Scheme, float]]()
 
         def costs_of(group: Group) -> dict[Scheme, float]:
-            offered = runtime.FOR_CONVOLUTIONS if group.is_convolution else runtime.FOR_LINEAR_LAYERS
+            offered = runtime.FOR_CONVOLUTIONS if group.is_convolution else for_linear_layers
             if not (schemes := self.allowed(group, filterfalse(runtime.why_missing, offered))):
                 return {}
             floats = [*widening, *([_IN_BFLOAT16] if self._may_have_bfloat16.issuperset(group.layers) else [])]

@@ -6,7 +6,9 @@ from castplan.base.errors import CastplanError
 from castplan.core.precisions import (
     DEFAULT,
     INT4_BY_GROUP,
+    INT4_BY_WIDE_GROUP,
     INT4_ROWS,
+    INT4_ROWS_BY_GROUP,
     INT4_WEIGHTS,
     INT8_BY_GROUP,
     INT8_ROWS_BY_GROUP,
@@ -46,7 +48,7 @@ class Target:
 
 _IN_TORCH = tuple(kernel for kernel in KERNEL_PRECISIONS if kernel == DEFAULT or kernel not in PLAIN)
 FOR_TABLES = (INT8_WEIGHTS, INT4_WEIGHTS)  # A table that no layer reads has no input to round.
-_IN_RUNTIMES = (*FOR_TABLES, *OF_BYTES, INT8_BY_GROUP, INT4_BY_GROUP)
+_IN_RUNTIMES = (*FOR_TABLES, *OF_BYTES, INT8_BY_GROUP, INT4_BY_GROUP, INT4_BY_WIDE_GROUP)
 
 TARGETS = {
     target.name: target
@@ -75,7 +77,7 @@ TARGETS = {
             "openvino",
             True,
             PLAIN,
-            (*_IN_RUNTIMES, INT8_ROWS_BY_GROUP),
+            (*_IN_RUNTIMES, INT8_ROWS_BY_GROUP, INT4_ROWS_BY_GROUP),
             format="openvino",
             runtime="OpenVINO",
             lowers_by_itself=True,

@@ -10,12 +10,22 @@ import onnxruntime
 from packaging.version import Version
 
 from castplan.base.errors import CastplanError
-from castplan.core.precisions import INT4_BY_GROUP, INT8_BY_GROUP, INT8_FIXED, OF_BYTES, WIDENED, Precision, Scheme
+from castplan.core.precisions import (
+    INT4_BY_GROUP,
+    INT4_BY_WIDE_GROUP,
+    INT8_BY_GROUP,
+    INT8_FIXED,
+    OF_BYTES,
+    WIDENED,
+    Precision,
+    Scheme,
+)
 from castplan.onnxlib.files import write_model
 from castplan.onnxlib.integers import Layer, Spelling, array_of
 
 VERSION = onnxruntime.__version__
 FOR_LINEAR_LAYERS = tuple(map(Scheme, (INT8_BY_GROUP, *OF_BYTES, INT4_BY_GROUP)))
+FOR_DECODERS = (*FOR_LINEAR_LAYERS, Scheme(INT4_BY_WIDE_GROUP))
 FOR_CONVOLUTIONS = (Scheme(INT8_FIXED),)
 WIDENING = (WIDENED,)
 _EIGHT_BITS_IN_GROUPS = "1.23" if platform.machine().lower() in ("aarch64", "arm64") else "1.22"

@@ -14,6 +14,8 @@ from castplan.core.precisions import (
     DEFAULT,
     FP32,
     INT4_BY_GROUP,
+    INT4_BY_WIDE_GROUP,
+    INT4_ROWS_BY_GROUP,
     INT8_BY_GROUP,
     INT8_FIXED,
     INT8_ROWS_BY_GROUP,
@@ -31,6 +33,7 @@ VERSION = openvino.get_version()
 # Without VNNI, its product of bytes is no faster than FP32's, but its convolution of bytes is.
 _BYTES = [Scheme(precision, kernel) for precision in OF_BYTES for kernel in (DEFAULT, AS_CONVOLUTION)]
 FOR_LINEAR_LAYERS = (Scheme(INT8_BY_GROUP), Scheme(INT8_ROWS_BY_GROUP), *_BYTES, Scheme(INT4_BY_GROUP))
+FOR_DECODERS = (*FOR_LINEAR_LAYERS, Scheme(INT4_BY_WIDE_GROUP), Scheme(INT4_ROWS_BY_GROUP))
 FOR_CONVOLUTIONS = (Scheme(INT8_FIXED),)
 WIDENING = (WIDENED, WIDENED_ONCE)
 _ZERO = 128
