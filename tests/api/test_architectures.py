@@ -1,6 +1,7 @@
 """Each kind of language model that needs something of its own, beside the model at lengths that no sample had."""
 
 import copy
+from dataclasses import replace
 
 import onnx
 import pytest
@@ -106,6 +107,8 @@ def test_experts_are_saved_and_their_router_stays_fp32(tmp_path, format):
     assert dtypes_of(result, "experts", "grouped_mm_fallback") == {"float16"}
     folder = result.save(tmp_path / "m", format).path
     assert max(error_after(prompt, folder, model) for prompt in (1, 30)) < 1e-2
+    with pytest.raises(castplan.ToleranceError, match="may get another expert"):
+        replace(result, plan=result.plan.with_tolerance(1e-6)).save(tmp_path / "tight", format)
 
 
 def test_a_layer_that_reads_anothers_cache_adds_none(tmp_path):
