@@ -108,7 +108,7 @@ def test_experts_are_saved_and_their_router_stays_fp32(tmp_path, format):
     folder = result.save(tmp_path / "m", format).path
     assert max(error_after(prompt, folder, model) for prompt in (1, 30)) < 1e-2
     with pytest.raises(castplan.ToleranceError, match="may get another expert"):
-        replace(result, plan=result.plan.with_tolerance(1e-6)).save(tmp_path / "tight", format)
+        replace(result, plan=result.plan.with_tolerance(1e-6), _origin=None).save(tmp_path / "tight", format)
 
 
 def test_a_layer_that_reads_anothers_cache_adds_none(tmp_path):

@@ -76,11 +76,11 @@ def test_with_few_rows_or_nothing_to_learn_it_is_no_worse_than_plain_rounding(co
     "kind", ["dead and constant channels", "rank one", "all zeros", "all constant", "huge", "tiny"]
 )
 def test_degenerate_inputs_and_weights_give_no_nan(precision, kind):
-    weight, rows = torch.randn(8, 64), torch.randn(200, 64)
+    weight, rows = torch.randn(8, 128), torch.randn(200, 128)
     weight[0], weight[:, 5] = 0, 0
     rows[:, 0], rows[:, 1] = 0, 3
     rows = {
-        "rank one": torch.randn(200, 1) * torch.randn(64),
+        "rank one": torch.randn(200, 1) * torch.randn(128),
         "all zeros": rows * 0,
         "all constant": rows * 0 + 2,
         "huge": rows * 1e12,
