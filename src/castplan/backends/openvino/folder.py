@@ -18,6 +18,7 @@ from castplan.backends.writing.folders import optimum_lines, written_folder
 from castplan.backends.writing.graphs import graphs_of, with_cross
 from castplan.backends.writing.job import Job, Written
 from castplan.base.generation import FILE_NAMES
+from castplan.core.precisions import FLOAT16
 from castplan.fx.generating import Generating
 
 _NAMES = FILE_NAMES["openvino"]
@@ -25,6 +26,10 @@ _CACHE_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int8": 
 _UNPAGED_NOTE = (
     "Paged attention would change this model's results, so OpenVINO GenAI refuses it and continuous batching for this "
     "folder. Load it there with no scheduler_config."
+)
+_PAGED_NOTE = (
+    'For paged attention or continuous batching on a CPU with bfloat16, give GenAI INFERENCE_PRECISION_HINT="f32". '
+    "Otherwise it makes the cache bfloat16, which its FP32 attention refuses."
 )
 
 
@@ -44,6 +49,8 @@ def write(job: Job[Generating]) -> Written:
         notes.append("The encoder and the decoder share weights, so the encoder's .bin is a link to the decoder's.")
     if _NAMES.alone in models and not can_be_paged:
         notes.append(_UNPAGED_NOTE)
+    elif can_be_paged and job.plan.cache == FLOAT16.name:
+        notes.append(_PAGED_NOTE)
     written = written_folder(job, notes, optimum_lines(job.source, "intel", "OV"), ADVICE)
     return replace(written, notes=[*written.notes, *(write_tokenizer(job.path) if _NAMES.alone in models else [])])
 
