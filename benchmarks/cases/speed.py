@@ -125,8 +125,9 @@ def report(results: dict[str, Figures]) -> str:
     header = ["Model", "Tolerance", *(f"`{target}`" for target in targets), "Our fastest against all peers"]
     leads: dict[tuple[str, float], dict[str | None, str]] = {}  # The targets of a row may come from several runs.
     for run in results.values():
+        columns = [*targets, None] if run["plain export"] else targets
         for limit in run["tolerances"]:
-            cells = {target: _lead(run, limit, target) for target in [*targets, *[None] * bool(run["plain export"])]}
+            cells = {target: _lead(run, limit, target) for target in columns}
             leads.setdefault((run["model"], limit), {}).update({key: cell for key, cell in cells.items() if cell})
     rows = [[model, small(limit), *(own.get(t, "") for t in (*targets, None))] for (model, limit), own in leads.items()]
     parts = ["Speed against the fastest peer in the same runtime that holds the tolerance:", table(header, rows)]

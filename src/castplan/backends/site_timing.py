@@ -80,11 +80,8 @@ class _Sample(NodeWriter):
         return x
 
     def layer(self, x: ir.Value, shape: Sequence[int], geometry: Geometry, scheme: Scheme) -> ir.Value:
-        precision, numbers, bias = (
-            scheme.precision,
-            self._random.integers(-60, 60, shape, "int8"),
-            self._floats(shape[0]),
-        )
+        precision = scheme.precision
+        numbers, bias = self._random.integers(-60, 60, shape, "int8"), self._floats(shape[0])
         if not (integers := precision.integers):
             matrix = self._weight(torch.from_numpy(numbers).to(getattr(torch, precision.weights)))
             inside = ir.tensor(torch.empty(0, dtype=getattr(torch, precision.arithmetic))).dtype

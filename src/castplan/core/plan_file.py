@@ -118,7 +118,8 @@ def decode(content: bytes) -> tuple[Policy, File]:
     policy = Policy(**msgspec.structs.asdict(data.policy))
     dtypes = (FP32, *LOW_FORMATS) if policy.goal.is_timed else (FP32, policy.dtype)
     if data.cache is not None:
-        _check_one_of(data.cache, "the dtype of the cache", [*dtypes, *[BYTE_CACHE] * policy.goal.has_byte_cache])
+        for_cache = (*dtypes, BYTE_CACHE) if policy.goal.has_byte_cache else dtypes
+        _check_one_of(data.cache, "the dtype of the cache", for_cache)
     known = policy.goal.kernels if data.version < 3 else dict.fromkeys((*policy.goal.kernels, WIDENED))
     schemes = [precision.name for precision in policy.goal.integers]
     for op in data.ops:
