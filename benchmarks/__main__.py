@@ -9,7 +9,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from benchmarks import manual, results
+from benchmarks import manual, no_bfloat16, results
 from benchmarks.cases import NAMES, case_named
 from benchmarks.processes import quieten
 
@@ -21,9 +21,13 @@ def run(name: str, arguments: list[str]) -> list[str]:
     parser = argparse.ArgumentParser(f"python -m benchmarks {name}", description=case.__doc__)
     parser.add_argument("--models", nargs="+", default=case.MODELS, help=f"by default {' '.join(case.MODELS[:8])}")
     parser.add_argument("--results", type=Path, default=results.FOLDER, help="the folder for the figures")
+    parser.add_argument("--hide-bfloat16", action="store_true", help="as on a CPU without that arithmetic")
     if hasattr(case, "add_options"):
         case.add_options(parser)
-    options, machine, measured, failed = parser.parse_args(arguments), results.this_machine(), {}, []
+    options = parser.parse_args(arguments)
+    if options.hide_bfloat16 and not no_bfloat16.is_hidden():
+        sys.exit(no_bfloat16.run_again())
+    machine, measured, failed = results.this_machine(), {}, []
     for model in options.models:
         try:
             with tempfile.TemporaryDirectory() as folder:

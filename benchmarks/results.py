@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import ROOT
+from benchmarks import ROOT, no_bfloat16
 
 FOLDER = ROOT / "benchmarks" / "results"
 Figures = dict[str, Any]
@@ -21,7 +21,8 @@ _FEATURES = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "avx51
 
 
 def cpu_features() -> list[str]:
-    return [feature for feature in _FEATURES if re.search(rf"\b{feature}\b", _cpu_info())]
+    features = [feature for feature in _FEATURES if re.search(rf"\b{feature}\b", _cpu_info())]
+    return [feature for feature in features if not (no_bfloat16.is_hidden() and feature.endswith("bf16"))]
 
 
 def has_bfloat16() -> bool:
@@ -36,8 +37,9 @@ def titled(title: str) -> str:
 def this_machine() -> dict[str, Any]:
     name = re.search(r"model name\s*: (.*)", _cpu_info())
     installed = {package.name: package.version for package in metadata.distributions()}
+    features = cpu_features() + (["bfloat16 hidden"] if no_bfloat16.is_hidden() else [])
     return {
-        "cpu": f"{name[1] if name else platform.processor()} ({', '.join(cpu_features())})",
+        "cpu": f"{name[1] if name else platform.processor()} ({', '.join(features)})",
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "versions": {library: installed[library] for library in _LIBRARIES if library in installed},
