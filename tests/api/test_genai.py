@@ -47,7 +47,7 @@ def test_plain_causal_attention_can_be_paged(llama):
     kinds = [layer.get_type_name() for layer in paged(llama[2]).get_ordered_ops()]
     assert kinds.count("PagedAttentionExtension") == 2
     assert "ReadValue" not in kinds
-    assert any("INFERENCE_PRECISION_HINT" in note for note in llama[2].notes)
+    assert any("keeps its cache in FP32" in note for note in llama[2].notes)
 
 
 def test_a_folder_that_can_be_paged_still_checks_its_mask_and_its_beams(llama):

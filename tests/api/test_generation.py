@@ -89,7 +89,15 @@ def test_openvino_keeps_the_planned_precision_with_no_options(folder_for):
     assert {precision for name, precision in precisions if name in ("RMS", "ScaledDotProductAttention")} == {"f32"}
     assert precisions.count(("RoPE", "f32")) >= 4
     assert ("Concatenation", "f32") not in precisions[len(precisions) // 2 :]  # The cache grows in place.
-    assert compiled.get_property("KV_CACHE_PRECISION").get_type_name() == "f16"
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "cache"), [("llama", "openvino_model.xml", "f32"), ("whisper", "openvino_decoder_model.xml", "f16")]
+)
+def test_a_float16_cache_is_widened_only_where_it_can_be_paged(folder_for, kind, name, cache):
+    assert converted(kind)[1].plan.cache == "float16"
+    compiled = import_openvino().compile_model(folder_for(kind, "openvino").path / name, "CPU")
+    assert compiled.get_property("KV_CACHE_PRECISION").get_type_name() == cache
 
 
 def test_a_position_past_the_models_table_is_refused(optimum, folder_for):

@@ -27,9 +27,9 @@ _UNPAGED_NOTE = (
     "Paged attention would change this model's results, so OpenVINO GenAI refuses it and continuous batching for this "
     "folder. Load it there with no scheduler_config."
 )
-_PAGED_NOTE = (
-    'For paged attention or continuous batching on a CPU with bfloat16, give GenAI INFERENCE_PRECISION_HINT="f32". '
-    "Otherwise it makes the cache bfloat16, which its FP32 attention refuses."
+_WIDE_CACHE_NOTE = (
+    "The folder keeps its cache in FP32, because OpenVINO cannot page a float16 cache on a CPU with bfloat16. To halve "
+    'it, load with KV_CACHE_PRECISION="f16" and INFERENCE_PRECISION_HINT="f32".'
 )
 
 
@@ -40,9 +40,9 @@ def write(job: Job[Generating]) -> Written:
             model = translate(source, Path(scratch), fuse_attention)
             if name != _NAMES.encoder:
                 model = with_state(model)
+                can_be_paged = name == _NAMES.alone and job.source.layout.is_alike_at_any_length and allow_paging(model)
                 # Left alone, OpenVINO always rounds the cache to 8 bits.
-                model.set_rt_info(_CACHE_TYPES[str(job.plan.cache)], ["runtime_options", "KV_CACHE_PRECISION"])
-            can_be_paged = name == _NAMES.alone and job.source.layout.is_alike_at_any_length and allow_paging(model)
+                model.set_rt_info(_cache_type(job, can_be_paged), ["runtime_options", "KV_CACHE_PRECISION"])
             save_as_planned(model, planned, job.plan, job.path / name, [BEAMS] if can_be_paged else [])
     notes = [BFLOAT16_NOTE] if any(ir.DataType.BFLOAT16 in planned.values() for _, planned in models.values()) else []
     if _NAMES.encoder in models and share_weights(job.path / _NAMES.decoder, job.path / _NAMES.encoder):
@@ -50,9 +50,14 @@ def write(job: Job[Generating]) -> Written:
     if _NAMES.alone in models and not can_be_paged:
         notes.append(_UNPAGED_NOTE)
     elif can_be_paged and job.plan.cache == FLOAT16.name:
-        notes.append(_PAGED_NOTE)
+        notes.append(_WIDE_CACHE_NOTE)
     written = written_folder(job, notes, optimum_lines(job.source, "intel", "OV"), ADVICE)
     return replace(written, notes=[*written.notes, *(write_tokenizer(job.path) if _NAMES.alone in models else [])])
+
+
+def _cache_type(job: Job[Generating], can_be_paged: bool) -> str:
+    """Where the CPU has bfloat16, paging makes a float16 cache bfloat16, which FP32 attention then refuses."""
+    return "f32" if can_be_paged and job.plan.cache == FLOAT16.name else _CACHE_TYPES[str(job.plan.cache)]
 
 
 def _build(job: Job[Generating]) -> dict[str, tuple[ir.Model, Planned]]:
