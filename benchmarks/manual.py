@@ -1,7 +1,7 @@
 """Puts each case's report between its markers in the manual: `<!-- benchmarks: CASE -->` and `<!-- end -->`."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +17,31 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
 
 
+def grid(corner: str, columns: Mapping[str, Mapping[str, str]]) -> str:
+    """A table from each column's cells, by the names of their rows."""
+    names = dict.fromkeys(name for cells in columns.values() for name in cells)
+    return table([corner, *columns], ([name, *(cells.get(name, "") for cells in columns.values())] for name in names))
+
+
 def small(number: float) -> str:
     """An error, as the manual writes it: 3.5e-3."""
     return re.sub(r"e([+-])0", r"e\1", f"{number:.1e}").replace("e+", "e")
 
 
 def section(case: str, entries: dict[str, Any]) -> str:
-    titles_by_machine: dict[str, list[str]] = {}
+    """The machine with the most figures comes first, and each other one names its own."""
+    by_machine: dict[str, dict[str, str]] = {}
     for title, entry in entries.items():
-        titles_by_machine.setdefault(_described(entry["machine"]), []).append(title)
-    notes = [
-        f"Measured on {machine}" + (f": {'; '.join(titles)}." if len(titles_by_machine) > 1 else ".")
-        for machine, titles in titles_by_machine.items()
-    ]
-    return "\n\n".join([case_named(case).report(figures_of(entries)), *notes])
+        by_machine.setdefault(_described(entry["machine"]), {})[title] = entry["machine"]["commit"]
+    notes = []
+    for machine, commits in sorted(by_machine.items(), key=lambda item: -len(item[1])):
+        is_told_by_title = all(results.WITHOUT_BFLOAT16 in title for title in commits)
+        subject = "Without bfloat16:" if is_told_by_title else f"For {'; '.join(commits)}:"
+        subject = subject if len(by_machine) > 1 and (notes or is_told_by_title) else "Measured on"
+        notes.append(
+            f"{subject} {machine}, at {', '.join(f'`{commit}`' for commit in dict.fromkeys(commits.values()))}."
+        )
+    return f"{case_named(case).report(figures_of(entries))}\n\n{' '.join(notes)}"
 
 
 def updated(page: str, folder: Path = results.FOLDER) -> str:
@@ -58,6 +69,5 @@ def figures_of(entries: dict[str, Any]) -> dict[str, results.Figures]:
 
 
 def _described(machine: dict[str, Any]) -> str:
-    versions = ", ".join(f"{library} {version}" for library, version in machine["versions"].items())
-    processors = " and ".join(filter(None, [machine["gpu"], machine["cpu"]]))
-    return f"{processors}, with {machine['threads']} threads, at commit `{machine['commit']}` ({versions})"
+    threads = "1 thread" if machine["threads"] == 1 else f"{machine['threads']} threads"
+    return f"{' and '.join(filter(None, [machine['gpu'], machine['cpu']]))}, with {threads}"

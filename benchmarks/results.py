@@ -15,6 +15,7 @@ from benchmarks import ROOT, no_bfloat16
 
 FOLDER = ROOT / "benchmarks" / "results"
 Figures = dict[str, Any]
+WITHOUT_BFLOAT16 = ", without bfloat16"
 
 _LIBRARIES = ("torch", "transformers", "onnxruntime", "openvino", "nncf", "apache-tvm")
 _FEATURES = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "avx512_fp16", "amx_bf16", "asimdhp")
@@ -31,7 +32,7 @@ def has_bfloat16() -> bool:
 
 def titled(title: str) -> str:
     """The two kinds of CPU rank the rivals differently, so each keeps its own figures."""
-    return title if has_bfloat16() else f"{title}, without bfloat16"
+    return title if has_bfloat16() else title + WITHOUT_BFLOAT16
 
 
 def this_machine() -> dict[str, Any]:

@@ -1,15 +1,15 @@
 """castplan's modules beside torch's own ways to lower a model, all in Python on one device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
 from benchmarks.errors import l2_error, logits_error
-from benchmarks.manual import small, table
+from benchmarks.manual import grid, small
 from benchmarks.results import Figures
-from benchmarks.timing import race, speed_with_quartiles, timer
+from benchmarks.timing import race, speed, timer
 from castplan.inputs.samples import Batch
 from castplan.report.comparison import FP32, Option, weight_bytes_of
 
@@ -37,14 +37,11 @@ def compared(options: dict[str, Option], batches: list[Batch], device: torch.dev
 
 
 def options_table(results: dict[str, Figures]) -> str:
-    def cells(own: Figures, fp32: Figures) -> list[str]:
-        errors = [small(own[metric]).replace("inf", "NaN or inf") for metric in ("l2", "logits")]
-        return [*errors, f"{own['bytes'] / fp32['bytes']:.2f}", speed_with_quartiles(own["seconds"], fp32["seconds"])]
+    def cells(options: dict[str, Figures]) -> Iterator[tuple[str, str]]:
+        fp32 = options[FP32]
+        for name, own in options.items():
+            error, size = small(own["logits"]).replace("inf", "NaN"), own["bytes"] / fp32["bytes"]
+            if name != FP32:
+                yield name, f"{error}, {size:.2f}, {speed(own['seconds'], fp32['seconds']):.2f}"
 
-    rows = [
-        [model, name, *cells(own, run["options"][FP32])]
-        for model, run in results.items()
-        for name, own in run["options"].items()
-        if name != FP32
-    ]
-    return table(["Model", "Option", "L2 error", "Logits error", "Weights", "Speed"], rows)
+    return grid("Error, size, speed", {model: dict(cells(run["options"])) for model, run in results.items()})

@@ -48,9 +48,16 @@ def measure(name: str, options: Namespace, folder: Path) -> Iterator[tuple[str, 
 
 
 def report(results: dict[str, Figures]) -> str:
-    def cells(own: Figures, fp32: Figures) -> list[str]:
-        counts = f"{own['cycles'] / 1e6:.0f} M", f"{own['cycles'] / fp32['cycles']:.2f}"
-        return [f"{own['size']:.2f}", small(own["error"]), *counts, f"{own['share of the peak']:.0%}"]
+    def cell(own: Figures, fp32: Figures) -> str:
+        return f"{small(own['error'])}, {own['cycles'] / fp32['cycles']:.2f}, {own['share of the peak']:.0%}"
 
-    rows = [[title, plan, *cells(own, run["FP32"])] for title, run in results.items() for plan, own in run.items()]
-    return table(["Model", "Plan", "Size", "L2 error", "Cycles", "Against FP32", "Share of the peak"], rows)
+    plans = [plan for plan in PLANS if any(plan in run for run in results.values())]
+    rows = [
+        [
+            title,
+            f"{run['FP32']['cycles'] / 1e6:.0f} M",
+            *(cell(run[plan], run["FP32"]) if plan in run else "" for plan in plans),
+        ]
+        for title, run in results.items()
+    ]
+    return table(["Model", "FP32's cycles", *plans], rows)

@@ -130,7 +130,7 @@ def measure(name: str, options: Namespace, folder: Path) -> Iterator[tuple[str, 
 
 
 def report(results: dict[str, Figures]) -> str:
-    duels, rows, refusals = [], [], []
+    rows, refusals = [], []
     for run in results.values():
         folders = run["folders"]
         refusals += [f"For {run['model']}, {label} is refused: {why}" for label, why in run["refusals"].items()]
@@ -138,21 +138,28 @@ def report(results: dict[str, Figures]) -> str:
         fastest = sorted(correct, key=lambda label: statistics.median(folders[label]["seconds"]))[:1]
         for ours, theirs in [*((DEFAULT, peer) for peer in fastest), (AT_INT8, INT8), (AT_INT4, INT4), (AT_INT4, AWQ)]:
             if ours in folders:
-                ratios = [f"{folders[ours][figure] / folders[theirs][figure]:.2f}" for figure in ("bytes", "kl")]
-                speed = speed_with_quartiles(folders[ours]["seconds"], folders[theirs]["seconds"])
-                duels.append([run["model"], ours, theirs, *ratios, speed])
-        rows += [[run["model"], label, *_cells(own, folders[INT8])] for label, own in folders.items()]
-    header = ["Model", "Folder", "MB", "KL", "Top-1 kept", "Error", "Tokens a second", "First token"]
+                rows.append([run["model"], ours, theirs, *_duel(folders[ours], folders[theirs], folders[INT8])])
+    header = ["Model", "Folder", "Against", "MB", "KL", "Speed", "Time to make, in Optimum's int8 exports"]
     tools = {f"OpenVINO GenAI {run['genai']}, {run['folders'][INT8]['made_by']}" for run in results.values()}
-    return "\n\n".join([
-        table(["Model", "Folder", "Against", "Size", "KL", "Speed"], duels),
-        table([*header, "Time to make", "Against Optimum's int8"], rows),
-        *refusals,
-        f"The tools are {'; '.join(sorted(tools))}.",
-    ])  # fmt: skip
+    return "\n\n".join([table(header, rows), *refusals, f"The tools are {'; '.join(sorted(tools))}."])
 
 
-def _cells(folder: Figures, int8: Figures) -> list[str]:
+def details(results: dict[str, Figures]) -> str:
+    header = ["Model", "Folder", "MB", "KL", "Top-1 kept", "Error", "Tokens a second", "First token", "Time to make"]
+    runs = results.values()
+    return table(header, ([run["model"], label, *_cells(own)] for run in runs for label, own in run["folders"].items()))
+
+
+def _duel(ours: Figures, theirs: Figures, int8: Figures) -> list[str]:
+    return [
+        f"{ours['bytes'] / 1e6:.0f} / {theirs['bytes'] / 1e6:.0f}",
+        f"{small(ours['kl'])} / {small(theirs['kl'])}",
+        speed_with_quartiles(ours["seconds"], theirs["seconds"]),
+        f"{ours['seconds_to_make'] / int8['seconds_to_make']:.1f}",
+    ]
+
+
+def _cells(folder: Figures) -> list[str]:
     making = folder["seconds_to_make"]
     return [
         f"{folder['bytes'] / 1e6:.0f}",
@@ -162,5 +169,4 @@ def _cells(folder: Figures, int8: Figures) -> list[str]:
         f"{1 / statistics.median(folder['seconds']):.1f}",
         f"{folder['first_token'] * 1e3:.0f} ms",
         f"{making:.0f} s" if making else "",
-        f"{making / int8['seconds_to_make']:.1f}" if making else "",
     ]

@@ -3,7 +3,6 @@
 The int8 peers need NNCF, and the plot needs matplotlib: pip install ".[benchmarks]".
 """
 
-import re
 import statistics
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ from benchmarks.errors import l2_error, logits_error, usual_size
 from benchmarks.manual import small, table
 from benchmarks.models import Batch, FirstOutput, load, many_inputs
 from benchmarks.peers import Peers, Rival, fast_low_dtypes, opened
-from benchmarks.results import Figures, titled
+from benchmarks.results import WITHOUT_BFLOAT16, Figures, titled
 from benchmarks.timing import race, speed, speed_with_quartiles, timed, timer
 
 MODELS = ["all-MiniLM-L6-v2", "distilgpt2", "bert-base-NER", "flan-t5-small", "resnet-50", "distilbert-sst2"]
@@ -120,7 +119,14 @@ def enter_target(contest: Contest, convert: Callable[..., Any], target: str, opt
 
 
 def report(results: dict[str, Figures]) -> str:
-    results = {title: results[title] for title in sorted(results, key=str.lower)}
+    parts = []
+    for heading, lacks_bfloat16 in {"With bfloat16": False, "Without bfloat16": True}.items():
+        titles = sorted((title for title in results if (WITHOUT_BFLOAT16 in title) == lacks_bfloat16), key=str.lower)
+        parts += [f"**{heading}**", *_report_for_one_cpu({title: results[title] for title in titles})] if titles else []
+    return "\n\n".join(filter(None, parts))
+
+
+def _report_for_one_cpu(results: dict[str, Figures]) -> list[str]:
     targets = [target for target in TARGETS if any(_ours(run["files"], target, 1) for run in results.values())]
     header = ["Model", "Tolerance", *(f"`{target}`" for target in targets), "Our fastest against all peers"]
     leads: dict[tuple[str, float], dict[str | None, str]] = {}  # The targets of a row may come from several runs.
@@ -128,14 +134,13 @@ def report(results: dict[str, Figures]) -> str:
         columns = [*targets, None] if run["plain export"] else targets
         for limit in run["tolerances"]:
             cells = {target: _lead(run, limit, target) for target in columns}
-            leads.setdefault((run["model"], limit), {}).update({key: cell for key, cell in cells.items() if cell})
+            leads.setdefault((_short_title(run), limit), {}).update({key: cell for key, cell in cells.items() if cell})
     rows = [[model, small(limit), *(own.get(t, "") for t in (*targets, None))] for (model, limit), own in leads.items()]
-    parts = ["Speed against the fastest peer in the same runtime that holds the tolerance:", table(header, rows)]
+    parts = [table(header, rows)]
     results = {title: run for title, run in results.items() if run["plain export"]} or results
     parts += [_means(results, tolerance) for tolerance in sorted({tolerance for _, tolerance in leads})]
     header = ["Model", "Worst error over the tolerance", "On other text", "Least speed at an int8 peer's error"]
-    parts.append(table([*header, "Time to make, in plain exports"], map(_summary, results.values())))
-    return "\n\n".join(filter(None, parts))
+    return [*parts, table([*header, "Time to make, in plain exports"], map(_summary, results.values()))]
 
 
 def details(results: dict[str, Figures]) -> str:
@@ -153,7 +158,8 @@ def plot(results: dict[str, Figures], folder: Path) -> None:
 
     runtimes = {"openvino": ("OpenVINO", "#1f6fb2"), "onnxruntime": ("ONNX Runtime", "#c4610a")}
     runs = [results[title] for title in sorted(results, key=str.lower) if results[title]["plain export"]]
-    runs = ([run for run in runs if not re.search(r"batch 1\b", run["model"])] or runs)[:6]
+    runs = [run for run in runs if WITHOUT_BFLOAT16 not in run["model"]] or runs
+    runs = ([run for run in runs if not _short_title(run).endswith(", batch 1")] or runs)[:6]
     if not runs:
         return
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "castplan", "font.size": 9})
@@ -179,6 +185,10 @@ def plot(results: dict[str, Figures], folder: Path) -> None:
 
 def _positional(batches: list[Batch]) -> list[tuple[torch.Tensor, ...]]:
     return [tuple(batch.values()) for batch in batches]
+
+
+def _short_title(run: Figures) -> str:
+    return run["model"].removesuffix(WITHOUT_BFLOAT16)
 
 
 def _name_at(target: str, tolerance: float) -> str:
@@ -212,7 +222,7 @@ def _duel(run: Figures, tolerance: float, target: str | None) -> tuple[list[floa
 
 def _lead(run: Figures, tolerance: float, target: str | None) -> str:
     if duel := _duel(run, tolerance, target):
-        return speed_with_quartiles(*duel)
+        return f"{speed(*duel):.2f}" if target else speed_with_quartiles(*duel)
     return "**A miss**" if _made_for(run, tolerance, target) else ""
 
 
@@ -245,7 +255,7 @@ def _summary(run: Figures) -> list[str]:
     first = {target: files.get(_name_at(target, run["tolerances"][0])) for target in exports}
     making = [file["seconds_to_make"] / exports[target] for target, file in first.items() if file]
     worst = [f"{pick(own):.2f}" if own else "" for pick, own in ((max, errors), (max, on_other_text), (min, matches))]
-    return [run["model"], *worst, " and ".join(f"{ratio:.0f}" for ratio in making)]
+    return [_short_title(run), *worst, " and ".join(f"{ratio:.0f}" for ratio in making)]
 
 
 def _row(run: Figures, name: str) -> list[str]:

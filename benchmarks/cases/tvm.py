@@ -4,7 +4,6 @@ On an ARM server, this gives the real gain from float16.
 """
 
 import os
-import statistics
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,7 +15,7 @@ import tvm
 
 import castplan
 from benchmarks.errors import l2_error
-from benchmarks.manual import small, table
+from benchmarks.manual import grid, small
 from benchmarks.models import Batch, FirstOutput, few_inputs, load
 from benchmarks.peers import opened, plain_export
 from benchmarks.results import Figures
@@ -71,9 +70,8 @@ def measure(name: str, options: Namespace, folder: Path) -> Iterator[tuple[str, 
 
 
 def report(results: dict[str, Figures]) -> str:
-    def cells(own: Figures, fp32: Figures) -> list[str]:
-        time = f"{statistics.median(own['seconds']) * 1e3:.1f} ms"
-        return [small(own["error"]), time, speed_with_quartiles(own["seconds"], fp32["seconds"])]
+    def cell(own: Figures, fp32: Figures) -> str:
+        return f"{small(own['error'])}, {speed_with_quartiles(own['seconds'], fp32['seconds'])}"
 
-    rows = [[name, label, *cells(own, run["TVM FP32"])] for name, run in results.items() for label, own in run.items()]
-    return table(["Model", "Option", "L2 error", "Time", "Speed"], rows)
+    columns = {name: {label: cell(own, run["TVM FP32"]) for label, own in run.items()} for name, run in results.items()}
+    return grid("L2 error, speed", columns)
