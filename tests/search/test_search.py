@@ -194,3 +194,13 @@ def test_the_margin_shrinks_with_more_samples_and_grows_with_their_spread():
 def test_large_weights_that_no_rule_lowers_are_named():
     model = Wrapped(lambda m, x: torch.cdist(m.first(x), m.table), first=nn.Linear(8, 8), table=torch.randn(500, 8))
     assert "table (read by aten::cdist)" in str(castplan.convert(model, noise(4, 8)).report)
+
+
+@pytest.mark.parametrize(("batches", "most_misses"), [(6, 1 / 50), (64, 1 / 300)])
+def test_more_samples_make_a_miss_rarer(batches, most_misses):
+    spread, chance, rates = 0.2, random.Random(0), []
+    for _ in range(200):
+        errors = [chance.lognormvariate(0, spread) for _ in range(batches)]
+        limit = error_to_expect([Comparison(error, (OutputError("output", error),)) for error in errors], "l2")
+        rates.append(1 - statistics.NormalDist(0, spread).cdf(math.log(limit)))
+    assert most_misses / 10 < statistics.mean(rates) < most_misses

@@ -15,6 +15,8 @@ _SPREAD_OF_ONE_NUMBER = 1.5
 # inputs are rare, and it takes many more batches to prove a narrower one.
 _WEIGHT_OF_USUAL, _WEIGHT_OF_WIDEST = 2, 24
 _DEVIATIONS = 2.2  # One new batch in seventy lies beyond, so that three in forty seldom do.
+# At that rate, 64 samples would get no room beyond their own worst. So it holds for this many times their number.
+_NEW_BATCHES_FOR_A_SAMPLE = 10
 
 
 def error_to_expect(comparisons: Sequence[Comparison], metric: str) -> float:
@@ -22,7 +24,10 @@ def error_to_expect(comparisons: Sequence[Comparison], metric: str) -> float:
     error = overall(comparisons)
     if rows := sum(comparison.rows for comparison in comparisons):  # The error is a count of rare events.
         return error + _DEVIATIONS * math.sqrt(error * rows + 1) / rows
-    worst = [max(each.outputs, key=lambda output: output.error, default=OutputError("", 0)) for each in comparisons]
+    worst = [
+        max(comparison.outputs, key=lambda output: output.error, default=OutputError("", 0))
+        for comparison in comparisons
+    ]
     # A row of logits counts as one number, since few of its classes matter. A squared metric has twice the spread.
     usual = _usual_spread([output.rows or output.numbers for output in worst]) * 2 / power_of(metric)
     expected = _seldom_exceeded([comparison.error for comparison in comparisons], usual)
@@ -63,7 +68,8 @@ def _seldom_exceeded(errors: Sequence[float], usual_spread: float) -> float:
     squares = 2 * sum((log - middle) ** 2 for log in logs if log > middle)
     weights = _WEIGHT_OF_USUAL, max(_WEIGHT_OF_USUAL, _WEIGHT_OF_WIDEST * usual_spread**2)
     variance = max((weight * usual_spread**2 + squares) / (weight + len(logs) - 1) for weight in weights)
-    return math.exp(middle + _DEVIATIONS * math.sqrt(variance * (1 + 1 / len(logs))))
+    deviations = max(_DEVIATIONS, -statistics.NormalDist().inv_cdf(1 / (_NEW_BATCHES_FOR_A_SAMPLE * len(logs))))
+    return math.exp(middle + deviations * math.sqrt(variance * (1 + 1 / len(logs))))
 
 
 def _usual_spread(counts: Sequence[int]) -> float:
