@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import os
 import re
 import shutil
@@ -92,7 +93,8 @@ def test_openvino_keeps_the_planned_precision_with_no_options(folder_for):
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "cache"), [("llama", "openvino_model.xml", "f32"), ("whisper", "openvino_decoder_model.xml", "f16")]
+    ("kind", "name", "cache"),
+    [("llama", "openvino_model.xml", "f32"), ("whisper", "openvino_decoder_model.xml", "f16")],
 )
 def test_a_float16_cache_is_widened_only_where_it_can_be_paged(folder_for, kind, name, cache):
     assert converted(kind)[1].plan.cache == "float16"
@@ -160,6 +162,18 @@ def test_a_runtime_target_tunes_the_folder(tmp_path):
     assert "tokens a second, after" in str(result.report)
     assert 0 <= result.report.agreement.kl < 1e-3
     assert result.save(tmp_path / "folder").error < 1e-2
+
+
+def test_a_size_alone_takes_one_export(tmp_path, monkeypatch, caplog):
+    Machine(monkeypatch)
+    model = language_model("llama")
+    budget = {"dtype": "int8", "tolerance": None, "max_size": sum(weight.nbytes for weight in model.parameters()) // 3}
+    with caplog.at_level(logging.INFO, "castplan"):
+        result = castplan.convert(model, prompts_for(model, 8, 5), task="generate", target="openvino", **budget)
+        saved = result.save(tmp_path / "folder")
+    assert caplog.messages.count("Exporting to ONNX.") == 1
+    assert (saved.path / "openvino_model.bin").stat().st_size < 1.1 * budget["max_size"]
+    assert "tokens a second, after" in str(result.report)
 
 
 def test_check_names_the_first_step_that_differs(capfd, folder_for, tmp_path):

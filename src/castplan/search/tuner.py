@@ -58,27 +58,35 @@ class Tuner:
 
     def tune(self, tolerance: float | None, most_size: float = math.inf) -> Tuned:
         backend, found = self._backend, _Field()
+        is_for_size = tolerance is None and most_size < math.inf
+        is_raced = self._has_race and not (is_for_size and self._is_fp32_too_dear(most_size))
         with backend.running():
             with backend.bench.progress.stage("Measuring each op"):
-                if self._has_race and backend.twin_of_fp32 is None:
+                if is_raced and backend.twin_of_fp32 is None:
                     found.plans[FP32_NAME] = self._fp32(tolerance)
                 next(self._each_search(), None)
             with backend.bench.progress.stage("Searching and verifying"):
                 self._enter_candidates(found, tolerance, most_size)
-                if self._has_race and found.plans.keys().isdisjoint((FP32_NAME, backend.twin_of_fp32)):
+                if is_raced and found.plans.keys().isdisjoint((FP32_NAME, backend.twin_of_fp32)):
                     found.plans = {FP32_NAME: self._fp32(tolerance)} | found.plans
                 fitting = {
                     name: tuned for name, tuned in found.plans.items() if self._backend.size_of(tuned.plan) <= most_size
                 }
                 if not fitting:
                     raise self._too_small(tolerance, most_size)
-            seconds = self._raced(found.plans, fitting) if self._has_race else {}
-            if tolerance is None and most_size < math.inf:
+            seconds = self._raced(found.plans, fitting) if is_raced else {}
+            if is_for_size:
                 chosen = min(fitting, key=lambda name: fitting[name].verdict.error)
             else:
                 chosen = self._winner(fitting, seconds) if seconds else next(iter(fitting))
             log.info("One call takes %s, so %s is chosen.", seconds, chosen)
             return self._reported(found, chosen, seconds)
+
+    def _is_fp32_too_dear(self, most_size: float) -> bool:
+        """Whether it cannot win, and timing it would take a second export of a decoder, which is a third of the job."""
+        backend = self._backend
+        is_exported_decoder = backend.judge.has_dear_runs and bool(backend.program.graph.cache)
+        return is_exported_decoder and backend.size_of(backend.fp32_plan) > most_size
 
     def _reported(self, found: _Field, chosen: str, seconds: Mapping[str, float]) -> Tuned:
         backend, tuned, notes = self._backend, found.plans[chosen], found.notes
@@ -93,7 +101,7 @@ class Tuner:
             notes.append(backend.why_no_gain())
         was_run = len(seconds) > 1 and not backend.policy.cpu  # Otherwise they are no times of this machine.
         timing = backend.timing(tuned.plan, seconds[chosen]) if was_run else None
-        if backend.policy.goal.is_timed and not self._has_race:
+        if backend.policy.goal.is_timed and not seconds and not backend.policy.cpu:
             with backend.bench.progress.stage("Timing the result"):
                 timing = backend.timing(tuned.plan, backend.seconds({chosen: tuned.plan}, is_second_look=False)[chosen])
         return replace(
