@@ -252,7 +252,9 @@ def test_onnx_keeps_the_meaning_of_fused_ops(tmp_path):
     model = Wrapped(forward, layer=nn.Linear(64, 64), norm=nn.GroupNorm(2, 6), last=nn.Linear(64, 4))
     result = castplan.convert(model, noise(1, 2, 6, 64), tolerance=None)
     assert all(op.lowered for op in result.plan.ops)
-    assert error_of(load_strictly(result.save(tmp_path / "m.onnx").path), model, torch.randn(1, 2, 6, 64)) < 1e-2
+    saved = result.save(tmp_path / "m.onnx")
+    assert error_of(load_strictly(saved.path), model, torch.randn(1, 2, 6, 64)) < 1e-2
+    assert "1 of 1 low attention ops compute in FP32" in " ".join(saved.notes)
 
 
 def test_onnx_in_bfloat16_says_what_can_load_it(tmp_path):

@@ -1,8 +1,8 @@
 """Turns the converted program into an ONNX model."""
 
 import re
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import onnxscript.optimizer
@@ -40,36 +40,46 @@ _TRANSLATIONS: dict[Any, Any] = {
 }
 
 
+class LowInside(NamedTuple):
+    """The ops whose parts may all be low, and what the user should know of the others."""
+
+    names: Collection[str]
+    notes: Sequence[str] = ()
+
+
 def build(
     source: Exportable,
     exports: dict[Hashable, Any],
     spelling: type[Spelling],
-    low_inside: Callable[[ExportedProgram], Collection[str]],
+    low_inside: Callable[[ExportedProgram], LowInside],
     matched: Collection[int] = (),
     translations: Mapping[Any, Any] | None = None,
-) -> ir.Model:
-    """`exports` keeps what was exported for other plans. `low_inside` names the ops whose parts may all be low.
+) -> tuple[ir.Model, Sequence[str]]:
+    """The model and its notes. `exports` keeps what was exported for other plans.
 
     `matched` are the inputs whose sizes need no guard for being equal to others, since an op fails if they are not.
     """
     outline = Outline(source)
     if (key := outline.key) not in exports:
         log.info("Exporting to ONNX.")
-        exports[key] = without_weights(_exported(outline.source(), low_inside, matched, translations), outline)
-    model = filled(exports[key], outline)
+        exported, notes = _exported(outline.source(), low_inside, matched, translations)
+        exports[key] = without_weights(exported, outline), notes
+    bare, notes = exports[key]
+    model = filled(bare, outline)
     spelling(model).spell_out()
     passes.NameFixPass()(model)
-    return model
+    return model, notes
 
 
 def _exported(
     source: Exportable,
-    low_inside: Callable[[ExportedProgram], Collection[str]],
+    low_inside: Callable[[ExportedProgram], LowInside],
     matched: Collection[int],
     translations: Mapping[Any, Any] | None,
-) -> ir.Model:
+) -> tuple[ir.Model, Sequence[str]]:
     program = with_ops_replaced(source, respelled).exported()
-    widen_split_ops(program, spared=low_inside(program))
+    spared, notes = low_inside(program)
+    widen_split_ops(program, spared)
     inputs = _identifiers(slot.name for slot in source.interface.slots if not slot.is_fixed)
     outputs = _identifiers((name for name, leaf in named_outputs(source.outputs) if is_in_file(leaf)), taken=inputs)
     without_python_results(program)
@@ -96,7 +106,7 @@ def _exported(
         model.graph.inputs[-back].shape = ir.Shape(tensor.shape)
     enforce_sizes(model.graph, source.interface, source.assumed_since(program, guards_before), matched)
     _name(model, inputs, outputs)
-    return model
+    return model, notes
 
 
 def _tidy(model: ir.Model) -> None:

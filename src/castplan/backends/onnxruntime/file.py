@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
-from castplan.backends.onnxruntime.build import build, clear_origins
+from castplan.backends.onnxruntime.build import LowInside, build, clear_origins
 from castplan.backends.onnxruntime.calling import calling_notes, flat, leaves_like
 from castplan.backends.onnxruntime.half_sums import widen_harmful_sums
 from castplan.backends.onnxruntime.integers import ForOnnxRuntime
@@ -70,7 +70,7 @@ def _written(job: Job[Any], model: ir.Model, notes: Sequence[str], is_checked: b
         [
             *dtype_notes(model),
             *notes,
-            *(f"The weights are in {each.name}. Keep it beside the file." for each in companions),
+            *(f"The weights are in {companion.name}. Keep it beside the file." for companion in companions),
         ],
         companions,
         options={"device": str(job.device)},
@@ -132,18 +132,18 @@ def build_for(
     """The model and its notes. The batches show which attention ops can keep their scores low, and
     which products their sums.
     """
-    notes = []
 
-    def low_inside(program: ExportedProgram) -> set[str]:
+    def low_inside(program: ExportedProgram) -> LowInside:
         attention = low_attention(program)
-        if harmed := attention and harmed_by_low_scores(program, batches(), job.limit):
-            notes.append(
-                f"{len(harmed)} of {len(attention)} low attention ops compute in FP32 in this file, because their "
-                "scores would overflow or lose too much by rounding."
-            )
-        return attention - harmed
+        if not (harmed := attention and harmed_by_low_scores(program, batches(), job.limit)):
+            return LowInside(attention)
+        note = (
+            f"{len(harmed)} of {len(attention)} low attention ops compute in FP32 in this file, because their "
+            "scores would overflow or lose too much by rounding."
+        )
+        return LowInside(attention - harmed, [note])
 
-    model = build(source, job.exports, _spelling_for(job.plan), low_inside, **options)
+    model, notes = build(source, job.exports, _spelling_for(job.plan), low_inside, **options)
     emulate_own_bfloat16(model, job.plan)
     return model, [*notes, *_safe_on_arm(job, model, lambda: flat(source, batches()[0]).args, {})]
 

@@ -11,7 +11,7 @@ from typing import Any
 import onnx_ir as ir
 from torch.export import ExportedProgram
 
-from castplan.backends.onnxruntime.build import build
+from castplan.backends.onnxruntime.build import LowInside, build
 from castplan.backends.onnxruntime.calling import calling_notes, flat, leaves_like
 from castplan.backends.onnxruntime.own_bfloat16 import emulate_own_bfloat16
 from castplan.backends.onnxruntime.scores import low_attention
@@ -89,12 +89,12 @@ def save_as_planned(model: Any, planned: Planned, plan: Plan, path: Path, checke
 
 
 def build_for(job: Job[Any], source: Exportable, **options: Any) -> ir.Model:
-    def low_inside(program: ExportedProgram) -> set[str]:
+    def low_inside(program: ExportedProgram) -> LowInside:
         # OpenVINO fuses the parts of an op again, with FP32 inside. For attention that is certain, and for the other
         # ops a plan that was tuned in OpenVINO has measured it.
         is_tuned_here = job.plan.policy.goal.format == "openvino"
-        return {node.name for node in program.graph.nodes} if is_tuned_here else low_attention(program)
+        return LowInside({node.name for node in program.graph.nodes} if is_tuned_here else low_attention(program))
 
-    model = build(source, job.exports, ForOpenVino, low_inside, **options)
+    model, _ = build(source, job.exports, ForOpenVino, low_inside, **options)
     emulate_own_bfloat16(model, job.plan)
     return model
