@@ -1,9 +1,7 @@
 """The commands and their options. torch is imported only after the usage is checked, so mistakes show at once."""
 
-import logging
-import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +14,41 @@ from castplan.base.signals import cleaning_up_when_stopped
 from castplan.cli.examples import ROWS, TextOptions
 from castplan.cli.job import Gate, Job, Showing, check_usage, job_for
 from castplan.cli.model_folders import models_in
-from castplan.cli.subject import Streaming, Subject
+from castplan.cli.options import (
+    LOG_HANDLER,
+    MODEL_HELP,
+    AsJson,
+    Carry,
+    Chunk,
+    Columns,
+    Dtype,
+    ForceLow,
+    Imports,
+    Io,
+    IsChat,
+    IsStream,
+    KeepFp32,
+    MaxSize,
+    Method,
+    Metric,
+    Model,
+    Outputs,
+    PlanFile,
+    Progress,
+    Rows,
+    Samples,
+    ShowSamples,
+    Target,
+    Task,
+    Tolerance,
+    Verbose,
+    Weights,
+    one_flag_per_sample,
+    outputs_in,
+    streaming_in,
+    tolerance_in,
+)
+from castplan.cli.subject import Subject
 from castplan.cli.terminal import show
 
 app = typer.Typer(
@@ -26,99 +58,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-_SAMPLES = "--samples"
-_SELECTOR = "A module path or glob, a class name, or an op name such as aten::softmax. May be repeated."
-_MODEL = "A .pt2, TorchScript or ONNX file, package.module:factory, or hf:ID[@REV] (a hub name or a folder)."
-
-Model = Annotated[str, typer.Argument(help=_MODEL)]
-Samples = Annotated[
-    list[Path],
-    typer.Option(
-        metavar="FILE...",
-        help="Real inputs, as files or folders. A .npz, .safetensors or .pt file is one batch, with arrays named after "
-        "the model's arguments; a .npy is one argument. hf: models also take text (one sample a line), "
-        "tables (CSV, TSV, JSON Lines, JSON, Parquet), images and sound.",
-    ),
-]
-Columns = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME", help="The column of a table that holds the text. Give two for pairs."),
-]
-Rows = Annotated[int, typer.Option(min=1, help="The most rows to take from a table, spread over all of it.")]
-IsChat = Annotated[bool, typer.Option("--chat", help="Put each text through the chat template, as a user's message.")]
-Dtype = Annotated[str, typer.Option(help="auto, float16 or bfloat16, or the narrowest integers to use: int8 or int4.")]
-Tolerance = Annotated[
-    str | None, typer.Option(help="The largest error allowed, or none for no search.  [default: 1e-2]")
-]
-Metric = Annotated[
-    str, typer.Option(help="auto, l2, logits, kl, top1, cosine, absolute, detections, spectral or module:function.")
-]
-MaxSize = Annotated[
-    str | None,
-    typer.Option(
-        metavar="SIZE", help="The most that the weights may take, such as 90MB. With --tolerance none, the least error."
-    ),
-]
-KeepFp32 = Annotated[list[str] | None, typer.Option(metavar="SELECTOR", help=f"Keep FP32. {_SELECTOR}")]
-ForceLow = Annotated[list[str] | None, typer.Option(metavar="SELECTOR", help=f"Force low. {_SELECTOR}")]
-Target = Annotated[
-    str | None,
-    typer.Option(
-        help="generic, for every format. Or the fastest in one runtime: native, aoti, onnxruntime, openvino, tvm.  "
-        "[default: openvino for a .xml, otherwise generic]"
-    ),
-]
-Io = Annotated[str, typer.Option(help="keep the dtypes of inputs and outputs, or make them low.")]
-Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="A state dict to load into the model.")]
-PlanFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Apply and verify this plan; no search.")]
-Imports = Annotated[
-    list[str] | None, typer.Option("--import", metavar="MODULE", help="Import this first, for custom operators.")
-]
-Progress = Annotated[bool | None, typer.Option(help="Show the steps.  [default: on a terminal, or if it takes long]")]
-Task = Annotated[
-    str | None, typer.Option(help="generate, for a transformers model that is to generate with a key-value cache.")
-]
-Method = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The method that the samples are for.  [default: forward]")
-]
-Outputs = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME", help="Keep only this output: a name, a glob or an index. May be repeated."),
-]
-IsStream = Annotated[
-    bool, typer.Option("--stream", help="The samples are steps in order. Each folder or sound file is one stream.")
-]
-Chunk = Annotated[int | None, typer.Option(min=1, help="Cut sound files into streams, with this many values a step.")]
-Carry = Annotated[
-    list[str] | None,
-    typer.Option(metavar="ARGUMENT=OUTPUT", help="In a stream, give this output to the next step. May be repeated."),
-]
-ShowSamples = Annotated[
-    bool, typer.Option("--show-samples", help="Put the worst samples' text in the report, with their answers.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-
-
-class _ToStandardError(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        text = self.format(record).replace("\n", "\n    ")  # A name cannot then start a line.
-        show(f"[{record.relativeCreated / 1000:7.2f} s] {text}", sys.stderr)
-
-
-_LOG_HANDLER = _ToStandardError()
-
-
-def _show_log(is_wanted: bool) -> None:
-    if is_wanted:
-        log.addHandler(_LOG_HANDLER)
-        log.setLevel(logging.DEBUG)
-
-
-Verbose = Annotated[
-    bool,
-    typer.Option("--verbose", "-v", callback=_show_log, help="Show each step and each caught exception."),
-]
 
 
 @app.command()
@@ -181,10 +120,9 @@ def convert(
 
     Exit status: 0 done, 1 tolerance not met, 2 bad usage or input.
     """
-    options = _options(dtype, tolerance, metric, keep_fp32, force_low, target, io, plan, progress, task, outputs)
-    options["max_size"] = max_size
+    options = _arguments_of_convert(context.params)
     text = TextOptions(column or (), chat, rows)
-    subject = Subject(model, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry), text)
+    subject = Subject(model, samples, imports or (), weights, device, method, streaming_in(stream, chunk, carry), text)
     _convert(
         partial(job_for, subject, options, output or (), formats or (), cpu, save_plan, report),
         Showing(as_json, show_samples, context.obj),
@@ -196,7 +134,7 @@ def check(
     files: Annotated[
         list[Path], typer.Argument(help="Files or folders in any format that convert writes, whoever made them.")
     ],
-    against: Annotated[str, typer.Option(metavar="MODEL", help=f"The FP32 model. {_MODEL}")],
+    against: Annotated[str, typer.Option(metavar="MODEL", help=f"The FP32 model. {MODEL_HELP}")],
     samples: Samples,
     tolerance: Annotated[float, typer.Option(help="The largest error allowed.")] = 1e-2,
     metric: Metric = "auto",
@@ -226,7 +164,9 @@ def check(
     Exit status: 0 all pass, 1 one is above the tolerance or too slow, 2 bad usage or input.
     """
     text = TextOptions(column or (), chat, rows)
-    subject = Subject(against, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry), text)
+    subject = Subject(
+        against, samples, imports or (), weights, device, method, streaming_in(stream, chunk, carry), text
+    )
     gate = Gate(tolerance, metric, timed or min_speedup is not None, min_speedup, steps, show_samples)
     found = [model for path in files for model in models_in(path)]
     check_usage([model.path for model in found], subject, gate)
@@ -240,6 +180,7 @@ def check(
 
 @app.command()
 def explain(
+    context: typer.Context,
     model: Model,
     samples: Samples,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The page.")] = Path("report.html"),
@@ -273,10 +214,9 @@ def explain(
 
     Exit status: 0 done, 1 tolerance not met, 2 bad usage or input.
     """
-    options = _options(dtype, tolerance, metric, keep_fp32, force_low, target, io, plan, progress, task, outputs)
-    options["max_size"] = max_size
+    options = _arguments_of_convert(context.params)
     text = TextOptions(column or (), chat, rows)
-    subject = Subject(model, samples, imports or (), weights, device, method, _streaming(stream, chunk, carry), text)
+    subject = Subject(model, samples, imports or (), weights, device, method, streaming_in(stream, chunk, carry), text)
     _convert(partial(job_for, subject, options, page_output=output), Showing(as_json, show_samples, ()))
 
 
@@ -312,67 +252,16 @@ def _convert(job_for_model: Callable[..., Job], showing: Showing) -> None:
     show(command.run(subject, job_for_model, showing))
 
 
-def _options(
-    dtype: str,
-    tolerance: str | None,
-    metric: str,
-    keep_fp32: Sequence[str] | None,
-    force_low: Sequence[str] | None,
-    target: str | None,
-    io: str,
-    plan: Path | None,
-    progress: bool | None,
-    task: str | None,
-    outputs: Sequence[str] | None,
-) -> dict[str, Any]:
-    """The arguments of `castplan.convert`."""
+def _arguments_of_convert(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `castplan.convert`, from a command's options of the same names."""
+    unchanged = ("dtype", "max_size", "metric", "target", "io", "progress", "task")
     return {
-        "dtype": dtype,
-        "metric": metric,
-        "keep_fp32": keep_fp32 or (),
-        "force_low": force_low or (),
-        "target": target,
-        "io": io,
-        "plan": plan,
-        "progress": progress,
-        "task": task,
-        "outputs": [_selector(each) for given in outputs for each in given.split(",")] if outputs else None,
-        **_tolerance(tolerance),
+        **{name: given[name] for name in unchanged},
+        **{name: given[name] or () for name in ("keep_fp32", "force_low")},
+        **tolerance_in(given["tolerance"]),
+        "plan": given["plan"] and Path(given["plan"]),
+        "outputs": outputs_in(given["outputs"]),
     }
-
-
-def _selector(text: str) -> int | str:
-    return int(text) if re.fullmatch(r"-?\d{1,9}", text.strip()) else text.strip()
-
-
-def _streaming(stream: bool, chunk: int | None, carry: Sequence[str] | None) -> Streaming | None:
-    pairs = [each.partition("=") for each in carry or ()]
-    if not all(name and output for name, _, output in pairs):
-        raise CastplanError("--carry takes an argument's name and an output's index or name, as in --carry hidden=1.")
-    carried = {name.strip(): _selector(output) for name, _, output in pairs}
-    return Streaming(chunk, carried) if stream or chunk or carried else None
-
-
-def _tolerance(text: str | None) -> dict[str, float | None]:
-    if text is None:
-        return {}
-    try:
-        return {"tolerance": None if text.lower() == "none" else float(text)}
-    except ValueError:
-        raise CastplanError(f"--tolerance must be a number such as 1e-2, or none, not {text!r}.") from None
-
-
-def _one_flag_per_sample(arguments: Sequence[str]) -> list[str]:
-    """`--samples a b`, as a shell glob gives, becomes `--samples a --samples b`."""
-    spread: list[str] = []
-    in_samples = False
-    for argument in arguments:
-        if argument.startswith("-"):
-            in_samples = argument.partition("=")[0] == _SAMPLES
-        elif in_samples and spread[-1] != _SAMPLES:
-            spread.append(_SAMPLES)
-        spread.append(argument)
-    return spread
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -380,7 +269,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with cleaning_up_when_stopped():
             typed = sys.argv[1:] if arguments is None else arguments
-            app(_one_flag_per_sample(typed), prog_name="castplan", obj=typed)
+            app(one_flag_per_sample(typed), prog_name="castplan", obj=typed)
     except CastplanError as error:
         caught("The command failed")
         show(f"Error: {error}", sys.stderr)
@@ -394,5 +283,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         show("Error: Out of memory. Give smaller batches, or run this where there is more.", sys.stderr)
         sys.exit(2)
     finally:
-        log.removeHandler(_LOG_HANDLER)
+        log.removeHandler(LOG_HANDLER)
         log.setLevel(level)

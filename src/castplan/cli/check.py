@@ -3,10 +3,12 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NamedTuple
 
 from castplan.api.checking.gate import Checked, check
 from castplan.api.checking.kept import KeptRuns
+from castplan.api.checking.runs import Running
 from castplan.api.checking.speed import Speed
 from castplan.base.errors import CastplanError, figure
 from castplan.capture.generation.prompts import STEPS
@@ -53,11 +55,12 @@ def _verdicts(files: Sequence[Found], subject: Subject, gate: Gate) -> list[Verd
     if not is_present(device):
         raise CastplanError(f"This machine has no {subject.device} to check the file on. Leave --device out.")
     with loaded(subject) as (model, batches, origins):
-        how = subject.imports, gate.is_timed, subject.method or "forward", gate.steps or STEPS, device
-        metric = load_metric(gate.metric)
         kept = KeptRuns(is_on=len(files) > 1)
+        running = Running(subject.imports, subject.method or "forward", gate.steps or STEPS, device, kept)
+        asked = partial(check, running=running, timed=gate.is_timed, shows_samples=gate.shows_samples)
+        metric = load_metric(gate.metric)
         for path, library in files:
-            checked = check(path, model, batches, gate.tolerance, metric, *how, kept, library, gate.shows_samples)
+            checked = asked(path, model, batches, gate.tolerance, metric, library=library)
             speedup = _speedup(checked)
             if gate.min_speedup is not None and speedup is None:
                 raise CastplanError(f"{path} can only be simulated here, so it has no speed. Leave --min-speedup out.")
@@ -89,7 +92,9 @@ def _render(verdict: Verdict) -> str:
         *labelled("Error", [f"{figure(error)} {how}" for how, error in checked.errors.items()]),
         *(checked.agreement.rows() if checked.agreement else []),
         *labelled("Overflow", overflow),
-        *labelled("First step", [f"{text}: step {each.step} of batch {each.batch}" for text, each in steps if each]),
+        *labelled(
+            "First step", [f"{text}: step {first.step} of batch {first.batch}" for text, first in steps if first]
+        ),
         *labelled("Outputs", output_lines(checked.outputs)),
         ("Samples", f"{checked.samples:,}"),
         ("Batches", f"{checked.batches}, metric {checked.metric}; the worst is batch {checked.worst_batch}, {worst}"),

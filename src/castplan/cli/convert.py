@@ -42,21 +42,8 @@ def run(subject: Subject, job_for_model: Callable[..., Job], showing: Showing) -
     if journal and journal.exists():
         shutil.rmtree(journal)
     if showing.as_json:
-        files = [
-            {
-                "path": str(each.path),
-                "format": each.format,
-                "files": list(map(str, each.files)),
-                "size": each.size,
-                "error": each.error,
-                "errors": dict(each.errors),
-                "notes": each.notes,
-                "load_options": each.load_options,
-            }
-            for each in saved
-        ]
-        return json.dumps(as_json_data(report.to_dict() | {"files": files}), indent=2)
-    lines = [f"Wrote {_named(each)}: {size(each.size)}, {_checks(each)}." for each in saved]
+        return json.dumps(as_json_data(report.to_dict() | {"files": list(map(_as_data, saved))}), indent=2)
+    lines = [f"Wrote {_named(file)}: {size(file.size)}, {_checks(file)}." for file in saved]
     lines += [f"Wrote the plan to {job.plan_output}."] if job.plan_output else []
     lines += [f"Wrote the report to {job.page_output}. Open it in a browser."] if job.page_output else []
     example = "--format openvino -o FOLDER to write a folder" if result.plan.cache else "-o model.pt2 to write a file"
@@ -96,6 +83,19 @@ def _title(model: str) -> str:
     """People pass the page around, so it does not say where the model lay."""
     path = Path(model.removeprefix("hf:"))
     return path.name if path.anchor else model
+
+
+def _as_data(saved: Saved) -> dict[str, Any]:
+    return {
+        "path": str(saved.path),
+        "format": saved.format,
+        "files": list(map(str, saved.files)),
+        "size": saved.size,
+        "error": saved.error,
+        "errors": dict(saved.errors),
+        "notes": saved.notes,
+        "load_options": saved.load_options,
+    }
 
 
 def _named(saved: Saved) -> str:

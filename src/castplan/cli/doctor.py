@@ -73,7 +73,7 @@ def run(as_json: bool) -> str:
     if len(devices) == 1:
         lines += ["", f"GPU: {_why_no_gpu()}"]
     lines += ["", "For the fastest file on machines like this one, name the runtime that will load it:"]
-    lines += table([(f"--target {each.name}", each.runtime) for each in TARGETS.values() if each.is_timed])
+    lines += table([(f"--target {target.name}", target.runtime) for target in TARGETS.values() if target.is_timed])
     lines += ["For the smallest file, or for other machines: --target generic, with --dtype float16, int8 or int4.", ""]
     lines += table([(n.name, n.purpose, "ok" if n.is_present else f"missing: {n.install_command}") for n in needs], "")
     return "\n".join(lines)
@@ -172,7 +172,10 @@ def _needs() -> list[Need]:
     cmake = shutil.which("cmake") is not None
     return [
         Need("hf extra", "hf: models", all(map(find_spec, _HF_PACKAGES)), 'pip install ".[hf]"'),
-        *(Need(f"{each.name} extra", f"{each.name} files", not each.missing, each.install_command) for each in extras),
+        *(
+            Need(f"{extra.name} extra", f"{extra.name} files", not extra.missing, extra.install_command)
+            for extra in extras
+        ),
         tool(host_compiler(), "aoti and tvm files, C++"),
         Need("cmake", "the C++ examples", cmake, "pip install cmake"),
         tool(cross_compiler, "building for ARM"),

@@ -109,15 +109,19 @@ def _sampled(examples: Iterable[Numbered], most: int) -> tuple[list[Numbered], i
             kept.append(example)
         elif (place := chance.randrange(count)) < most:
             kept[place] = example
-    return sorted(kept, key=lambda each: each.number), count
+    return sorted(kept, key=lambda example: example.number), count
 
 
 def _is_chat(cell: Any) -> bool:
-    return isinstance(cell, list) and bool(cell) and all(isinstance(each, dict) and "role" in each for each in cell)
+    return (
+        isinstance(cell, list)
+        and bool(cell)
+        and all(isinstance(message, dict) and "role" in message for message in cell)
+    )
 
 
 def _is_pair(cell: Any) -> bool:
-    return isinstance(cell, list) and len(cell) == 2 and all(isinstance(each, str) for each in cell)
+    return isinstance(cell, list) and len(cell) == 2 and all(isinstance(text, str) for text in cell)
 
 
 def _names(rows: Sequence[Row]) -> list[str]:

@@ -183,7 +183,7 @@ def _folders(paths: Sequence[Path], formats: Sequence[str | None], device: str |
 
 def _described_by(format: str, paths: Sequence[Path]) -> list[Path]:
     """One --format among several outputs is for those whose suffix names none, or else for a .pt2 that is a package."""
-    unnamed = [path for path in paths if all(path.suffix.lower() != each.suffix for each in FORMATS.values())]
+    unnamed = [path for path in paths if all(path.suffix.lower() != known.suffix for known in FORMATS.values())]
     packages = [path for path in paths if path.suffix.lower() == ".pt2" and format == "aoti"]
     if not unnamed and len(packages) != 1:
         raise CastplanError(f"Cannot tell which output --format {format} is for. Give one --format for each -o.")

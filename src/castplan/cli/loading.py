@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,15 +61,9 @@ def loaded(subject: Subject) -> Iterator[Loaded]:
                     noting_origins(sample_files.read_samples(subject.sample_files, preprocessor, subject.text)), None
                 )
             if isinstance(model, nn.Module):
-                steps = all_steps(batches) if isinstance(batches, Streams) else batches
-                is_forward = subject.method is None or isinstance(model, torch.jit.ScriptModule)
-                called = model if is_forward else method_entry(model, str(subject.method), None)
-                check_unloaded(subject.model, called, unloaded, steps)
-            elif isinstance(model, ExportedProgram) and isinstance(batches, Streams):
-                fitted = in_declared_dtypes(model)
-                batches = Streams(Stream(Mapped(fitted, all_steps([each])), each.carry) for each in batches)
+                _check_weights_are_loaded(subject, model, unloaded, batches)
             elif isinstance(model, ExportedProgram):
-                batches = Spool(each_fitted(batches, in_declared_dtypes(model)))
+                batches = _in_dtypes_of(model, batches)
             if isinstance(batches, Streams):
                 batches.sources = sources
             yield Loaded(model, batches if isinstance(batches, Streams) else Sourced(batches, sources), origins)
@@ -77,6 +71,21 @@ def loaded(subject: Subject) -> Iterator[Loaded]:
         if error.batch is None:
             raise
         raise type(error)(f"{error}\nBatch {error.batch} is {origins[error.batch - 1]}.") from error
+
+
+def _check_weights_are_loaded(
+    subject: Subject, model: nn.Module, unloaded: Collection[str], batches: Sequence[Batch] | Streams
+) -> None:
+    is_forward = subject.method is None or isinstance(model, torch.jit.ScriptModule)
+    called = model if is_forward else method_entry(model, str(subject.method), None)
+    check_unloaded(subject.model, called, unloaded, all_steps(batches) if isinstance(batches, Streams) else batches)
+
+
+def _in_dtypes_of(program: ExportedProgram, batches: Sequence[Batch] | Streams) -> Sequence[Batch] | Streams:
+    fitted = in_declared_dtypes(program)
+    if isinstance(batches, Streams):
+        return Streams(Stream(Mapped(fitted, all_steps([stream])), stream.carry) for stream in batches)
+    return Spool(each_fitted(batches, fitted))
 
 
 def _folders_above(samples: Sequence[Path]) -> re.Pattern[str]:

@@ -148,9 +148,9 @@ def _class_for(name: PretrainedName, config: Any) -> Any:
     import transformers
 
     wanted = [name.model_class] if name.model_class else config.architectures or ["AutoModel"]
-    for each in wanted:
-        found = getattr(transformers, each, None)
-        if isinstance(found, type) and (each.startswith("AutoModel") or issubclass(found, nn.Module)):
+    for class_name in wanted:
+        found = getattr(transformers, class_name, None)
+        if isinstance(found, type) and (class_name.startswith("AutoModel") or issubclass(found, nn.Module)):
             return found
     successor = None if name.model_class else _successor_of(wanted[0], config.is_encoder_decoder)
     if successor is None or not hasattr(transformers, successor):

@@ -103,7 +103,7 @@ def _as_list(content: Any) -> list[Any]:
     if not isinstance(content, dict):
         return content if isinstance(content, list) else [content]
     lists = [value for value in content.values() if isinstance(value, list)]
-    if len(lists) == 1 and all(isinstance(each, dict) and "role" not in each for each in lists[0]):
+    if len(lists) == 1 and all(isinstance(row, dict) and "role" not in row for row in lists[0]):
         return lists[0]
     if "messages" in content or not all(isinstance(value, list | dict) for value in content.values()):
         return [content]

@@ -48,7 +48,7 @@ def _read(path: Path) -> Mapping[str, torch.Tensor]:
     for key in _CHECKPOINT_KEYS:
         state = state[key] if isinstance(state, Mapping) and isinstance(state.get(key), Mapping) else state
     if not isinstance(state, Mapping) or not all(
-        isinstance(name, str) and isinstance(each, torch.Tensor) for name, each in state.items()
+        isinstance(name, str) and isinstance(value, torch.Tensor) for name, value in state.items()
     ):
         raise CastplanError(f"{path} is not a state dict. Write it with torch.save(model.state_dict(), path).")
     return state

@@ -75,7 +75,7 @@ class PlayedStream:
         carried = self._carried(dict(named_outputs(last)))
         args = (*map(carried.get, positional, step.args), *step.args[len(positional) :])
         try:
-            return reference(Batch(args, {name: carried.get(name, each) for name, each in step.kwargs.items()}))
+            return reference(Batch(args, {name: carried.get(name, value) for name, value in step.kwargs.items()}))
         except CastplanError as error:
             for name, value in carried.items():
                 taken = pytree.tree_leaves(self._first_values[name])
@@ -84,10 +84,10 @@ class PlayedStream:
             raise
 
     def _carried(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
-        if absent := [each for sources in self._sources.values() for each in sources if each not in outputs]:
+        if absent := [source for sources in self._sources.values() for source in sources if source not in outputs]:
             raise CastplanError(f"The file does not give {absent[0]}, which is carried. Save it with that output.")
         return {
-            name: pytree.tree_structure(self._first_values[name]).unflatten([outputs[each] for each in sources])
+            name: pytree.tree_structure(self._first_values[name]).unflatten([outputs[source] for source in sources])
             for name, sources in self._sources.items()
         }
 

@@ -47,11 +47,11 @@ class OpenFile:
     def offer_state(self, buffers: Mapping[str, torch.Tensor]) -> None:
         """A format that holds no state takes the model's buffers, under their names."""
         known = {
-            spelling: each
-            for name, each in buffers.items()
+            spelling: buffer
+            for name, buffer in buffers.items()
             for spelling in (state_name(name), state_name(name, [state_name(name)]))
         }
-        self._state = {each.name: known[each.name] for each in self._declared or () if each.name in known}
+        self._state = {port.name: known[port.name] for port in self._declared or () if port.name in known}
 
     @property
     def first_call(self) -> Batch:
@@ -60,12 +60,12 @@ class OpenFile:
 
     def run(self, arguments: Mapping[str, Any], is_flat: bool, continues: bool = False) -> Any:
         """The file starts from the model's first state, unless the call `continues` a stream."""
-        settings = {name: each for name, each in arguments.items() if name in self._settings}
-        others = {name: each for name, each in arguments.items() if name not in settings}
+        settings = {name: value for name, value in arguments.items() if name in self._settings}
+        others = {name: value for name, value in arguments.items() if name not in settings}
         given = list(others.items()) if is_flat else flat_inputs(others)
         with self._explaining_failures():
             start = self._last_state if continues else self._state
-            state = {name: each for name, each in start.items() if name not in dict(given)}
+            state = {name: value for name, value in start.items() if name not in dict(given)}
             args, kwargs = self._arranged([*given, *state.items()])
             call = Batch(args, kwargs | settings)
             if self._first is None:
@@ -100,7 +100,7 @@ class OpenFile:
             return call, self.session.run(call)
         except RunError:
             has_floats = any(tensor.is_floating_point() for tensor in call.tensors())
-            if any(each.dtype for each in self._declared or ()) or not has_floats:
+            if any(port.dtype for port in self._declared or ()) or not has_floats:
                 raise
             caught("The file declares no dtypes and refuses float32, so the low dtypes are tried")
             for dtype in (torch.float16, torch.bfloat16):
@@ -143,8 +143,8 @@ class OpenFile:
 def _without_state(outputs: Any, state: dict[str, torch.Tensor]) -> tuple[Any, dict[str, torch.Tensor]]:
     """The model's own outputs, and the new state. Where outputs have no names, the state comes last."""
     if state and isinstance(outputs, dict):
-        own = {name: each for name, each in outputs.items() if name.removesuffix("_out") not in state}
-        return own, {name: outputs.get(f"{name}_out", each) for name, each in state.items()}
+        own = {name: value for name, value in outputs.items() if name.removesuffix("_out") not in state}
+        return own, {name: outputs.get(f"{name}_out", value) for name, value in state.items()}
     if state and isinstance(outputs, list) and len(outputs) > len(state):
         return outputs[: -len(state)], dict(zip(state, outputs[-len(state) :], strict=True))
     return outputs, state

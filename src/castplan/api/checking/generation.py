@@ -90,6 +90,11 @@ class FolderCheck:
 
 
 def first_step_above(comparisons: Mapping[str, Sequence[Comparison]], tolerance: float) -> Step | None:
-    numbered = (pair for each in comparisons.values() for pair in enumerate(each, 1))
-    above = (Step(n, batch) for batch, each in numbered for n, error in enumerate(each.steps, 1) if error > tolerance)
+    numbered = (pair for in_runtime in comparisons.values() for pair in enumerate(in_runtime, 1))
+    above = (
+        Step(n, batch)
+        for batch, comparison in numbered
+        for n, error in enumerate(comparison.steps, 1)
+        if error > tolerance
+    )
     return min(above, default=None)

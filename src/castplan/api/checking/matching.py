@@ -24,12 +24,12 @@ def flat_inputs(arguments: Mapping[str, Any]) -> list[tuple[str, torch.Tensor]]:
 def match_inputs(declared: Sequence[Declared], given: Named, notes: set[str]) -> list[torch.Tensor | None]:
     """One tensor for each declared input, or None for an optional one. `given` is in the model's order."""
     spare = {_plain(name): (name, tensor) for name, tensor in given}
-    found = [spare.pop(_plain(each.name), (None, None))[1] for each in declared]
+    found = [spare.pop(_plain(port.name), (None, None))[1] for port in declared]
     unfilled = [number for number, tensor in enumerate(found) if tensor is None]
     required = sum(not declared[number].is_optional for number in unfilled)
-    if not required <= len(spare) <= len(unfilled) and (required or not any(each.name for each in declared)):
+    if not required <= len(spare) <= len(unfilled) and (required or not any(port.name for port in declared)):
         raise CastplanError(
-            f"Cannot match the inputs: the file takes {_listed([each.name for each in declared])}, and the samples "
+            f"Cannot match the inputs: the file takes {_listed([port.name for port in declared])}, and the samples "
             f"give {_listed([name for name, _ in given])}. Give samples that hold just what the file takes, or name "
             "the file's inputs after the model's arguments."
         )
@@ -40,7 +40,7 @@ def match_inputs(declared: Sequence[Declared], given: Named, notes: set[str]) ->
             found[number] = tensor
             if len(declared) > 1:
                 notes.add(f"The file's input {declared[number].name or number + 1} is {name}, by position.")
-    return [None if x is None else cast_input(x, each) for x, each in zip(found, declared, strict=True)]
+    return [None if x is None else cast_input(x, port) for x, port in zip(found, declared, strict=True)]
 
 
 def cast_input(tensor: torch.Tensor, declared: Declared) -> torch.Tensor:

@@ -50,9 +50,9 @@ def measure_speed(
 
 
 def speed_of(call_model: Callable[[], Any], device: torch.device, calls: Mapping[str, tuple[Session, Batch]]) -> Speed:
-    timers = {how: partial(each.time, call) for how, (each, call) in calls.items() if not each.runtime.is_simulation}
+    timers = {how: partial(file.time, call) for how, (file, call) in calls.items() if not file.runtime.is_simulation}
     timers[_FP32] = partial(seconds_per_call, partial(seconds_for, call_model, device))  # This waits for a GPU.
     seconds = Clock(device).compare_timers(timers, seconds=1.5, rounds=3)
     fp32 = seconds.pop(_FP32)
-    speedups = {how: fp32 / each for how, each in seconds.items()}
+    speedups = {how: fp32 / own for how, own in seconds.items()}
     return Speed(fp32, seconds, speedups, tuple(how for how in calls if how not in seconds), processor_of(device))
