@@ -51,8 +51,9 @@ def test_asking_for_a_dtype_or_also_calling_is_fine(forward):
 def test_a_tied_layer_may_run_without_the_pinned_one():
     model = with_head(lambda m, x: m.body(x))
     model.body.weight = model.head[0].weight
+    expected = model(X)
     castplan.keep_fp32(model, "head")
-    model(X)
+    assert torch.equal(model(X), expected)
 
 
 def test_the_first_call_keeps_a_fused_path():

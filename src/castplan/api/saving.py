@@ -99,10 +99,10 @@ def save(
     device = parse_device(options.pop("device", None) or converted.device)
     source = converted.source_for(format.name, method)
 
-    for each in getattr(source, "files", ()):
-        if identity_of(each) in map(identity_of, (path, *format.beside(path))):
+    for model_file in getattr(source, "files", ()):
+        if identity_of(model_file) in map(identity_of, (path, *format.beside(path))):
             raise CastplanError(
-                f"Saving as {path} would overwrite {each}, which is the FP32 model. Choose another name."
+                f"Saving as {path} would overwrite {model_file}, which is the FP32 model. Choose another name."
             )
 
     place = Folder(path, format) if generates else File(path, format)

@@ -79,7 +79,9 @@ class Files(Judge):
 
     def affordable(self, quickly: bool = False) -> list[int]:
         facts = self.observed.facts
-        ranked = (sorted(each, key=lambda number: -facts[number].records) for each in self.observed.by_entry.values())
+        ranked = (
+            sorted(numbers, key=lambda number: -facts[number].records) for numbers in self.observed.by_entry.values()
+        )
         return [number for numbers in ranked for number in numbers[: self._batches_in_a_file]]
 
     @cached_property

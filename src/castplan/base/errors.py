@@ -41,7 +41,7 @@ def raise_if_from_device(error: BaseException | None) -> None:
         seen.add(id(error))
         if isinstance(error, DeviceError):
             raise error
-        is_full = isinstance(error, RuntimeError) and any(each in str(error) for each in _OUT_OF_MEMORY)
+        is_full = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _OUT_OF_MEMORY)
         if is_full or type(error).__name__ == "OutOfMemoryError":
             raise DeviceError(
                 f"The device ran out of memory ({summary(error)}). Converting holds the FP32 weights and a low copy, "

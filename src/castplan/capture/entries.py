@@ -61,7 +61,13 @@ def _method(model: nn.Module, name: str) -> Callable[..., Any]:
     if isinstance(name, str) and callable(found := getattr(model, name, None)) and not hasattr(nn.Module, name):
         return found
     # A class's own methods come before those that it inherits.
-    functions = (each for cls in type(model).__mro__ for each, value in vars(cls).items() if inspect.isfunction(value))
-    known = [each for each in dict.fromkeys(functions) if not each.startswith("_") and not hasattr(nn.Module, each)]
+    functions = (
+        attribute for cls in type(model).__mro__ for attribute, value in vars(cls).items() if inspect.isfunction(value)
+    )
+    known = [
+        function
+        for function in dict.fromkeys(functions)
+        if not function.startswith("_") and not hasattr(nn.Module, function)
+    ]
     listed = ", ".join(["forward", *known[:_MOST_LISTED]]) + (" and others" if len(known) > _MOST_LISTED else "")
     raise CastplanError(f'The model has no method "{name}".{did_you_mean(str(name), known)} Its methods are: {listed}.')

@@ -47,7 +47,7 @@ class EpisodicProgram:
     def runner(self, edits: Edits, emulate: bool, probe: Probe | None = None) -> Run:
         run = self._calls.runner(edits, emulate, probe)
         # A call depends on those before it, so a trial can reuse nothing of an earlier one.
-        return lambda inputs, _: self._play(inputs, lambda each: run(each, None), emulate or probe is not None)
+        return lambda inputs, _: self._play(inputs, lambda step: run(step, None), emulate or probe is not None)
 
     def build(self, edits: Edits) -> nn.Module:
         return self._calls.build(edits)
@@ -56,7 +56,7 @@ class EpisodicProgram:
         return self._calls.converted(edits, example, outputs[0])
 
     def call(self, module: nn.Module, inputs: Any) -> Callable[[], Any]:
-        return partial(inputs.play, lambda each: self._calls.call(module, each)())
+        return partial(inputs.play, lambda step: self._calls.call(module, step)())
 
     def size_limits(self) -> list[str]:
         return self._calls.size_limits()

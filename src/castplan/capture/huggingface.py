@@ -129,5 +129,5 @@ def special_tokens(model: nn.Module, *names: str) -> list[int]:
     """The tokens under the first of these names that the model sets."""
     configs = (getattr(model, "generation_config", None), model.config)
     found = (getattr(config, name, None) for name in names for config in configs)
-    tokens: Any = next((each for each in found if each is not None), [])
+    tokens: Any = next((candidate for candidate in found if candidate is not None), [])
     return [tokens] if isinstance(tokens, int) else list(tokens)

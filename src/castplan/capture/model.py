@@ -64,16 +64,16 @@ def capture(
             f"file, not {type(model).__name__}."
         )
     given = {**({} if samples is None and methods else {"forward": samples}), **(methods or {})}
-    read: dict[str, Any] = {name: read_samples(each) for name, each in given.items()}
+    read: dict[str, Any] = {name: read_samples(own) for name, own in given.items()}
     choice = None if outputs is None else OutputChoice(outputs)
-    if not any(isinstance(each, Streams) for each in read.values()):
+    if not any(isinstance(given, Streams) for given in read.values()):
         return _capture_calls(model, read, dynamic_shapes, choice)
 
     notes: list[str] = []
-    prepared = {name: _as_streams(model, name, each, choice, notes) for name, each in read.items()}
-    in_a_row = [stream for each in prepared.values() for stream in each]
+    prepared = {name: _as_streams(model, name, own, choice, notes) for name, own in read.items()}
+    in_a_row = [stream for streams in prepared.values() for stream in streams]
     try:
-        steps = {name: streams.all_steps(each) for name, each in prepared.items()}
+        steps = {name: streams.all_steps(own) for name, own in prepared.items()}
         captured = _capture_calls(model, steps, dynamic_shapes, choice, list(map(streams.length_of, in_a_row)))
     except CastplanError as error:
         raise streams.about_streams(error, in_a_row) from error.__cause__
@@ -104,7 +104,7 @@ def _as_streams(model: Any, method: str, samples: Any, choice: OutputChoice | No
     else:
         entry = entries.method_entry(model.module() if isinstance(model, ExportedProgram) else model, method, choice)
         device = next((weight.device for weight in entry.parameters()), torch.device("cpu"))
-        run = partial(lambda batch: run_eagerly(entry, batch.map(lambda each: each.to(device)), device, ()))
+        run = partial(lambda batch: run_eagerly(entry, batch.map(lambda tensor: tensor.to(device)), device, ()))
     names = argument_names(model, method)
     return [streams.with_first_values(stream, names, run, notes) for stream in samples]
 
@@ -141,7 +141,7 @@ def _capture_calls(
             return exported.capture(model, batches["forward"], dynamic_shapes)
         return _capture_entries(model.module(), batches, dynamic_shapes, choice)
     if low_models.is_low(model):
-        in_fp32 = {name: low_models.batches_in_fp32(each) for name, each in batches.items()}
+        in_fp32 = {name: low_models.batches_in_fp32(own) for name, own in batches.items()}
         captured = _capture_calls(low_models.in_fp32(model), in_fp32, dynamic_shapes, choice, turns)
         for program in getattr(captured.program, "programs", {"forward": captured.program}).values():
             if isinstance(program, CapturedProgram):
@@ -172,7 +172,7 @@ def _capture_entries(
     modules = {name: entries.method_entry(model, name, choice) for name in batches}
     captured: dict[str, Captured] = {}
     for name, module in modules.items():
-        earlier = sum(len(each.batches) for each in captured.values())
+        earlier = sum(len(method.batches) for method in captured.values())
         try:
             captured[name] = exported.capture(module, batches[name], None if captured else dynamic_shapes)
         except CastplanError as error:

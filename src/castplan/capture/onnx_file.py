@@ -66,7 +66,7 @@ def with_arrays_read(samples: Any) -> Any:
         return [_as_batch(samples)]
     if isinstance(samples, str | bytes) or not isinstance(samples, Iterable):
         return samples
-    return (with_arrays_read(each) if isinstance(each, Stream) else _as_batch(each) for each in samples)
+    return (with_arrays_read(sample) if isinstance(sample, Stream) else _as_batch(sample) for sample in samples)
 
 
 def _as_batch(item: Any) -> Batch:

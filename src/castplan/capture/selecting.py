@@ -23,7 +23,7 @@ def leaves_selected(outputs: Any, selector: Selector) -> list[int]:
     if isinstance(selector, int):
         ends = [
             0,
-            *accumulate(each.num_leaves for each in ([structure] if structure.is_leaf() else structure.children())),
+            *accumulate(child.num_leaves for child in ([structure] if structure.is_leaf() else structure.children())),
         ]
         parts = [list(range(start, end)) for start, end in pairwise(ends)]
         return parts[selector] if -len(parts) <= selector < len(parts) else []
@@ -42,7 +42,7 @@ class OutputChoice:
 
     def __init__(self, outputs: Selector | Sequence[Selector]) -> None:
         self._selectors: Any = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
-        if not self._selectors or not all(type(each) in (int, str) for each in self._selectors):
+        if not self._selectors or not all(type(selector) in (int, str) for selector in self._selectors):
             raise CastplanError(f"outputs must be a name, a glob or an index, or a list of those, not {outputs!r}.")
         self._names: dict[str, None] = {}
         self._matched: set[Selector] = set()

@@ -54,7 +54,7 @@ class Turns(Episode):
         if not self.carry:
             return inputs
         (leaves, structure), given = pytree.tree_flatten(list(inputs)), pytree.tree_leaves(outputs)
-        return structure.unflatten(given[self.carry[n]] if n in self.carry else each for n, each in enumerate(leaves))
+        return structure.unflatten(given[self.carry[n]] if n in self.carry else leaf for n, leaf in enumerate(leaves))
 
 
 def with_first_values(stream: Stream, names: Sequence[str], run: Callable[[Batch], Any], notes: list[str]) -> Stream:

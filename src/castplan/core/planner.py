@@ -81,7 +81,9 @@ class Planner:
     def may_round_weights(self, op: int, low: LowFormat) -> bool:
         """Whether the op's weights alone may be low. The ranges of its activations do not matter then."""
         hold, weights = self._holds.get(op), self.graph.weights_of(self.graph.ops[op])
-        fits = not any(misfit(self.profile.peaks.get(each.value, 0), low, each.role, headroom=1) for each in weights)
+        fits = not any(
+            misfit(self.profile.peaks.get(weight.value, 0), low, weight.role, headroom=1) for weight in weights
+        )
         has_weights = any(weight.role.is_data for weight in weights)
         return has_weights and fits and op not in self._exact and not (hold and hold.rule in _ASKED_FOR)
 
@@ -114,8 +116,10 @@ class Planner:
         found = set()
         for index, op in enumerate(self.graph.ops):
             scales = self._scalings[index].scales if index in self._scalings else (1.0, 1.0)
-            reads = reads_for(tuple(each.role for each in op.operands), UNIFORM[self.policy.dtype], scales)
-            found |= {(index, each) for each, read in zip(op.operands, reads, strict=True) if read.source_dtype == FP32}
+            reads = reads_for(tuple(operand.role for operand in op.operands), UNIFORM[self.policy.dtype], scales)
+            found |= {
+                (index, operand) for operand, read in zip(op.operands, reads, strict=True) if read.source_dtype == FP32
+            }
         return found
 
     @cached_property

@@ -58,8 +58,8 @@ def unlifted(program: ExportedProgram) -> tuple[fx.GraphModule, dict[str, str]]:
 
 def _with_weights_renamed(program: ExportedProgram, names: dict[str, str]) -> ExportedProgram:
     renamed = copy.copy(program)
-    renamed._state_dict = {names.get(name, name): each for name, each in program.state_dict.items()}
-    renamed._constants = {names.get(name, name): each for name, each in program.constants.items()}
+    renamed._state_dict = {names.get(name, name): tensor for name, tensor in program.state_dict.items()}
+    renamed._constants = {names.get(name, name): tensor for name, tensor in program.constants.items()}
     renamed._graph_signature = signature = copy.deepcopy(program.graph_signature)
     specs: list[Any] = [*signature.input_specs, *signature.output_specs]
     for spec in specs:

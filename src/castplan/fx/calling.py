@@ -41,7 +41,10 @@ def interface_of(program: ExportedProgram, signature: inspect.Signature | None) 
     return Interface(
         signature,
         positional,
-        {name: None if isinstance(each, int) else pytree.tree_structure(each) for name, each in arguments.items()},
+        {
+            name: None if isinstance(argument, int) else pytree.tree_structure(argument)
+            for name, argument in arguments.items()
+        },
         by_position=len(args),
         defaults={name: p.default for name, p in signature.parameters.items() if p.default is not p.empty},
         slots=tuple(_slot(names[position], example_of(node)) for position, node in enumerate(placeholders)),
@@ -85,7 +88,9 @@ def _without_exact_divisions(conditions: Region) -> Region:
                 if divides in conditions:
                     implied = (condition, divides, operation("Eq", total, operation("Mult", rows, quotient)))
                     product = operation("Eq", total, operation("Mult", rows, columns))
-                    return _without_exact_divisions((*(each for each in conditions if each not in implied), product))
+                    return _without_exact_divisions(
+                        (*(condition for condition in conditions if condition not in implied), product)
+                    )
     return conditions
 
 
@@ -127,7 +132,7 @@ class _ByName:
         if name == "flat_args":
             return pytree.tree_leaves(self._arguments)
         starred = {i: self._arguments.get(f"{name}_{i}") for i in range(len(self._arguments))}
-        return {**self._arguments, **{i: each for i, each in starred.items() if each is not None}}
+        return {**self._arguments, **{i: value for i, value in starred.items() if value is not None}}
 
 
 def free_sizes(model: nn.Module, example: Batch, fixed: Collection[tuple[int, ...]] = ()) -> Any:

@@ -118,7 +118,7 @@ def _attribute(source: fx.GraphModule, node: fx.Node, graph: fx.Graph, autocast:
     if any(name_of(user) in (nodes.COND, nodes.WHILE_LOOP) for user in node.users) and hasattr(value, "graph"):
         branch = fx.Graph()
         placeholders = value.graph.find_nodes(op="placeholder")
-        inputs = [_placeholder(branch, f"input_{i}", example_of(each)) for i, each in enumerate(placeholders)]
+        inputs = [_placeholder(branch, f"input_{i}", example_of(outer)) for i, outer in enumerate(placeholders)]
         branch.output(_copy(value, branch, iter(inputs), {}, autocast))
         remove_dead_code(branch)
         value = branch

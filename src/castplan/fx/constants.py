@@ -38,7 +38,7 @@ class Folder:
             ends = list(dict.fromkeys(map(nodes.base_of, ends)))  # Views are free, and keep tied weights tied.
             made = [node for node in ends if node not in weights]
             sources = [weights[node] for node in group if node in weights and node not in ends]
-            freed = sum(_size(each) for each in sources if copies[memory_of(each[0].tensor)] == 1)
+            freed = sum(_size(source) for source in sources if copies[memory_of(source[0].tensor)] == 1)
             evaluate = self._evaluator(keys, weights)
             sizes = [self._size_of(keys[node], node, evaluate) for node in made]
             if None in sizes or (cost := sum(filter(None, sizes)) - freed) > allowance:

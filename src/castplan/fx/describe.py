@@ -251,7 +251,9 @@ def _traits(node: fx.Node, is_fill: bool) -> Trait:
     traits = Trait.NONE
     if any(map(_is_other_precision, inputs + outputs)):
         traits |= Trait.OTHER_PRECISION
-    if any(isinstance(each, _SYMBOLIC) or (_is_discrete(each) and each.dtype != torch.bool) for each in inputs):
+    if any(
+        isinstance(operand, _SYMBOLIC) or (_is_discrete(operand) and operand.dtype != torch.bool) for operand in inputs
+    ):
         traits |= Trait.PROMOTES_INTEGERS
     if any(map(_is_discrete, outputs)) or given.get("rounding_mode"):
         traits |= Trait.DISCRETE
@@ -266,7 +268,11 @@ def _sums_free_length(node: fx.Node, name: str) -> bool:
     def free(*shapes: Any) -> set[Any]:
         return {symbol for shape in shapes for size in shape for symbol in symbols_in(size)}
 
-    tensors = [each for each in map(example_of, nodes_in(node.args)) if isinstance(each, torch.Tensor) and each.dim()]
+    tensors = [
+        operand
+        for operand in map(example_of, nodes_in(node.args))
+        if isinstance(operand, torch.Tensor) and operand.dim()
+    ]
     if not tensors:
         return False
     if name in ("mm", "bmm", "matmul", "baddbmm", "addmm"):
@@ -275,7 +281,7 @@ def _sums_free_length(node: fx.Node, name: str) -> bool:
     if name == "cumsum":
         return bool(free([tensors[0].shape[arguments_of(node)["dim"]]]))
     is_sum = name in ("sum", "nansum", "einsum", "tensordot")
-    return is_sum and bool(free(*(each.shape for each in tensors)) - free(example_of(node).shape))
+    return is_sum and bool(free(*(tensor.shape for tensor in tensors)) - free(example_of(node).shape))
 
 
 def _is_discrete(example: Any) -> bool:

@@ -70,8 +70,8 @@ class Generating:
             executor = Executor(parts.code.graph, emulate=True)  # Real low kernels may be far slower.
             return entry.interface.result(executor.run(*(weight.tensor for weight in parts.weights), *flat))
 
-        for each in generations:
-            Generation(self.layout, from_folder_call(each)).play(call, quickly=True)
+        for generation in generations:
+            Generation(self.layout, from_folder_call(generation)).play(call, quickly=True)
         return calls
 
     def notes(self) -> list[str]:

@@ -136,7 +136,7 @@ class Exportable:
         """
         added = [guard for guard in current_guards(program) if guard not in known]
         positions = self.plain_interface().by_argument(range(len(self.interface.slots)))
-        conditions = (part for each in conditions_in(added, positions) for part in conjuncts(each))
+        conditions = (part for condition in conditions_in(added, positions) for part in conjuncts(condition))
         if self.is_for_a_folder:
             names, shapes = self.interface.names, shapes_of(self.example)
             conditions = (part for part in conditions if not only_refuses_short_steps(part, names, shapes))
@@ -183,7 +183,7 @@ class Exportable:
             for weight in parts.weights
         ]
         names = spellable([name for weight in weights for name in weight.names])  # The stock loaders generate code.
-        weights = [replace(each, names=tuple(names.get(name, name) for name in each.names)) for each in weights]
+        weights = [replace(weight, names=tuple(names.get(name, name) for name in weight.names)) for weight in weights]
         return new_module(*parts._replace(interface=self.plain_interface(), weights=weights))
 
     def separate_inputs(self) -> list[tuple[int, int, str]]:
@@ -209,7 +209,7 @@ class Exportable:
 
 def nodes_of(module: fx.GraphModule) -> list[fx.Node]:
     """In branches and loops too."""
-    return [node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes]
+    return [node for inner in module.modules() if isinstance(inner, fx.GraphModule) for node in inner.graph.nodes]
 
 
 def custom_operators(program: ExportedProgram) -> list[str]:

@@ -34,7 +34,7 @@ class Resuming(Executor):
         names: Mapping[fx.Node, Any] = self._positions | dict(
             zip(graph.find_nodes(op="placeholder"), placeholders, strict=True)
         )
-        last_write = {nodes.base_of(each): i for i, op in enumerate(self._ops) for each in nodes.written_by(op)}
+        last_write = {nodes.base_of(written): i for i, op in enumerate(self._ops) for written in nodes.written_by(op)}
 
         # For each op after which a run may stop: a digest of all the ops so far, and the values still needed.
         self._stops: dict[fx.Node, tuple[bytes, list[fx.Node]]] = {}
@@ -65,7 +65,7 @@ class Resuming(Executor):
         result = super().run_node(node)
         if node in self._stops:
             digest, live = self._stops[node]
-            values = {self._positions[each]: result if each is node else self.env[each] for each in live}
+            values = {self._positions[value]: result if value is node else self.env[value] for value in live}
             if _size(values) <= self._snapshots.maxsize:
                 self._snapshots[self._batch, digest] = values
         return result

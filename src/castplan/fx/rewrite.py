@@ -54,7 +54,7 @@ class Rewriter:
 
         outputs: Any = self.cleaned.graph.output_node().args[0]
         dtypes = dict.fromkeys(range(len(outputs)), FP32) if self.plan.policy.io == "keep" else {}
-        values = (self.index.values.get(each, -1) if isinstance(each, fx.Node) else -1 for each in outputs)
+        values = (self.index.values.get(output, -1) if isinstance(output, fx.Node) else -1 for output in outputs)
         dtypes |= {position: self.results[value] for position, value in enumerate(values) if value in self.results}
         block.copy(self.cleaned.graph, dtypes)
         remaining = {node: weights[node] for node in block.target.find_nodes(op="placeholder") if node in weights}
@@ -151,7 +151,7 @@ class _Block:
 
     def _op(self, node: fx.Node, number: int) -> fx.Node:
         op, decision = self.rewriter.graph.ops[number], self.rewriter.plan.ops[number]
-        reads = {operand[:2]: each for operand, each in zip(op.operands, self.rewriter.reads[number], strict=True)}
+        reads = {operand[:2]: read for operand, read in zip(op.operands, self.rewriter.reads[number], strict=True)}
 
         def read(source: fx.Node, argument: str) -> fx.Node:
             value = self.rewriter.index.values.get(source, -1)
@@ -165,7 +165,10 @@ class _Block:
             copied = self.rewriter.integers.emit(node, number, partial(self._read, read=Read(FP32)))
         elif fold := self.rewriter.folds.get(node):
             folded = batch_norm.folded(fold.layer, fold.norm, self._copies.__getitem__, self._emit)
-            parameters = [each if decision.dtype == FP32 else cast(self._emit, each, decision.dtype) for each in folded]
+            parameters = [
+                parameter if decision.dtype == FP32 else cast(self._emit, parameter, decision.dtype)
+                for parameter in folded
+            ]
             if decision.kernel in WIDENING:
                 parameters[0] = self._widened(cast(self._emit, parameters[0], decision.precision.weights))
             arguments = (read(nodes.first_input(node), "input"), *parameters, *node.args[3:])

@@ -17,7 +17,7 @@ def simplify(graph: fx.Graph) -> None:
     private = untouchable(graph)
     first: dict[Hashable, fx.Node] = {}
     for node in list(graph.nodes):
-        if not is_pure(node) or any(nodes.base_of(each) in private for each in (node, *node.all_input_nodes)):
+        if not is_pure(node) or any(nodes.base_of(tensor) in private for tensor in (node, *node.all_input_nodes)):
             continue
         if is_cast(node) and _widens(inner := nodes.first_input(node), private):
             node.update_arg(0, inner.args[0])

@@ -32,11 +32,11 @@ def state_name(buffer: str, taken: Collection[str] = ()) -> str:
 
 def without_state(source: Exportable) -> Stateless:
     parts, interface = parts_of(source.module), source.interface
-    written = {number: each for number, each in enumerate(parts.weights) if each.names[0] in source.initial_state}
+    written = {number: weight for number, weight in enumerate(parts.weights) if weight.names[0] in source.initial_state}
     outputs = dict(named_outputs(source.outputs))
     state = {
-        state_name(each.names[0], {*interface.arguments, *outputs}): source.initial_state[each.names[0]]
-        for each in written.values()
+        state_name(weight.names[0], {*interface.arguments, *outputs}): source.initial_state[weight.names[0]]
+        for weight in written.values()
     }
     outputs |= state
     interface = replace(
@@ -46,11 +46,11 @@ def without_state(source: Exportable) -> Stateless:
         output_structure=pytree.tree_structure(outputs),
         returns_boxes=False,
     )
-    conditions, *corners = ((*each, *_fixed_sizes(interface, state.values())) for each in interface.sizes.regions)
+    conditions, *corners = ((*region, *_fixed_sizes(interface, state.values())) for region in interface.sizes.regions)
     module = new_module(
         _passing(parts.code, written),
         replace(interface, sizes=Sizes(conditions, corners)),
-        [each for number, each in enumerate(parts.weights) if number not in written],
+        [weight for number, weight in enumerate(parts.weights) if number not in written],
         parts.packs,
         parts.device,
     )

@@ -48,7 +48,7 @@ def conjuncts(condition: Condition) -> list[Condition]:
     """The parts that must all hold."""
     match parts_of(condition):
         case "And", *parts:
-            return [each for part in parts for each in conjuncts(part)]
+            return [conjunct for part in parts for conjunct in conjuncts(part)]
     return [condition]
 
 

@@ -71,7 +71,7 @@ def with_objects_boxed(tree: Any) -> Any:
         if is_output_class(leaf):  # Some libraries register such a class with no names for its fields.
             return Box(type(leaf), ((key, with_objects_boxed(value)) for key, value in leaf.items()))
         fields = {} if isinstance(leaf, Tensor | nn.Module | type) else getattr(leaf, "__dict__", {})
-        return Box(type(leaf), fields.items()) if any(isinstance(each, Tensor) for each in fields.values()) else leaf
+        return Box(type(leaf), fields.items()) if any(isinstance(field, Tensor) for field in fields.values()) else leaf
 
     return pytree.tree_map(box, boxed(tree), is_leaf=is_output_class)
 

@@ -15,7 +15,7 @@ pytree.register_pytree_node(
     Steps,
     lambda steps: (list(steps), None),
     lambda values, _: Steps(values),
-    flatten_with_keys_fn=lambda steps: ([(pytree.SequenceKey(n), each) for n, each in enumerate(steps)], None),
+    flatten_with_keys_fn=lambda steps: ([(pytree.SequenceKey(n), step) for n, step in enumerate(steps)], None),
 )
 
 

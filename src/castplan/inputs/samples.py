@@ -82,7 +82,7 @@ def _read_stream(number: int, stream: object) -> Stream:
             f"The steps of a Stream are a list of batches, not a {type(steps).__name__}. To cut a tensor into steps, "
             "use tensor.split(length, dim) or tensor.unbind(dim)."
         )
-    if not isinstance(carry, Mapping) or not all(type(each) in (int, str) for each in carry.values()):
+    if not isinstance(carry, Mapping) or not all(type(output) in (int, str) for output in carry.values()):
         raise CastplanError('carry maps names of arguments to indices or names of outputs, as in {"hidden": 1}.')
     try:
         return Stream(read_batches(steps if isinstance(steps, Spool | Mapped) else iter(steps), None), dict(carry))

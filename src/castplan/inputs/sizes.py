@@ -38,7 +38,8 @@ class Sizes:
     def __init__(self, conditions: Iterable[Condition | str] = (), corners: Iterable[Iterable[Any]] = ()) -> None:
         # Pickles hold the conditions as text, which does not depend on the version of sympy.
         self.regions: list[Region] = [
-            tuple(parse(part) if isinstance(part, str) else part for part in each) for each in (conditions, *corners)
+            tuple(parse(part) if isinstance(part, str) else part for part in region)
+            for region in (conditions, *corners)
         ]
         self.conditions, *self.corners = self.regions
         self.expression = joined("Or", [joined("And", region) for region in self.regions])
@@ -89,7 +90,7 @@ class Sizes:
         limits = self.limits()
         always = sentences((part for part in limits if not is_vacuous(part) and not _follows(part, limits)), names)
         in_corners = sentences((part for part in added if not is_vacuous(part, in_corner=True)), names)
-        return always + [f"{each} where another size is 1" for each in in_corners if each not in always]
+        return always + [f"{limit} where another size is 1" for limit in in_corners if limit not in always]
 
 
 def shapes_of(inputs: Sequence[Any]) -> Shapes:
@@ -131,7 +132,7 @@ def _follows(condition: Condition, limits: Sequence[Condition]) -> bool:
     def allowed(index: int, axis: int) -> list[int]:
         own = compiled(joined("And", [part for part in limits if part.atoms(Indexed) == {SIZE[index, axis]}]))
         shapes: Any = ({index: {axis: size}} for size in _SIZES_TO_TRY)
-        found = [each[index][axis] for each in shapes if own(each)]
+        found = [batch[index][axis] for batch in shapes if own(batch)]
         return [*found[:3], *found[-2:]]
 
     def shapes(lengths: Sequence[int]) -> Any:

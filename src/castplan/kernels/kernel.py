@@ -65,7 +65,7 @@ class Kernel:
     def emulate(self, activation: Any, weight: Any, bias: Any, geometry: Geometry, precision: Precision) -> Any:
         """What `run` gives for these FP32 operands, computed on any device with FP32 kernels."""
         weight, arithmetic = weight.to(getattr(torch, precision.weights)), getattr(torch, precision.arithmetic)
-        operands = [None if each is None else each.to(arithmetic) for each in (activation, weight, bias)]
+        operands = [None if operand is None else operand.to(arithmetic) for operand in (activation, weight, bias)]
         options = dict(zip(("padding", "stride", "dilation", "groups"), geometry, strict=False))
         return emulated(functional.conv2d if geometry else functional.linear, operands, options)
 

@@ -64,7 +64,7 @@ class OneDnn(Kernel):
         return operator.default(activation, prepared, bias, *geometry, *then)
 
     def flops(self, call: Call) -> int:
-        weight = call.args[2 if "add" in (each for each in call.args if isinstance(each, str)) else 1]
+        weight = call.args[2 if "add" in (argument for argument in call.args if isinstance(argument, str)) else 1]
         return 2 * call.result.numel() * math.prod(weight.shape[1:])
 
 

@@ -49,7 +49,7 @@ def find_layers(cleaned: Cleaned, index: Index) -> dict[int, Layer]:
 def same_shape_sums(cleaned: Cleaned, index: Index) -> set[int]:
     """The additions that broadcast nothing, at any size."""
     sums = (node for node in cleaned.graph.nodes if node in index.ops and _is_sum(node))
-    return {index.ops[node] for node in sums if len({str(nodes.example_of(each).shape) for each in node.args}) == 1}
+    return {index.ops[node] for node in sums if len({str(nodes.example_of(term).shape) for term in node.args}) == 1}
 
 
 def place_kernels(
@@ -74,13 +74,13 @@ def place_kernels(
             None if kernel.prepares_bias else layer.bias,
             epilogue.addend,
         )
-        x, weight, bias, addend = (each and fx.Proxy(each, tracer) for each in operands)
+        x, weight, bias, addend = (operand and fx.Proxy(operand, tracer) for operand in operands)
         with graph.inserting_before(chain[-1]):
             fused = kernel.run(x, weight, bias, layer.geometry, epilogue._replace(addend=addend)).node
         fused.meta = {**chain[-1].meta, nodes.OP: op}
         chain[-1].replace_all_uses_with(fused)
-        for each in reversed(chain):
-            graph.erase_node(each)
+        for link in reversed(chain):
+            graph.erase_node(link)
     remove_dead_code(graph)
     return list(placeholders)
 

@@ -34,7 +34,7 @@ def work_of(name: str, call: Call) -> tuple[int, bool]:
     """The FLOPs of a call that a dispatch mode sees, and whether it computes low or reads low weights."""
     kernel = _BY_OPERATOR.get(name)
     flops = kernel.flops(call) if kernel else flops_of(name, call)
-    has_low_weights = kernel is not None and all(each.weights != FP32 for each in kernel.precisions)
+    has_low_weights = kernel is not None and all(precision.weights != FP32 for precision in kernel.precisions)
     return flops, flops > 0 and (has_low_weights or getattr(call.args[0], "dtype", None) in LOW)
 
 
@@ -47,7 +47,7 @@ class PreparedWeight(nn.Module):
         self.kernel, self.geometry = kernel, geometry
         self.shape, self.has_bias = tuple(matrix.shape), bias is not None
         self.packed = KERNELS[kernel].prepare(matrix, bias, geometry)
-        formats = {getattr(torch, each.weights) for each in KERNELS[kernel].precisions}
+        formats = {getattr(torch, precision.weights) for precision in KERNELS[kernel].precisions}
         dtype = matrix.dtype if matrix.dtype in formats else formats.pop()
         self.nbytes = matrix.numel() * dtype.itemsize + (0 if bias is None else bias.nbytes)
 

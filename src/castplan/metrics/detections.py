@@ -57,21 +57,23 @@ def _groups(tree: Any) -> Iterator[Any]:
     children = pytree.tree_leaves(tree, is_leaf=lambda node: node is not tree)
     named = dict(tree) if isinstance(tree, Mapping) else {}
     floats = [child for child in children if isinstance(child, torch.Tensor) and child.is_floating_point()]
-    boxes = named.get("boxes", next((each for each in floats if each.dim() in (2, 3) and each.shape[-1] == 4), None))
+    boxes = named.get(
+        "boxes", next((tensor for tensor in floats if tensor.dim() in (2, 3) and tensor.shape[-1] == 4), None)
+    )
     rows: Any = getattr(boxes, "shape", (None,))[:-1]
-    scores = named.get("scores", next((each for each in floats if each.shape == rows), None))
+    scores = named.get("scores", next((tensor for tensor in floats if tensor.shape == rows), None))
     if not isinstance(boxes, torch.Tensor) or not isinstance(scores, torch.Tensor):
         yield from (group for child in children for group in _groups(child))
         return
 
     others = [child for child in children if child is not boxes and child is not scores]
-    by_row = [each.cpu() for each in others if isinstance(each, torch.Tensor) and each.shape[: len(rows)] == rows]
-    yield from (each for each in others if not isinstance(each, torch.Tensor) or each.shape[: len(rows)] != rows)
+    by_row = [other.cpu() for other in others if isinstance(other, torch.Tensor) and other.shape[: len(rows)] == rows]
+    yield from (other for other in others if not isinstance(other, torch.Tensor) or other.shape[: len(rows)] != rows)
     for image in range(rows[0]) if len(rows) == 2 else [slice(None)]:
-        parts = [each[image] for each in by_row]
-        integers = [each for each in parts if not each.is_floating_point() and each.dtype != torch.bool]
+        parts = [column[image] for column in by_row]
+        integers = [part for part in parts if not part.is_floating_point() and part.dtype != torch.bool]
         columns = [torch.zeros(rows[-1], dtype=torch.long), *integers]
-        extras = [each.float() for each in parts if each.is_floating_point() or each.dtype == torch.bool]
+        extras = [part.float() for part in parts if part.is_floating_point() or part.dtype == torch.bool]
         yield Rows(boxes[image].float().cpu(), scores[image].float().cpu(), torch.column_stack(columns), extras)
 
 

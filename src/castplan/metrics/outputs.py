@@ -180,13 +180,13 @@ def _compare_steps(reference: Steps, outputs: Steps, metric: Metric) -> Comparis
     merged = (
         OutputError(
             name,
-            together(output.error for output in each),
-            any(output.discrete for output in each),
-            sum(output.same_top for output in each),
-            sum(output.rows for output in each),
-            sum(output.numbers for output in each),
+            together(output.error for output in alike),
+            any(output.discrete for output in alike),
+            sum(output.same_top for output in alike),
+            sum(output.rows for output in alike),
+            sum(output.numbers for output in alike),
         )
-        for name, each in by_name.items()
+        for name, alike in by_name.items()
     )
     errors = tuple(step.error for step in steps)
     whole = Comparison(together(errors), tuple(merged), errors, sum(step.rows for step in steps))
@@ -207,7 +207,7 @@ def scales_of(steps: Sequence[Any]) -> dict[str, float]:
     for name, leaf in (pair for step in steps for pair in named_outputs(step)):
         if isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.numel():
             squares[name].append(norm(finite, leaf) ** 2 / leaf.numel())
-    return {name: math.sqrt(fmean(each)) for name, each in squares.items()}
+    return {name: math.sqrt(fmean(by_batch)) for name, by_batch in squares.items()}
 
 
 def own_scales(outputs: Any) -> dict[str, float]:

@@ -45,7 +45,7 @@ class Override:
 
     @classmethod
     def is_on(cls, module: nn.Module) -> bool:
-        return any(isinstance(each, cls) for each in overrides_of(module, cls.method))
+        return any(isinstance(override, cls) for override in overrides_of(module, cls.method))
 
 
 def overrides_of(module: nn.Module, method: str = Override.method) -> Iterator[Override]:

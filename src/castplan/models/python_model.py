@@ -71,7 +71,11 @@ def may_take_one_mapping(model: nn.Module, batch: Batch) -> bool:
     """Whether a batch of keywords names none of the arguments of a forward that needs exactly one."""
     parameters = signature_of(model).parameters
     variable = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-    required = [each for each in parameters.values() if each.default is each.empty and each.kind not in variable]
+    required = [
+        parameter
+        for parameter in parameters.values()
+        if parameter.default is parameter.empty and parameter.kind not in variable
+    ]
     return not batch.args and len(required) == 1 and parameters.keys().isdisjoint(batch.kwargs)
 
 

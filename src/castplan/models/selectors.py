@@ -16,8 +16,8 @@ Selectors = Selector | Iterable[Selector]
 
 def as_text(option: str, selectors: Selectors, model: object) -> tuple[str, ...]:
     is_single = isinstance(selectors, str | type | nn.Module) or not isinstance(selectors, Iterable)
-    each: Iterable[object] = [selectors] if is_single else selectors  # type: ignore[assignment]
-    texts = [text for selector in each for text in _spellings(option, selector, model)]
+    given: Iterable[object] = [selectors] if is_single else selectors  # type: ignore[assignment]
+    texts = [text for selector in given for text in _spellings(option, selector, model)]
     return tuple(sorted(set(texts)))
 
 

@@ -47,8 +47,16 @@ def write_model(model: ir.Model, path: Path) -> list[Path]:
 
 
 def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
-    nodes = [*model.graph.all_nodes(), *(node for each in model.functions.values() for node in each.all_nodes())]
-    held = (each.value for node in nodes for each in node.attributes.values() if each.type is ir.AttributeType.TENSOR)
+    nodes = [
+        *model.graph.all_nodes(),
+        *(node for function in model.functions.values() for node in function.all_nodes()),
+    ]
+    held = (
+        attribute.value
+        for node in nodes
+        for attribute in node.attributes.values()
+        if attribute.type is ir.AttributeType.TENSOR
+    )
     weights = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
     return (tensor for tensor in (*weights, *held) if isinstance(tensor, ir.ExternalTensor))
 
@@ -59,7 +67,7 @@ def _check_external(path: Path, tensor: ir.ExternalTensor) -> None:
     spellings = PurePosixPath(location), PureWindowsPath(location)
     # A hub's cache links a model and its data to one other folder.
     homes = path.parent.resolve(), path.resolve().parent
-    if any(each.anchor or ".." in each.parts for each in spellings) or not any(
+    if any(spelling.anchor or ".." in spelling.parts for spelling in spellings) or not any(
         map(data.resolve().is_relative_to, homes)
     ):
         raise CastplanError(

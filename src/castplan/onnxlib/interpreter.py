@@ -82,7 +82,7 @@ class Interpreter:
                 return [[]]
             case "SequenceInsert" if not inputs[0]:  # An empty list does not tell its type.
                 return [[inputs[1]]]
-        if any(each.type is ir.AttributeType.GRAPH for each in node.attributes.values()):
+        if any(attribute.type is ir.AttributeType.GRAPH for attribute in node.attributes.values()):
             raise NodeFailure(
                 node, "it has a graph of its own, and only If, Loop, Scan and SequenceMap can be followed"
             )
@@ -110,23 +110,25 @@ class Interpreter:
 
         def ways(side: str, count: int) -> Any:
             axes, directions = (
-                options.get_ints(f"scan_{side}_{each}") or [0] * count for each in ("axes", "directions")
+                options.get_ints(f"scan_{side}_{option}") or [0] * count for option in ("axes", "directions")
             )
-            return zip(axes, (-1 if each else 1 for each in directions), strict=True)
+            return zip(axes, (-1 if is_reversed else 1 for is_reversed in directions), strict=True)
 
         scanned = zip(inputs[kept:], ways("input", len(inputs) - kept), strict=True)
         trips = []
-        for items in zip(*(numpy.moveaxis(each, axis, 0)[::step] for each, (axis, step) in scanned), strict=True):
+        for items in zip(*(numpy.moveaxis(array, axis, 0)[::step] for array, (axis, step) in scanned), strict=True):
             results = self._call(body, (*carried, *(numpy.array(item) for item in items)), scope)
             carried = results[:kept]
             trips.append(results[kept:])
         stacked = zip(_stacked(trips, gathered), ways("output", len(gathered)), strict=True)
-        return [*carried, *(numpy.moveaxis(each[::step], 0, axis).copy() for each, (axis, step) in stacked)]
+        return [*carried, *(numpy.moveaxis(array[::step], 0, axis).copy() for array, (axis, step) in stacked)]
 
     def _map(self, body: ir.Graph, inputs: list[Any], scope: Scope) -> list[Any]:
-        rows = ([each[n] if isinstance(each, list) else each for each in inputs] for n in range(len(inputs[0])))
+        rows = (
+            [operand[n] if isinstance(operand, list) else operand for operand in inputs] for n in range(len(inputs[0]))
+        )
         results = [self._call(body, row, scope) for row in rows]
-        return [[each[position] for each in results] for position in range(len(body.outputs))]
+        return [[result[position] for result in results] for position in range(len(body.outputs))]
 
 
 def _read(value: ir.Value | None, scope: Scope) -> Any:
@@ -145,4 +147,4 @@ def _stacked(trips: Sequence[Sequence[Any]], declared: Sequence[ir.Value]) -> li
         sizes = (size if isinstance(size, int) else 0 for size in value.shape or ())
         return numpy.empty((0, *sizes), (value.dtype or ir.DataType.FLOAT).numpy())
 
-    return [numpy.stack([each[n] for each in trips]) if trips else empty(value) for n, value in enumerate(declared)]
+    return [numpy.stack([trip[n] for trip in trips]) if trips else empty(value) for n, value in enumerate(declared)]

@@ -28,11 +28,11 @@ class Kernels:
         key: tuple[Hashable, ...] = (
             signature_of(node),
             tuple(map(_type_key, inputs)),
-            tuple(each.dtype for each in node.outputs),
+            tuple(output.dtype for output in node.outputs),
             rounds,
         )
         if _is_function(node.op_type, self._opsets[node.domain], node.domain):
-            key += (tuple(getattr(each, "shape", None) for each in inputs),)
+            key += (tuple(getattr(operand, "shape", None) for operand in inputs),)
         if key not in self._made:
             self._made[key] = _Kernel(node, inputs, self._opsets, rounds)
         return self._made[key].run(inputs)
@@ -143,20 +143,20 @@ def _result_types(
     types = {name: _type_of(value) for name, value in given.items()}
     low = next((element(type) for type in types.values() if element(type) in LOW), None)
     found: list[Any] = [value.dtype for value in node.outputs[: len(proto.output)]]
-    names_a_type = any(each.name in _TYPE_ATTRIBUTES or each.HasField("t") for each in proto.attribute)
+    names_a_type = any(attribute.name in _TYPE_ATTRIBUTES or attribute.HasField("t") for attribute in proto.attribute)
     if None in found and (low or names_a_type):
         if onnx.defs.has(proto.op_type, opsets[proto.domain], proto.domain):
             schema = onnx.defs.get_schema(proto.op_type, opsets[proto.domain], proto.domain)
             inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types)
             found = [element(inferred[name]) if name in inferred else low for name in proto.output]
         else:  # A runtime's own op is taken to keep its input's dtype.
-            found = [low if position == 0 else each for position, each in enumerate(found)]
-    return [ir.DataType(each) if each in LOW else None for each in found]
+            found = [low if position == 0 else dtype for position, dtype in enumerate(found)]
+    return [ir.DataType(number) if number in LOW else None for number in found]
 
 
 def _owned(value: Any) -> Any:
     """In older versions of ONNX Runtime, a sequence's items point into the inputs, and do not keep them alive."""
-    return [each.copy() for each in value] if isinstance(value, list) else value
+    return [item.copy() for item in value] if isinstance(value, list) else value
 
 
 def _rounded(value: Any, dtype: ir.DataType | None) -> Any:

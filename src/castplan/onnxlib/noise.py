@@ -55,8 +55,8 @@ def _fix(node: ir.Node, number: int, opset: int) -> None:
     (old,), like = node.outputs, node.inputs[0] if node.inputs else None
     dtype = options.get_int("dtype") or old.dtype or (like and like.dtype) or ir.DataType.FLOAT
     new = tape.op("Cast", [noise], {"to": int(dtype)})
-    for position, each in enumerate(tape.nodes):
-        each.outputs[0].name = each.name = f"fixed_noise/{number}/{position}"
+    for position, added in enumerate(tape.nodes):
+        added.outputs[0].name = added.name = f"fixed_noise/{number}/{position}"
     tape.nodes[-1].meta.update({key: value for key, value in node.meta.items() if key != SIGNATURE})
     new.meta.update(old.meta)
     assert node.graph is not None

@@ -74,7 +74,7 @@ def is_custom(name: str) -> bool:
 def kind_of(name: str) -> Kind:
     name = real_name(name)
     short = plain_name(name)
-    matching = (kind for kind, names in NAMES.items() if any(fnmatchcase(short, each) for each in names.split()))
+    matching = (kind for kind, names in NAMES.items() if any(fnmatchcase(short, pattern) for pattern in names.split()))
     return Kind.UNKNOWN if is_custom(name) else next(matching, Kind.UNKNOWN)
 
 

@@ -83,8 +83,8 @@ def emulated(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
         return function(*args, **kwargs)
     if function is aten.linear.default and args[1].dim() == 2 and args[1].numel() > _PIECE and not kwargs:
         # An output layer can be half of a model, and its FP32 copy would double the memory that converting takes.
-        x, *parameters = (each for each in args if each is not None)
-        pieces = zip(*(each.split(max(_PIECE // x.shape[-1], 1)) for each in parameters), strict=True)
-        return torch.cat([function(x.float(), *(each.float() for each in piece)).to(low) for piece in pieces], -1)
+        x, *parameters = (argument for argument in args if argument is not None)
+        pieces = zip(*(parameter.split(max(_PIECE // x.shape[-1], 1)) for parameter in parameters), strict=True)
+        return torch.cat([function(x.float(), *(part.float() for part in piece)).to(low) for piece in pieces], -1)
     args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype == low else x, (args, kwargs))
     return function(*args, **kwargs).to(low)

@@ -53,7 +53,7 @@ def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 def _attention(kernel: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
     """In a file, the weights and the values meet in a matmul of their own."""
-    key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    key, value = (heads.repeat_interleave(query.shape[-3] // heads.shape[-3], -3) for heads in (key, value))
     scores = query.float() @ key.float().mT * (kwargs.get("scale") or query.shape[-1] ** -0.5)
     if kwargs.get("attn_mask") is not None:
         scores += kwargs["attn_mask"]
@@ -68,6 +68,8 @@ def _convolution(image: Any, weight: Any, bias: Any, stride: Any, padding: Any, 
     shape = torch.convolution(
         image.to("meta"), weight.to("meta"), None, stride, padding, dilation, False, [0], groups
     ).shape
-    left, right = (each.reshape(*each.shape[:2], math.prod(each.shape[2:])) for each in patches(image, weight, given))
+    left, right = (
+        factor.reshape(*factor.shape[:2], math.prod(factor.shape[2:])) for factor in patches(image, weight, given)
+    )
     channels_last = _product(left, right.mT).movedim(0, 1).reshape(shape[0], *shape[2:], shape[1])
     return (channels_last if bias is None else channels_last + bias).movedim(-1, 1).contiguous()

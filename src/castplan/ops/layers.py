@@ -40,7 +40,7 @@ def layer_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Layer
         return Layer(*operands, name != "aten::linear", ())
     if isinstance(given["padding"], str):
         return None
-    pairs = (_pair(given[each]) for each in ("padding", "stride", "dilation"))
+    pairs = (_pair(given[option]) for option in ("padding", "stride", "dilation"))
     return Layer(*operands, False, (*pairs, given.get("groups", 1)))
 
 

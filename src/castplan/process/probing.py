@@ -35,7 +35,9 @@ class CheckedFirst(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, operator_name(function)
         if name is None:  # It is cond or while_loop.
-            return function(*(self._checking(each) if callable(each) else each for each in args), **kwargs)
+            return function(
+                *(self._checking(argument) if callable(argument) else argument for argument in args), **kwargs
+            )
         if name.startswith("aten::"):
             names = (argument.name for argument in schema_of_operator(function).arguments)
             _check(name.removeprefix("aten::").strip("_"), dict(zip(names, args, strict=False)) | kwargs)
@@ -69,7 +71,7 @@ def _check(name: str, given: dict[str, Any]) -> None:
         targets = given["target"]
         _within(targets[targets != given["ignore_index"]], 0, given["self"].shape[given["self"].dim() > 1])
     elif name == "binary_cross_entropy":
-        _require(all(((each >= 0) & (each <= 1)).all() for each in (given["self"], given["target"])), name)
+        _require(all(((chance >= 0) & (chance <= 1)).all() for chance in (given["self"], given["target"])), name)
     elif name == "multinomial" and source is not None:
         _require(source.isfinite().all() and (source >= 0).all() and (source.sum(-1) > 0).all(), name)
     elif name == "masked_scatter":

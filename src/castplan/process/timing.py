@@ -47,7 +47,7 @@ def interleaved(
 
 
 def medians(times: Mapping[Name, list[float]]) -> dict[Name, float]:
-    return {name: statistics.median(each) for name, each in times.items()}
+    return {name: statistics.median(turns) for name, turns in times.items()}
 
 
 class Clock:

@@ -97,7 +97,7 @@ def _source_of(node: fx.Node, but_for: fx.Node | None = None) -> fx.Node | None:
         return None
     if any(user is not but_for and user.name not in copy.users and user.target != "size" for user in node.users):
         return None
-    return next((each for each in reversed(node.graph.nodes) if each.name == copy.source), None)
+    return next((earlier for earlier in reversed(node.graph.nodes) if earlier.name == copy.source), None)
 
 
 @constant_while_tracing

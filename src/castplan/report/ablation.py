@@ -73,13 +73,13 @@ class Ablation:
 
     def _why_untried(self, op: int) -> str | None:
         """Some kernels corrupt memory when they are given a dtype or an index that they do not expect."""
-        for each in self._tied_to(op):
-            node, name = self._graph.ops[each], self._plan.ops[each].rule
+        for tied in self._tied_to(op):
+            node, name = self._graph.ops[tied], self._plan.ops[tied].rule
             if any(self._graph.origin(root) is not Origin.COMPUTED for root in node.writes):
                 return "not tried: the tensor that it writes outlives the call"
             if node.is_declared_fp32:
                 return "not tried: a pin on the model or a contract holds it"
-            if each not in self._observed.profile.flops or name == "unseen":
+            if tied not in self._observed.profile.flops or name == "unseen":
                 return "not tried: these batches do not reach it"
             is_risky = node.rule is Kind.SAMPLING or (name == "exact-path" and self._program.device.type != "cpu")
             if is_risky or Trait.CUSTOM in node.traits or node.rule.tier is Tier.FIXED:

@@ -46,7 +46,7 @@ class Branch:
 
 def render(report: ReportData, title: str, outcome: Measured | NotMeasured) -> str:
     measured = outcome if isinstance(outcome, Measured) else None
-    prevented = {op: each for each in measured.prevented for op in each.ops} if measured else {}
+    prevented = {op: group for group in measured.prevented for op in group.ops} if measured else {}
     rows = [
         Row(number, *op, measured.depth.get(number) if measured else None, prevented.get(number))
         for number, op in enumerate(report.details.ops)
@@ -57,7 +57,7 @@ def render(report: ReportData, title: str, outcome: Measured | NotMeasured) -> s
         if not text.is_pin(row.decision):
             by_rule.setdefault(row.decision.rule, []).append(row)
     peaks = {kind: {row.number: row.peak for row in rows if row.kind == kind and row.peak} for kind in KINDS}
-    largest = max((peak for each in peaks.values() for peak in each.values()), default=1.0)
+    largest = max((peak for by_op in peaks.values() for peak in by_op.values()), default=1.0)
 
     page = _template().render(
         title=title,
@@ -86,8 +86,10 @@ def _tradeoffs(report: ReportData, measured: Measured | None) -> dict[str, plots
     points = [(point, "castplan" if point.is_verified else "") for point in report.frontier]
     sizes = [plots.Mark(point.error, point.weight_bytes, kinds[point.is_verified], name) for point, name in points]
     sizes += [plots.Mark(0, report.fp32_weight_bytes, "stock", "FP32")]
-    for name, each in measured.baselines.items() if measured else ():
-        sizes += [plots.Mark(each.error, each.weight_bytes, "stock", name)] if isinstance(each, Baseline) else []
+    for name, baseline in measured.baselines.items() if measured else ():
+        sizes += (
+            [plots.Mark(baseline.error, baseline.weight_bytes, "stock", name)] if isinstance(baseline, Baseline) else []
+        )
     speeds = [
         plots.Mark(point.error, point.speedup, kinds[point.is_verified], name)
         for point, name in points

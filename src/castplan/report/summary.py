@@ -119,11 +119,11 @@ def output_reports(comparisons: Sequence[Comparison]) -> tuple[OutputReport, ...
         for output in comparison.outputs:
             by_name.setdefault(output.name, []).append(output)
     reports = []
-    for name, each in by_name.items():
-        rows = sum(output.rows for output in each)
-        agreement = sum(output.same_top for output in each) / rows if rows else None
+    for name, by_batch in by_name.items():
+        rows = sum(output.rows for output in by_batch)
+        agreement = sum(output.same_top for output in by_batch) / rows if rows else None
         is_pooled = agreement is not None and any(comparison.rows for comparison in comparisons)
-        errors = [output.error for output in each]
+        errors = [output.error for output in by_batch]
         error = 1 - (agreement or 0) if is_pooled and max(errors) < math.inf else max(errors)
         reports.append(OutputReport(name, error, agreement))
     return tuple(reports)

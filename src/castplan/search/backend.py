@@ -188,7 +188,7 @@ class Backend:
     def weights_read_by(self, op: int) -> int:
         """The number of their elements."""
         graph = self.program.graph
-        return sum(self.profile.weights.get(graph.values[each.value].root, 0) for each in graph.ops[op].operands)
+        return sum(self.profile.weights.get(graph.values[operand.value].root, 0) for operand in graph.ops[op].operands)
 
     def schemes(self, planner: Planner, is_low: bool, widening: str | None) -> dict[int, list[Scheme]]:
         """For each heavy op that ran: FP32, float16 weights if `widening` names their kernel, and the low dtype."""

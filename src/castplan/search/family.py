@@ -141,7 +141,10 @@ class FamilySearch:
     def _speedup(self, choice: Choice, measured: float) -> float:
         exact, raced, own = map(self._sites.seconds, (self._search.careful, self._choice, choice))
         if not exact - raced > 0.01 * exact:  # The ops' times show no gain, so what the race found goes by the bytes.
-            sizes = (total(self._search.sites, each, size_of) for each in (self._search.careful, self._choice, choice))
+            sizes = (
+                total(self._search.sites, candidate, size_of)
+                for candidate in (self._search.careful, self._choice, choice)
+            )
             whole, least_bytes, own_bytes = sizes
             share = min((whole - own_bytes) / (whole - least_bytes), 1) if whole > least_bytes else 0
             return (1 + (measured - 1) * share) * (raced / own if own else 1.0)

@@ -43,7 +43,7 @@ class GradientRanges(TorchFunctionMode):
             return tensor
 
         # A view has a gradient of its own, which is this op's share of the tensor's.
-        args = map_floats(lambda each: watched(each.view_as(each)), args)
+        args = map_floats(lambda argument: watched(argument.view_as(argument)), args)
         return map_floats(watched, function(*args, **(kwargs or {})))
 
     def _check(self, site: Site, gradient: torch.Tensor | None) -> None:

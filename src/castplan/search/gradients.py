@@ -41,7 +41,7 @@ class GradientJudge:
         self.model, self.batches, self._loss = model, batches, loss
         self._device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
         self.original = low_models.in_fp32(model) if low_models.is_low(model) else model
-        self._modes = {each: modes_for_training(each) for each in (model, self.original)}
+        self._modes = {version: modes_for_training(version) for version in (model, self.original)}
         self._sizes: dict[int, Mapping[str, float]] = {}
         self.reference = lru_cache(maxsize=2)(self._reference)  # Each is as large as the weights.
         self.reference(0)  # A loss that is of no use should fail before the long steps.
@@ -77,7 +77,7 @@ class GradientJudge:
                     batch=number + 1,
                 ) from error
         if not is_finite(value, gradients):
-            bad = (f"the gradient of {name}" for name, each in gradients.items() if not each.isfinite().all())
+            bad = (f"the gradient of {name}" for name, gradient in gradients.items() if not gradient.isfinite().all())
             what = f"{next(bad)} is not finite" if value.isfinite() else f"the loss is {value.item()}, not finite"
             raise CastplanError(f"On batch {number + 1}, in FP32, {what}. Check the loss and the samples.")
         return gradients
@@ -92,7 +92,7 @@ class GradientJudge:
         # Each of attention's fused kernels draws its own dropout, and the dtype decides which of them runs.
         with seeded(self._device), sdpa_kernel(SDPBackend.MATH):
             return run_step(
-                self._modes[model], batch.map(lambda each: each.to(self._device)), self._loss, region, scale
+                self._modes[model], batch.map(lambda tensor: tensor.to(self._device)), self._loss, region, scale
             )
 
     def _reference(self, number: int) -> Reference:
@@ -104,7 +104,7 @@ class GradientJudge:
 
 def _sizes(gradients: Gradients, again: Gradients) -> dict[str, float]:
     """A gradient that is zero in exact arithmetic, such as that of a key's bias, takes the size of its layer's."""
-    norms = {name: norm_of(each) for name, each in gradients.items()}
+    norms = {name: norm_of(gradient) for name, gradient in gradients.items()}
     real = {name: norm for name, norm in norms.items() if norm_of(again[name] - gradients[name]) < _NOISE * norm}
     layers: dict[str, float] = defaultdict(float)
     for name, norm in real.items():
@@ -135,5 +135,5 @@ class _Emulation(TorchDispatchMode):
             first = next(iter(floats_in(args)), None)
             if first is not None and first.dtype in LOW and (first.is_cpu or name not in _SLOW_ON_A_CPU):
                 result = function(*map_floats(torch.Tensor.float, args), **(kwargs or {}))
-                return map_floats(lambda each: each.to(first.dtype), result)
+                return map_floats(lambda output: output.to(first.dtype), result)
         return function(*args, **(kwargs or {}))

@@ -79,7 +79,7 @@ class Observed:
         ]
         # The numbers of each entry's batches.
         self.by_entry = {
-            name: [n for n, each in enumerate(self.facts) if each.entry == name] for name in program.entries
+            name: [n for n, batch in enumerate(self.facts) if batch.entry == name] for name in program.entries
         }
 
     @property
@@ -101,7 +101,11 @@ class Observed:
     def typical(self, among: Collection[int] | None = None) -> list[int]:
         """For each entry, the number of a batch of median work."""
         chosen = ([n for n in numbers if among is None or n in among] for numbers in self.by_entry.values())
-        return [sorted(each, key=lambda number: self.facts[number].flops)[len(each) // 2] for each in chosen if each]
+        return [
+            sorted(numbers, key=lambda number: self.facts[number].flops)[len(numbers) // 2]
+            for numbers in chosen
+            if numbers
+        ]
 
     def reference(self, number: int) -> Any:
         return self._recent(number)

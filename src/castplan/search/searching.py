@@ -114,10 +114,12 @@ class Search:
                 if error >= _NEAR_ENOUGH * aim:
                     break
             # What has missed is not tried again, whatever the predictions now say of it.
-            missed = (self.predicted(each) for each in tried.difference(passed))
+            missed = (self.predicted(miss) for miss in tried.difference(passed))
             choice = solve(
                 self.sites,
-                min([aim if error <= aim else _STEP_BACK * aim, *(_BELOW_A_MISS * each for each in missed)]),
+                min(
+                    [aim if error <= aim else _STEP_BACK * aim, *(_BELOW_A_MISS * prediction for prediction in missed)]
+                ),
                 most_size,
             )
         fitting = (choice for choice in (*passed, self.careful) if total(self.sites, choice, size_of) <= most_size)

@@ -61,7 +61,7 @@ def tune_gradients(tuned: Tuned, bench: Bench, judge: GradientJudge, tolerance: 
             measure = partial(_trial, judge, with_pins(plan, pins), worst, rest, advance)
             aim = _SEARCH_AIM * limit if round_ < _ROUNDS else 0
             found = fewest_exact([work[site] for site in rest], measure, aim, budget)
-        pins |= {rest[index]: _reason(each) for index, each in found.items()}
+        pins |= {rest[index]: _reason(added) for index, added in found.items()}
     if error > limit:
         name = max(errors[worst], key=errors[worst].__getitem__)
         way = "Narrow force_low, or raise" if forced else "Raise" if may_pin else "Convert without the plan, or raise"
@@ -79,7 +79,7 @@ def tune_gradients(tuned: Tuned, bench: Bench, judge: GradientJudge, tolerance: 
             )
     with bench.progress.stage("trying loss scales"):
         scales = _safe_scales(judge, plan, limit) if plan.policy.dtype == FLOAT16.name and low_sites(plan) else None
-    norms = {name: norm_of(each) for name, each in judge.reference(0).gradients.items()}
+    norms = {name: norm_of(gradient) for name, gradient in judge.reference(0).gradients.items()}
     return replace(tuned, gradients=GradientReport(error, tolerance, scales, _by_layer(errors, norms)))
 
 
@@ -120,7 +120,7 @@ def _safe_scales(judge: GradientJudge, plan: Plan, limit: float) -> tuple[float,
             return power
         step = 1 if power < _LEAST_POWER else -1
         powers = range(power + step, _LEAST_POWER, step)
-        return [*powers, _LEAST_POWER][bisect_left(powers, True, key=lambda each: not fails(each))]
+        return [*powers, _LEAST_POWER][bisect_left(powers, True, key=lambda power: not fails(power))]
 
     for number in range(len(judge.batches)):
         least = narrowed(least, partial(lambda n, power: judge.worst(plan, n, 2.0**power) > limit, number))
@@ -131,7 +131,7 @@ def _safe_scales(judge: GradientJudge, plan: Plan, limit: float) -> tuple[float,
 def _by_layer(errors: Sequence[Mapping[str, float]], norms: Mapping[str, float]) -> tuple[LayerGradient, ...]:
     worst: dict[str, float] = defaultdict(float)
     sizes: dict[str, float] = defaultdict(float)
-    for name, error in (item for each in errors for item in each.items()):
+    for name, error in (item for by_weight in errors for item in by_weight.items()):
         worst[name.rpartition(".")[0]] = max(worst[name.rpartition(".")[0]], error)
     for name, norm in norms.items():
         sizes[name.rpartition(".")[0]] = math.hypot(sizes[name.rpartition(".")[0]], norm)

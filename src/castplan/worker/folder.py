@@ -24,7 +24,7 @@ class Session(BaseSession):
         self._parts: list[BaseSession] = []
 
         def opened(*choices: str | None) -> Any:
-            name = next((each for each in choices if each and (path / each).is_file()), None)
+            name = next((choice for choice in choices if choice and (path / choice).is_file()), None)
             self._parts += [] if name is None else [opener(path / name, options)]
             return name and _Named(self._parts[-1], name)
 
@@ -92,7 +92,7 @@ class Session(BaseSession):
             step |= {"cache_position": numpy.arange(start, end), "beam_idx": numpy.arange(len(tokens))}
             outputs = (self._later if new else self._first)(known | step | {"use_cache_branch": [new > 0]})
             # After its first step, a merged decoder gives placeholders for the encoder's keys and values.
-            known |= {name: each for name, each in _as_past(outputs).items() if not (new and ".encoder." in name)}
+            known |= {name: past for name, past in _as_past(outputs).items() if not (new and ".encoder." in name)}
             logits.append(numpy.asarray(outputs["logits"][:, new - end if new else -1 :], numpy.float32))
             on_step(end, logits[-1][:, -1])
         return numpy.concatenate(logits, 1).swapaxes(0, 1)

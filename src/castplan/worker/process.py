@@ -126,7 +126,7 @@ class _Child:
 
     def _crash(self) -> CastplanError:
         status = self._process.wait()
-        names = {-each.value: f"{each.name} ({signal.strsignal(each)})" for each in signal.Signals}
+        names = {-member.value: f"{member.name} ({signal.strsignal(member)})" for member in signal.Signals}
         printed = self._output()
         last_words = f" Its last line was: {printed.splitlines()[-1]}" if printed else ""
         return CastplanError(

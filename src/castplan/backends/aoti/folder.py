@@ -34,8 +34,8 @@ def _compile(job: Job[Generating]) -> dict[str, Package]:
     tensors, side = len(source.layout.cache_shapes), "decoder" if ENCODER in source.entries else ""
     packages = {}
     for name, entry in source.entries.items():
-        inputs = [each for each in entry.interface.names if not each.endswith("]")]
-        outputs = [each for each, _ in named_outputs(entry.outputs) if not each.endswith("]")]
+        inputs = [name for name in entry.interface.names if not name.endswith("]")]
+        outputs = [name for name, _ in named_outputs(entry.outputs) if not name.endswith("]")]
         if name == DECODER:
             inputs += cache_names(PAST, tensors, side)
             inputs += cache_names(PAST, len(entry.interface.names) - len(inputs), "encoder")

@@ -69,7 +69,7 @@ class Part(BaseSession):
     def shapes(self) -> list[list[int | None]]:
         sizes = map(int, self._words["cache_shapes"])
         is_cache = (name.startswith(PAST) and ".encoder." not in name for name in self._words["inputs"])
-        return [[None, next(sizes), None, next(sizes)] if each else [None, None] for each in is_cache]
+        return [[None, next(sizes), None, next(sizes)] if holds_cache else [None, None] for holds_cache in is_cache]
 
     def run(self, *call: Any) -> dict[str, Any]:
         tensors = [torch.as_tensor(value).to(dtype) for value, dtype in zip(call[1], self._dtypes, strict=True)]

@@ -63,7 +63,7 @@ def _attend(query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale:
 
     may_hide_a_row = mask is not None and mask.dtype == ir.DataType.BOOL
     if is_causal:
-        rows, columns = (op.Range(0, _size(each, -2), 1) for each in (query, key))
+        rows, columns = (op.Range(0, _size(factor, -2), 1) for factor in (query, key))
         mask = op.GreaterOrEqual(op.Unsqueeze(rows, [1]), columns)
     if is_causal or may_hide_a_row:  # Half of the range is left, so that adding a score cannot overflow.
         scores = op.Add(scores, op.Where(mask, _constant(0, dtype), _constant(float(dtype.min) / 2, dtype)))

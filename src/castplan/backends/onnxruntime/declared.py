@@ -11,7 +11,7 @@ def declared_inputs(graph: ir.Graph) -> list[Input]:
 
 def has_bfloat16(graph: ir.Graph) -> bool:
     casts = (node.attributes["to"].as_int() for node in graph.all_nodes() if node.op_type == "Cast")
-    return ir.DataType.BFLOAT16 in (*casts, *(each.dtype for each in (*graph.inputs, *graph.initializers.values())))
+    return ir.DataType.BFLOAT16 in (*casts, *(value.dtype for value in (*graph.inputs, *graph.initializers.values())))
 
 
 def _dtype_of(value: ir.Value) -> str | None:

@@ -61,7 +61,7 @@ def _save(models: Mapping[str, ir.Model], folder: Path) -> None:
     for name, value in (pair for model in models.values() for pair in model.graph.initializers.items()):
         if value.const_value is not None and value.const_value.nbytes > _LARGEST_INLINE:
             alike = groups.setdefault(name, [])
-            group = next((each for each in alike if is_same_weight(each[0], value)), None)
+            group = next((known for known in alike if is_same_weight(known[0], value)), None)
             if group is None:
                 alike.append([value])
             else:

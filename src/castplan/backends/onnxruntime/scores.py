@@ -75,7 +75,7 @@ def _is_harmed(
 ) -> bool:
     low = query.dtype
     if enable_gqa:
-        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+        key, value = (heads.repeat_interleave(query.shape[-3] // heads.shape[-3], -3) for heads in (key, value))
     scores = query.float() @ key.float().mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if (scores.abs() > torch.finfo(low).max / _HEADROOM).any():
         return True
@@ -86,7 +86,7 @@ def _is_harmed(
     elif attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -torch.inf)
     exact, rounded = (
-        each.softmax(-1, dtype=torch.float32).nan_to_num() @ value.float()
-        for each in (scores + attn_mask, scores.to(low) + attn_mask.to(low))
+        masked.softmax(-1, dtype=torch.float32).nan_to_num() @ value.float()
+        for masked in (scores + attn_mask, scores.to(low) + attn_mask.to(low))
     )
     return bool((rounded - exact).norm() > limit * exact.norm())

@@ -39,14 +39,14 @@ class Session(BaseSession):
         if has_cuda and CUDA not in self._session.get_providers():  # It moves to the CPU if CUDA does not start.
             _without_cuda(device, options)
         self._session.disable_fallback()
-        if any("bfloat16" in each.type for each in (*self._session.get_inputs(), *self._session.get_outputs())):
+        if any("bfloat16" in port.type for port in (*self._session.get_inputs(), *self._session.get_outputs())):
             raise UnsupportedFileError(_BFLOAT16_ENDS if has_cuda else _NO_BFLOAT16)
 
     def inputs(self) -> list[Input]:
         return declared_inputs(read_model(self._path).graph)
 
     def shapes(self) -> list[list[int | None]]:
-        return [[size if isinstance(size, int) else None for size in each.shape] for each in self._session.get_inputs()]
+        return [[size if isinstance(size, int) else None for size in port.shape] for port in self._session.get_inputs()]
 
     def runs_on(self) -> str:
         return "cuda" if CUDA in self._session.get_providers() else "cpu"
@@ -57,7 +57,7 @@ class Session(BaseSession):
         return ["float16"] if platform.machine().lower() in ("aarch64", "arm64") else []
 
     def bind(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
-        names = [each.name for each in self._session.get_inputs()]
+        names = [port.name for port in self._session.get_inputs()]
         return partial(self._session.run, None, dict(zip(names, args, strict=True)) | kwargs)
 
     def run(self, *call: Any) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class Session(BaseSession):
             outputs = self.bind(*call)()
         except Exception as error:  # ONNX Runtime gives the sizes that it expected on the lines after the first.
             raise RuntimeError(" ".join(str(error).split())) from error
-        return {each.name: output for each, output in zip(self._session.get_outputs(), outputs, strict=True)}
+        return {port.name: output for port, output in zip(self._session.get_outputs(), outputs, strict=True)}
 
 
 def _without_cuda(device: str, options: Options) -> None:

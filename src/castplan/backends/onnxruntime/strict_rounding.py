@@ -44,7 +44,7 @@ class Session(BaseSession):
         if node is None or self.first_overflow or not any(map(_has_infinity, results.values())):
             return
         if node.op_type in ("Constant", "Identity") or any(
-            each.type is ir.AttributeType.GRAPH for each in node.attributes.values()
+            attribute.type is ir.AttributeType.GRAPH for attribute in node.attributes.values()
         ):
             return
         for rounded, exact in zip(results.values(), self._kernels.run(node, inputs, rounds=False), strict=False):

@@ -28,12 +28,12 @@ def retype_to_fp32(model: ir.Model, keeps_io: bool = True) -> Planned:
     }
     for node in graph.all_nodes():
         _retype_node(node)
-    for each in model.graphs():
-        for value in list(each.initializers.values()):
+    for any_graph in model.graphs():
+        for value in list(any_graph.initializers.values()):
             if value.const_value is not None and value.dtype in _LOW:
                 _widen_weight(value, value.const_value)
-        for value in each.inputs:
-            if value.dtype in _LOW and each is graph and keeps_io:
+        for value in any_graph.inputs:
+            if value.dtype in _LOW and any_graph is graph and keeps_io:
                 _read_through_cast(value)
             elif value.dtype in _LOW:
                 _widen_type(value)

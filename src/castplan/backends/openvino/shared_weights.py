@@ -21,7 +21,9 @@ def share_weights(keeper: Path, other: Path) -> bool:
     places: dict[tuple[int, int], int | None] = {}
     for start, size in {_place(data) for data in _constants(trees[other])}:
         equal = (
-            each for each in by_size[size] if numpy.array_equal(kept[each : each + size], moving[start : start + size])
+            offset
+            for offset in by_size[size]
+            if numpy.array_equal(kept[offset : offset + size], moving[start : start + size])
         )
         places[start, size] = next(equal, None)
     if sum(size for (_, size), place in places.items() if place is not None) < _WORTH_SHARING * (
@@ -31,7 +33,7 @@ def share_weights(keeper: Path, other: Path) -> bool:
 
     del kept
     with keeper.with_suffix(".bin").open("ab") as file:
-        for start, size in sorted(each for each, place in places.items() if place is None):
+        for start, size in sorted(span for span, place in places.items() if place is None):
             file.write(bytes(-file.tell() % _ALIGNMENT))
             places[start, size] = file.tell()
             file.write(moving[start : start + size].data)

@@ -63,7 +63,11 @@ class OpTimer(RangeProbe):
         signature = call.function, layer is None, precisions, arguments
         if signature not in self._timed:
             times = self._timed[signature] = self._time(node.key.name, call, layer, precisions)
-            log.info("%s takes %s.", node, {f"{kernel} {each.name}": time for (kernel, each), time in times.items()})
+            log.info(
+                "%s takes %s.",
+                node,
+                {f"{kernel} {precision.name}": time for (kernel, precision), time in times.items()},
+            )
             self._advance()
         if layer and math.prod(call.result.shape[:-1]) <= _FEW_ROWS:
             self.with_few_rows.add(op)
@@ -71,7 +75,7 @@ class OpTimer(RangeProbe):
         # Convolutions leave the default kernel together or not at all, since each change of layout costs a copy.
         handicap = _LAYOUT_BONUS if node.rule is Kind.CONVOLUTION else 1
         for precision in precisions:
-            offered = {kernel: time for (kernel, each), time in self._timed[signature].items() if each == precision}
+            offered = {kernel: time for (kernel, timed), time in self._timed[signature].items() if timed == precision}
             if offered:
                 best = min(offered, key=lambda kernel: offered[kernel] * (handicap if kernel == DEFAULT else 1))
                 self.seconds[op][precision] += offered[best]
@@ -81,7 +85,7 @@ class OpTimer(RangeProbe):
         calls = {(DEFAULT, FULL): default_call(call, FULL)}
         baseline = self._clock.once(calls[DEFAULT, FULL])
         hopeless = {}
-        for precision in (each for each in precisions if each is not FULL and each in KERNEL_PRECISIONS[DEFAULT]):
+        for precision in (low for low in precisions if low is not FULL and low in KERNEL_PRECISIONS[DEFAULT]):
             if bound := self._unless_hopeless(name, call, precision, baseline):
                 calls[DEFAULT, precision] = bound
             else:

@@ -18,8 +18,12 @@ class Session(TorchSession):
             self._program = program = torch.export.load(file)
         examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
         kinds = [spec.kind for spec in program.graph_signature.input_specs]
-        self._examples = [each for each, kind in zip(examples, kinds, strict=True) if kind is InputKind.USER_INPUT]
-        return program.module(), next((each.device for each in examples if isinstance(each, torch.Tensor)), None)
+        self._examples = [
+            example for example, kind in zip(examples, kinds, strict=True) if kind is InputKind.USER_INPUT
+        ]
+        return program.module(), next(
+            (example.device for example in examples if isinstance(example, torch.Tensor)), None
+        )
 
     def inputs(self) -> list[Input]:
         args, kwargs = self._program.call_spec.in_spec.unflatten(self._examples)
@@ -34,5 +38,5 @@ class Session(TorchSession):
 
     def arrange(self, inputs: list[Any]) -> Any:
         given = iter(inputs)
-        leaves = [next(given) if isinstance(each, _FREE) else each for each in self._examples]
+        leaves = [next(given) if isinstance(example, _FREE) else example for example in self._examples]
         return self._program.call_spec.in_spec.unflatten(leaves)

@@ -141,6 +141,6 @@ def _blocks(node: fx.Node, values: dict[fx.Node, Any]) -> Iterator[tuple[torch.T
     is_free = not window and not isinstance(nodes.example_of(node.all_input_nodes[0]).shape[-1], int)
     length, channels = terms_in_a_block(window, left.shape[-1], is_free)
     left, right = (
-        functional.pad(each, (0, channels - each.shape[-1])).flatten(-1 - len(window)) for each in (left, right)
+        functional.pad(factor, (0, channels - factor.shape[-1])).flatten(-1 - len(window)) for factor in (left, right)
     )
     return zip(left.split(length, -1), right.mT.contiguous().split(length, -2), strict=True)

@@ -42,7 +42,7 @@ def source(cpu: Cpu, interface: Interface, assumed: Sequence[Condition] | None) 
         language = guards.in_cpp(lambda index, axis: f"double(tensor(inputs[{places[index]}]).shape[{axis}])")
         wanted = (
             *guards.guards_of(interface),
-            *(guards.Guard(each, sentence(each, interface.names)) for each in assumed),
+            *(guards.Guard(condition, sentence(condition, interface.names)) for condition in assumed),
         )
         on_sizes = [(guards.translate(guard.condition, language), guard.message) for guard in wanted]
     template = Template(files("castplan.backends.tvm").joinpath("checks.cpp.in").read_text())

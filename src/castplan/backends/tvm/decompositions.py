@@ -43,7 +43,7 @@ def _attention(
 ) -> torch.Tensor:
     """The scores stay FP32, as they do inside torch's kernel: no range check has seen them."""
     if enable_gqa:
-        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+        key, value = (heads.repeat_interleave(query.shape[-3] // heads.shape[-3], -3) for heads in (key, value))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = query.float() @ key.transpose(-1, -2).float() * scale
     if is_causal:
@@ -97,7 +97,9 @@ def _transposed_convolution(
     if not transposed:
         return NotImplemented
     axes = list(range(2, weight.dim()))
-    settings = (each * len(axes) for each in (stride, padding, dilation, output_padding))  # One number serves all axes.
+    settings = (
+        setting * len(axes) for setting in (stride, padding, dilation, output_padding)
+    )  # One number serves all axes.
     for axis, step, border, gap, extra in zip(axes, *settings, strict=False):
         later_axes = [0, 0] * (axes[-1] - axis)
         image = functional.pad(image.unsqueeze(axis + 1), [*later_axes, 0, step - 1]).flatten(axis, axis + 1)

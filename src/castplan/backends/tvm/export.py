@@ -143,7 +143,7 @@ def _signature(program: FlatProgram, source: Exportable) -> str:
     result = outputs[0] if len(outputs) == 1 else f"({', '.join(outputs)})"
     dropped = " Outputs that are not tensors are left out." if len(outputs) < len(program.outputs) else ""
     sizes = "Sizes are fixed to the first sample's" if program.assumed is None else "Named sizes are free"
-    limits = "".join(f" {each}." for each in sentences(program.assumed or (), source.interface.names))
+    limits = "".join(f" {limit}." for limit in sentences(program.assumed or (), source.interface.names))
     return f"{sizes}, and containers are flattened: main({inputs}) -> {result}.{dropped}{limits}"
 
 
@@ -151,7 +151,9 @@ def _arithmetic(cpu: Cpu, program: FlatProgram, choice: Choice) -> list[str]:
     notes = []
     if cpu.name == HOST:
         notes.append(f"The library is for this machine's CPU ({cpu.target.attrs['mcpu']}), and may not run on others.")
-    dtypes = {str(each.dtype).removeprefix("torch.") for node in program.graph.nodes for each in nodes.tensors_of(node)}
+    dtypes = {
+        str(tensor.dtype).removeprefix("torch.") for node in program.graph.nodes for tensor in nodes.tensors_of(node)
+    }
     for dtype in sorted(dtypes & LOW_FORMATS.keys()):
         if cpu.loop_for(dtype) is not Loop.WIDENED:
             others = " outside blocks" if dtype == "float16" and choice.in_blocks else ""

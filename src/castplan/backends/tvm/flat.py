@@ -52,7 +52,11 @@ def flatten(source: Exportable, batch: Batch, is_free: bool = False) -> FlatProg
     _check_ops(program.graph)
     known = set(current_guards(program))
     program = _decomposed(program)
-    assumed = [each for each in source.assumed_since(program, known) if not _is_about_layout(each)] if is_free else None
+    assumed = (
+        [condition for condition in source.assumed_since(program, known) if not _is_about_layout(condition)]
+        if is_free
+        else None
+    )
     signature = program.graph_signature
     if changed := [spec.target for spec in signature.output_specs if spec.target]:
         raise CastplanError(
@@ -79,7 +83,9 @@ def flatten(source: Exportable, batch: Batch, is_free: bool = False) -> FlatProg
             _fold(node, constants)
     outputs: Any = program.graph.output_node().args[0]
     if any(
-        each.dtype == torch.bfloat16 for end in (*inputs, *nodes.nodes_in(outputs)) for each in nodes.tensors_of(end)
+        tensor.dtype == torch.bfloat16
+        for end in (*inputs, *nodes.nodes_in(outputs))
+        for tensor in nodes.tensors_of(end)
     ):
         raise CastplanError('A TVM library takes and gives no bfloat16 tensors. Convert with io="keep".')
     return FlatProgram(program.graph, constants, inputs, outputs, batch, assumed)
@@ -140,7 +146,7 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
         ) from error
     for node in list(program.graph.nodes):
         is_on_sizes = nodes.name_of(node) == "aten::_assert_scalar" and not has_free_unbacked_symbols(
-            [nodes.example_of(each) for each in node.all_input_nodes]
+            [nodes.example_of(operand) for operand in node.all_input_nodes]
         )
         if is_on_sizes or nodes.name_of(node) == "aten::_assert_tensor_metadata":  # The library's guards cover these.
             program.graph.erase_node(node)

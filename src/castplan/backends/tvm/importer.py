@@ -110,7 +110,7 @@ class _Importer:
                 return result
             result = self.builder.normalize(result)
             shape, wanted = (
-                [self.symbols.usual(plain(size)) for size in each] for each in (result.ty.shape, self._shape(node))
+                [self.symbols.usual(plain(size)) for size in shape] for shape in (result.ty.shape, self._shape(node))
             )
         except CastplanError:
             raise
@@ -164,7 +164,9 @@ class _Importer:
 
     def _matmul(self, node: fx.Node) -> relax.Expr:
         """Products of low numbers are exact in FP32, so attention's scores need no widened operands."""
-        lows = [each.all_input_nodes[0] for each in node.all_input_nodes if each.target is aten._to_copy.default]
+        lows = [
+            operand.all_input_nodes[0] for operand in node.all_input_nodes if operand.target is aten._to_copy.default
+        ]
         is_widened = _dtype(node) == "float32" and len(lows) == 2 and _dtype(lows[0]) == _dtype(lows[1]) in LOW_FORMATS
         operands = lows if is_widened else node.args
         return self.emit(op.matmul(*map(self._read, operands), out_dtype=self._sum_dtype(node)))
@@ -196,7 +198,7 @@ class _Importer:
             given[name] if given[name] is None else self.program.constants.get(given[name], given[name])
             for name in ("running_mean", "running_var", "weight", "bias")
         )
-        if any(isinstance(each, fx.Node) for each in (mean, variance, gain, offset)):
+        if any(isinstance(parameter, fx.Node) for parameter in (mean, variance, gain, offset)):
             return self._stock(node)
         scale = (variance.float() + given["eps"]).rsqrt() * (1 if gain is None else gain)
         centred = op.subtract(self._read(source, "float32"), self._per_channel(source, mean, "float32"))
@@ -215,9 +217,9 @@ class _Importer:
     def _add(self, node: fx.Node, combine: Callable[..., relax.Expr]) -> relax.Expr:
         """This replaces TVM's converter, which drops `alpha`."""
         alpha, dtype = node.kwargs.get("alpha", 1), _dtype(node)
-        is_plain = alpha == 1 and all(_is_tensor(each) and _dtype(each) == dtype for each in node.args)
+        is_plain = alpha == 1 and all(_is_tensor(operand) and _dtype(operand) == dtype for operand in node.args)
         dtype = "float32" if dtype in LOW_FORMATS and not is_plain else dtype
-        left, right = (self._operand(node, each, dtype) for each in node.args)
+        left, right = (self._operand(node, operand, dtype) for operand in node.args)
         return self.emit(combine(left, right if alpha == 1 else op.multiply(right, self._read(alpha, dtype))))
 
     def _extreme(self, node: fx.Node, reduce: Callable[..., relax.Expr]) -> relax.Expr:
@@ -239,7 +241,7 @@ class _Importer:
     def _rounded_quotient(self, node: fx.Node) -> relax.Expr:
         if node.kwargs.get("rounding_mode") != "floor" or nodes.example_of(node).is_floating_point():
             return self._stock(node)
-        return self.emit(op.floor_divide(*(self._read(each, _dtype(node)) for each in node.args)))
+        return self.emit(op.floor_divide(*(self._read(operand, _dtype(node)) for operand in node.args)))
 
     def _select(self, node: fx.Node) -> relax.Expr:
         source, axis, place = nodes.arguments_of(node).values()
@@ -313,7 +315,7 @@ def _widened(node: fx.Node, source: fx.Node) -> str | None:
     name = nodes.name_of(node)
     moves_data = nodes.shares_memory(node) or kind_of(name) in _EXACT_RULES
     if isinstance(operand, SYMBOLIC) and torch.Tag.pointwise in getattr(node.target, "tags", ()):
-        like = next(nodes.example_of(each) for each in node.all_input_nodes if _is_tensor(each))
+        like = next(nodes.example_of(operand) for operand in node.all_input_nodes if _is_tensor(operand))
         return "float32" if like.is_floating_point() or result.is_floating_point() else "int64"
     if not isinstance(operand, torch.Tensor) or moves_data:
         return None

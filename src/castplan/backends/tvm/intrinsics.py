@@ -58,9 +58,9 @@ def pipeline_for(cpu: Cpu) -> Any:
             return _with_fmlal(add) if "fp16fml" in cpu.features else add
 
         body = tvm_ffi.structural_map(function.body, (tirx.Add, summed))
-        body = tvm_ffi.structural_map(body, (tirx.Max, lambda each: _keeping_nan(each, "maximum", cpu)))
-        body = tvm_ffi.structural_map(body, (tirx.Min, lambda each: _keeping_nan(each, "minimum", cpu)))
-        body = tvm_ffi.structural_map(body, (tirx.AllocBuffer, lambda each: _in_registers(each, cpu)))
+        body = tvm_ffi.structural_map(body, (tirx.Max, lambda node: _keeping_nan(node, "maximum", cpu)))
+        body = tvm_ffi.structural_map(body, (tirx.Min, lambda node: _keeping_nan(node, "minimum", cpu)))
+        body = tvm_ffi.structural_map(body, (tirx.AllocBuffer, lambda node: _in_registers(node, cpu)))
         if imports:
             body = tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(_helpers(cpu)), body)
         return function.with_body(body)
@@ -113,7 +113,7 @@ def _with_fmlal(add: tirx.Add) -> Any:
         return add
 
     def register(start: int) -> Any:
-        name, factors = "fmlal2" if start % 8 else "fmlal", (_slice(each, start // 8 * 8, 8) for each in (b, a))
+        name, factors = "fmlal2" if start % 8 else "fmlal", (_slice(factor, start // 8 * 8, 8) for factor in (b, a))
         return tirx.call_llvm_pure_intrin("float32x4", f"llvm.aarch64.neon.{name}", _slice(add.a, start, 4), *factors)
 
     return _joined(register, add.ty.dtype.lanes, 4)

@@ -100,11 +100,11 @@ def _contract(left: Left, right: Right, product: Product) -> te.Tensor:
         inner = _reduction_axes(blocks.inner)
         *offsets, block, step = (*(outer or [0] * len(blocks.outer)), *inner)
         step = block * blocks.inner[-1] + step
-        own_rows = [_clamped(band * tile.rows + row * at_once + each, rows, tile.rows) for each in range(at_once)]
+        own_rows = [_clamped(band * tile.rows + row * at_once + offset, rows, tile.rows) for offset in range(at_once)]
         a = [[left(batch_index, r, panel, lane, (*offsets, step * depth + k)) for k in range(depth)] for r in own_rows]
         b = right(batch_index, panel, lane, (*offsets, step))
         if depth > 1:
-            return te.sum(words_product([_word(list(map(_bits, each))) for each in a], b), axis=inner)
+            return te.sum(words_product([_word(list(map(_bits, parts))) for parts in a], b), axis=inner)
         return te.sum(a[0][0].astype(product.sum_dtype) * b.astype(product.sum_dtype), axis=inner)
 
     def tile_sum(*index: Any) -> Any:
@@ -136,8 +136,8 @@ def _staged(left: te.Tensor, product: Product, padding: Sequence[int]) -> te.Ten
     before, after = unpadded + list(padding[: len(padding) // 2]), unpadded + list(padding[len(padding) // 2 :])
 
     def element(*index: Any) -> Any:
-        place = [each - border for each, border in zip(index, before, strict=False)]
-        inside = [tirx.all(each >= 0, each < size) for each, size in zip(place, sizes, strict=True)]
+        place = [position - border for position, border in zip(index, before, strict=False)]
+        inside = [tirx.all(position >= 0, position < size) for position, size in zip(place, sizes, strict=True)]
         channel = index[-1]
         if is_padded and product.groups == 1:
             inside.append(channel < product.channels)
@@ -176,7 +176,7 @@ def _clamped(index: Any, size: Size, step: int) -> Any:
 
 def _broadcast(index: Index, sizes: Sequence[Any]) -> list[Any]:
     pairs = zip(index[len(index) - len(sizes) :], sizes, strict=True)
-    return [0 if is_fixed(size) and int(size) == 1 else each for each, size in pairs]
+    return [0 if is_fixed(size) and int(size) == 1 else position for position, size in pairs]
 
 
 def _reduction_axes(extents: Sequence[Size]) -> list[Any]:

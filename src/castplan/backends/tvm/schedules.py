@@ -87,9 +87,9 @@ def _inlined(schedule: s_tir.Schedule, stage: Any) -> bool:
     consumers = schedule.get_consumers(stage)
     block = schedule.get(stage)
     outputs = schedule.mod["main"].params
-    if not consumers or block.init is not None or any(block.writes[0].source.same_as(each) for each in outputs):
+    if not consumers or block.init is not None or any(block.writes[0].source.same_as(output) for output in outputs):
         return False
-    if any(schedule.get(each).init is not None for each in consumers) and len(consumers) > 1:
+    if any(schedule.get(consumer).init is not None for consumer in consumers) and len(consumers) > 1:
         return False
     try:
         schedule.compute_inline(stage)
@@ -153,4 +153,4 @@ def _usual(size: Any) -> int:
 
 
 def _largest_divisor(size: Any, limit: int) -> int:
-    return max(each for each in range(1, limit + 1) if int(size) % each == 0) if is_fixed(size) else 1
+    return max(divisor for divisor in range(1, limit + 1) if int(size) % divisor == 0) if is_fixed(size) else 1

@@ -31,12 +31,14 @@ class Symbols:
 
     def __init__(self, examples: Iterable[Any], samples: Iterable[torch.Tensor]) -> None:
         examples = list(examples)
-        pairs = (zip(each.shape, sample.shape, strict=True) for each, sample in zip(examples, samples, strict=True))
+        pairs = (
+            zip(example.shape, sample.shape, strict=True) for example, sample in zip(examples, samples, strict=True)
+        )
         free = {size.node.expr: usual for pair in pairs for size, usual in pair if isinstance(size, torch.SymInt)}
-        self._usual = {str(each): usual for each, usual in free.items() if each.is_Symbol}
+        self._usual = {str(size): usual for size, usual in free.items() if size.is_Symbol}
         self._variables = {name: tirx.Var(name, "int64") for name in self._usual}
         # Torch keeps the form of a size such as `view(batch, -1)` gives, and only guards that it equals another.
-        equal = (pair for each in examples for pair in guarded_equalities(each))
+        equal = (pair for example in examples for pair in guarded_equalities(example))
         self._simpler = {derived: symbol for derived, symbol in equal if symbol in free and not derived.is_Atom}
         self._named: list[tuple[Size, tirx.Var]] = []  # Each derived size that a tensor has had, with its variable.
 
@@ -60,7 +62,9 @@ class Symbols:
         """Its value in the sample."""
         if isinstance(size, int):
             return size
-        constant = tvm_ffi.structural_map(size, (tirx.Var, lambda each: tirx.const(self._usual[each.name], "int64")))
+        constant = tvm_ffi.structural_map(
+            size, (tirx.Var, lambda symbol: tirx.const(self._usual[symbol.name], "int64"))
+        )
         return int(sym.Analyzer().simplify(constant))
 
     def _translated(self, part: sympy.Expr) -> Any:

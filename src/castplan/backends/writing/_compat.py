@@ -45,9 +45,9 @@ def compile_package(
 
     def with_ours(wrapper: typing.Any) -> None:
         stock(wrapper)
-        tensors = [each for each in V.graph.graph_inputs.values() if hasattr(each, "get_size")]
-        sizes = [map(V.graph.sizevars.simplify, each.get_size()) for each in tensors]
-        inserted.append([[int(size) if size.is_number else None for size in each] for each in sizes])
+        tensors = [value for value in V.graph.graph_inputs.values() if hasattr(value, "get_size")]
+        sizes = [map(V.graph.sizevars.simplify, tensor.get_size()) for tensor in tensors]
+        inserted.append([[int(size) if size.is_number else None for size in shape] for shape in sizes])
         ours = "CastplanNoAutocast region; castplan_check_inputs(in, this->device_idx_)"
         call = f"#define __check_inputs_outputs(in, out) {ours}; __check_inputs_outputs(in, out)"
         getattr(wrapper.prefix, "splice_aot", wrapper.prefix.splice)(f"{checks(inserted[-1])}\n{call}\n")

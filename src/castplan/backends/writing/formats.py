@@ -144,7 +144,7 @@ def format_of(path: Path) -> Format:
 
 
 def format_for(path: Path, name: str | None) -> Format:
-    known = ", ".join(f'"{each.name}" ({each.suffix or "by name only"})' for each in FORMATS.values())
+    known = ", ".join(f'"{format.name}" ({format.suffix or "by name only"})' for format in FORMATS.values())
     if name is not None:
         if name not in FORMATS:
             raise CastplanError(f"There is no format {name!r}. The formats are: {known}.")
@@ -171,11 +171,11 @@ def folder_format_for(name: str | None) -> Format:
 
 
 def _format_of_folder(path: Path) -> Format:
-    decoders = {name: (each.alone, each.decoder, each.merged_decoder) for name, each in FILE_NAMES.items()}
-    found = [name for name, files in decoders.items() if any((path / each).is_file() for each in files if each)]
+    decoders = {name: (files.alone, files.decoder, files.merged_decoder) for name, files in FILE_NAMES.items()}
+    found = [name for name, files in decoders.items() if any((path / file).is_file() for file in files if file)]
     if len(found) > 1:
         raise CastplanError(f"{path} holds a model in {' and '.join(found)}. Put each in a folder of its own.")
     if not found:
-        wanted = ", ".join(each for files in decoders.values() for each in files if each)
+        wanted = ", ".join(file for files in decoders.values() for file in files if file)
         raise CastplanError(f"The folder {path} holds no model: none of {wanted}. Check the path.")
     return FORMATS[found[0]]

@@ -27,7 +27,7 @@ class Language(NamedTuple):
 
 
 def guards_of(interface: Interface) -> list[Guard]:
-    return [Guard(*each) for each in interface.sizes.with_messages(interface.names)]
+    return [Guard(*limit) for limit in interface.sizes.with_messages(interface.names)]
 
 
 def in_text(templates: Mapping[str, str], size: Callable[..., str]) -> Language:

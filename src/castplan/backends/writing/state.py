@@ -26,7 +26,7 @@ def passing_state(job: Job[Exportable]) -> Job[Exportable]:
 def as_given(case: Case, job: Job[Exportable]) -> Case:
     """A case of a job from `passing_state`, as it was before that."""
     state = job.source.state if isinstance(job.source, Stateless) else {}
-    kwargs = {name: each for name, each in case.batch.kwargs.items() if name not in state}
+    kwargs = {name: value for name, value in case.batch.kwargs.items() if name not in state}
     return replace(case, batch=Batch(case.batch.args, kwargs))
 
 
@@ -38,7 +38,7 @@ def with_state(written: Written, job: Job[Exportable]) -> Written:
     start = "Start from zeros"
     if any(tensor.any() for tensor in state.values()):
         companions = [state_file_of(job.path)]
-        numpy.savez(companions[0], allow_pickle=False, **{name: each.cpu().numpy() for name, each in state.items()})
+        numpy.savez(companions[0], allow_pickle=False, **{name: tensor.cpu().numpy() for name, tensor in state.items()})
         start = f"Start from the values in {companions[0].name}"
     note = (
         f"This format holds no state, so the last inputs are the model's: {', '.join(state)}. The last outputs are "

@@ -9,7 +9,7 @@ from castplan.fx import nodes
 def unsupported(format: str, node: fx.Node, detail: str = "") -> CastplanError:
     name = nodes.name_of(node) or getattr(node.target, "__name__", str(node.target))
     is_operator = not name.startswith("higher_order::") and "::" in name
-    able = [each for each in ("pt2", *(("torchscript", "aoti") if is_operator else ())) if each != format]
+    able = [other for other in ("pt2", *(("torchscript", "aoti") if is_operator else ())) if other != format]
     where = f" ({source})" if (source := nodes.source_of(node)) else ""
     return CastplanError(
         f"The {format} format cannot hold {name}{where}{f': {detail}' if detail else ''}. "

@@ -45,7 +45,7 @@ def _interchangeable(program: CapturedProgram, example: Inputs) -> list[list[int
     groups: list[list[int]] = []
     for index, value in enumerate(example):
         if isinstance(value, torch.Tensor):
-            group = next((each for each in groups if could_be_one(each[0], index)), None)
+            group = next((known for known in groups if could_be_one(known[0], index)), None)
             if group is None:
                 groups.append([index])
             else:
@@ -83,7 +83,7 @@ def _reads_order(program: CapturedProgram, example: Inputs, name: str) -> bool:
         return interface.as_batch(arguments | {name: value})
 
     others = [_reordered(arguments[name], reverse) for reverse in (True, False)]
-    forms = {repr(pytree.tree_structure(each)): each for each in others}
+    forms = {repr(pytree.tree_structure(other)): other for other in others}
     forms.pop(repr(pytree.tree_structure(arguments[name])), None)
     return _any_differs(program, with_argument(arguments[name]), list(map(with_argument, forms.values())))
 

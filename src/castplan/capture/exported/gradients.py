@@ -52,7 +52,7 @@ class _Recipes(TorchDispatchMode):
         if function is torch.ops.aten.detach.default and args[0] in self._recorded:
             self._recorded[result] = self._recorded[args[0]]  # Autograd hands a saved tensor over as a detached twin.
         for position, tensor in enumerate(pytree.tree_leaves(result)):
-            if isinstance(tensor, torch.Tensor) and not any(tensor is each for each in args):
+            if isinstance(tensor, torch.Tensor) and not any(tensor is argument for argument in args):
                 self._recipes[tensor] = _Recipe(function, args, kwargs or {}, position)
         return result
 

@@ -25,9 +25,9 @@ from castplan.programs.program import Call, Captured, Inputs, OpFailure, Probe, 
 
 
 def join(entries: Mapping[str, Captured]) -> Captured:
-    programs: Any = {name: each.program for name, each in entries.items()}
-    program = JoinedProgram(programs, {name: each.example for name, each in entries.items()})
-    calls = [(name, number) for name, each in entries.items() for number in range(len(each.batches))]
+    programs: Any = {name: entry.program for name, entry in entries.items()}
+    program = JoinedProgram(programs, {name: entry.example for name, entry in entries.items()})
+    calls = [(name, number) for name, entry in entries.items() for number in range(len(entry.batches))]
     batches = Mapped(lambda call: [call[0], *entries[call[0]].batches[call[1]]], calls)
     return Captured(program, batches, batches[0])
 
@@ -39,13 +39,13 @@ class JoinedProgram:
 
     def __init__(self, programs: Mapping[str, CapturedProgram], examples: Mapping[str, Inputs]) -> None:
         self.programs, self._examples, self.entries = programs, examples, tuple(programs)
-        self.graph, parts = joined([each.graph for each in programs.values()])
+        self.graph, parts = joined([program.graph for program in programs.values()])
         self.parts = dict(zip(programs, parts, strict=True))
         self.device = programs[self.entries[0]].device
-        self.notes = list(dict.fromkeys(note for each in programs.values() for note in each.notes))
-        written = {weight.names[0] for each in programs.values() for weight in each.written_weights}
-        for each in programs.values():
-            each.expect_writes_to(written)
+        self.notes = list(dict.fromkeys(note for program in programs.values() for note in program.notes))
+        written = {weight.names[0] for program in programs.values() for weight in program.written_weights}
+        for program in programs.values():
+            program.expect_writes_to(written)
 
     @cached_property
     def fingerprints(self) -> Fingerprints:
@@ -53,7 +53,7 @@ class JoinedProgram:
 
     @cached_property
     def layers(self) -> Collection[int]:
-        return {self.parts[name].ops[op] for name, each in self.programs.items() for op in each.layers}
+        return {self.parts[name].ops[op] for name, program in self.programs.items() for op in program.layers}
 
     @cached_property
     def encodable(self) -> Collection[int]:
@@ -115,7 +115,7 @@ class JoinedProgram:
         return self.programs[inputs[0]].call(methods[inputs[0]], inputs[1:])
 
     def size_limits(self) -> list[str]:
-        return [f"{limit}, in {name}" for name, each in self.programs.items() for limit in each.size_limits()]
+        return [f"{limit}, in {name}" for name, program in self.programs.items() for limit in program.size_limits()]
 
     def original(self, borrows_weights: bool = False) -> nn.Module | None:
         return None
@@ -126,10 +126,14 @@ class JoinedProgram:
 
     def weight_bytes(self, edits: Edits | None) -> int:
         if edits is None:
-            return unique_bytes([(each, each.tensor.dtype) for own in self.programs.values() for each in own.weights])
+            return unique_bytes(
+                [(weight, weight.tensor.dtype) for own in self.programs.values() for weight in own.weights]
+            )
         lowered = [program.lowered(self.parts[name].edits(edits)) for name, program in self.programs.items()]
-        weights = {weight.recipe or weight.names: (weight, dtype) for each in lowered for weight, dtype in each.weights}
-        packs = {pack.recipe: pack.weight.nbytes for each in lowered for pack in each.packs}
+        weights = {
+            weight.recipe or weight.names: (weight, dtype) for method in lowered for weight, dtype in method.weights
+        }
+        packs = {pack.recipe: pack.weight.nbytes for method in lowered for pack in method.packs}
         return unique_bytes(list(weights.values())) + sum(packs.values())
 
     @cached_property
@@ -150,7 +154,7 @@ class ExportableMethods:
 
     def source_for(self, format: str, method: str | None = None) -> Exportable:
         name = chosen_entry(list(self.sources), method)
-        source, others = self.sources[name], [each for each in self.sources if each != name]
+        source, others = self.sources[name], [other for other in self.sources if other != name]
         return _OneMethod(
             source.module, source.initial_state, source.example, source.outputs, source.had_cache, name, others
         )
@@ -178,13 +182,13 @@ class _Derived:
 
     def shared(self, parts: Parts, lowered: Lowered) -> Parts:
         weights = [
-            replace(each, names=(self._name(each.recipe, each.names[0]),)) if each.recipe else each
-            for each in parts.weights
+            replace(weight, names=(self._name(weight.recipe, weight.names[0]),)) if weight.recipe else weight
+            for weight in parts.weights
         ]
         pairs = zip(lowered.packs, parts.packs, strict=True)
         packs = [(self._name(pack.recipe, name), prepared) for pack, (name, prepared) in pairs]
         return parts._replace(
-            weights=weights, packs=[(name, self._packs.setdefault(name, each)) for name, each in packs]
+            weights=weights, packs=[(name, self._packs.setdefault(name, pack)) for name, pack in packs]
         )
 
     def _name(self, recipe: str, wanted: str) -> str:

@@ -76,7 +76,9 @@ class Lowering:
         return find_layers(self._cleaned, self._index)
 
     def lower(self, edits: Edits) -> Lowered:
-        kernels = {op: self._kernel(edits.plan, op) for op, each in enumerate(edits.plan.ops) if each.kernel in KERNELS}
+        kernels = {
+            op: self._kernel(edits.plan, op) for op, decision in enumerate(edits.plan.ops) if decision.kernel in KERNELS
+        }
         rewritten = Rewriter(self._cleaned, self._graph, self._index, self._foldable, edits).rewrite()
         graph, packs = rewritten.graph, []
         level_masks(graph, edits, rewritten.weights)

@@ -81,7 +81,7 @@ class CapturedProgram:
 
     @property
     def parameters(self) -> dict[str, torch.Tensor]:
-        return {name: each.tensor for name, each in self._all_weights.items() if each.kind is Kind.PARAMETER}
+        return {name: weight.tensor for name, weight in self._all_weights.items() if weight.kind is Kind.PARAMETER}
 
     @property
     def weights(self) -> Collection[Weight]:

@@ -63,13 +63,17 @@ def without_harmless_branches(first: Trace, retrace: Retrace) -> Trace:
         return first
     conditions = general.interface.sizes.conditions
     lifted = set(first.interface.sizes.conditions) - set(conditions)
-    sizes = Sizes(dict.fromkeys((*conditions, *latest, *(each for each in earlier if each not in lifted))))
+    sizes = Sizes(
+        dict.fromkeys((*conditions, *latest, *(condition for condition in earlier if condition not in lifted)))
+    )
     return replace(general, interface=replace(general.interface, sizes=sizes))
 
 
 def _needs_no_more(other: Trace, first: Trace) -> bool:
     known = set(first.interface.sizes.conditions)
-    return all(each in known or is_vacuous(each, in_corner=True) for each in other.interface.sizes.conditions)
+    return all(
+        condition in known or is_vacuous(condition, in_corner=True) for condition in other.interface.sizes.conditions
+    )
 
 
 def _meaning(trace: Trace) -> Hashable:
@@ -99,7 +103,7 @@ def _digests(graph: fx.Graph, weights: Mapping[fx.Node, str]) -> tuple[str, ...]
     keys, effects = dict(weights), list[str]()
     for node in (node for node in graph.nodes if node not in weights):
         # What a tensor holds when it is read depends on the writes before, if there are any.
-        sees_writes = any(nodes.base_of(each) in written for each in (node, *node.all_input_nodes))
+        sees_writes = any(nodes.base_of(tensor) in written for tensor in (node, *node.all_input_nodes))
         if _is_whole_slice(node) or (nodes.name_of(node) in _COPIES and not sees_writes):
             keys[node] = keys[nodes.first_input(node)]
             continue

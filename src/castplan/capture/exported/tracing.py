@@ -136,7 +136,9 @@ def _spell_out_keywords(model: nn.Module, example: Batch) -> None:
     signature = signature_of(model)
     extra = [name for name in example.kwargs if name not in signature.parameters]
     if extra:
-        named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+        named = [
+            parameter for parameter in signature.parameters.values() if parameter.kind is not parameter.VAR_KEYWORD
+        ]
         forward: Any = partial(model.forward)
         forward.__signature__ = Signature([*named, *(Parameter(name, Parameter.KEYWORD_ONLY) for name in extra)])
         vars(model)["forward"] = forward  # `preserved` removes it again.

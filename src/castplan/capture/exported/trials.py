@@ -85,5 +85,5 @@ def contradicts(program: CapturedProgram, inputs: Inputs, limit: float = SAME) -
 
 
 def _same_nans(first: Any, second: Any) -> bool:
-    are_dense = all(isinstance(each, torch.Tensor) and each.layout == torch.strided for each in (first, second))
+    are_dense = all(isinstance(output, torch.Tensor) and output.layout == torch.strided for output in (first, second))
     return not are_dense or torch.equal(first.isnan(), second.isnan())

@@ -52,7 +52,7 @@ def capture_generation(given: Any, batches: Sequence[Batch]) -> Captured:
     calls = CachedCalls(model)
     examples = _examples(model, calls, pair)
     has_padding = any(
-        len(each[model.main_input_name]) > 1 and not each.get(MASK, torch.zeros(1)).all() for each in read
+        len(prompt[model.main_input_name]) > 1 and not prompt.get(MASK, torch.zeros(1)).all() for prompt in read
     )
     for _ in each_fitted([read[0]], partial(prompts.continued, model, steps=1)):
         pass  # A model that cannot generate should fail before the long steps.
@@ -64,9 +64,9 @@ def capture_generation(given: Any, batches: Sequence[Batch]) -> Captured:
         if not model.config.is_encoder_decoder:
             _guard_positions(model, programs[DECODER], examples[DECODER])
             _guard_switches(model, programs[DECODER])
-    inputs = {name: each.interface.gather((), examples[name]) for name, each in programs.items()}
+    inputs = {name: program.interface.gather((), examples[name]) for name, program in programs.items()}
     shapes, takes_positions = (
-        [(each.shape[1], each.shape[3]) for each in examples[DECODER]["past"]],
+        [(past.shape[1], past.shape[3]) for past in examples[DECODER]["past"]],
         POSITIONS in examples[DECODER],
     )
     is_alike &= takes_positions and not rope.follows_the_length(model)
@@ -119,8 +119,8 @@ def _examples(model: Any, calls: CachedCalls, pair: Mapping[str, torch.Tensor]) 
     elif MASK in pair:
         step[ENCODER_MASK] = pair[MASK]
     # A sliding window may have dropped some of the past, which is all kept here.
-    step["past"] = [each[:, :, torch.arange(_PAST) % each.shape[2]].contiguous() for each in shapes]
-    return examples | {DECODER: step | ({"cross": [each.contiguous() for each in cross]} if cross else {})}
+    step["past"] = [past[:, :, torch.arange(_PAST) % past.shape[2]].contiguous() for past in shapes]
+    return examples | {DECODER: step | ({"cross": [tensor.contiguous() for tensor in cross]} if cross else {})}
 
 
 def _captured(model: Any, name: str, function: Any, example: dict[str, Any]) -> CapturedProgram:

@@ -64,7 +64,7 @@ def prompt_in(model: Any, batch: Batch) -> dict[str, torch.Tensor]:
         raise CastplanError(f"A prompt is made of {', '.join(sorted(known))}. Leave out {', '.join(unknown)}.")
     prompt = {name: given[name].to(model.device) for name in sorted(known) if given.get(name) is not None}
     if main != TOKENS:  # Optimum gives an encoder of sound or images no mask.
-        return {name: each.float() if name == main else each for name, each in prompt.items() if name != MASK}
+        return {name: tensor.float() if name == main else tensor for name, tensor in prompt.items() if name != MASK}
     if prompt[TOKENS].dim() != 2 or prompt[TOKENS].is_floating_point():
         raise CastplanError(f'{TOKENS} must be integers by row and position, as return_tensors="pt" gives them.')
     prompt = {MASK: torch.ones_like(prompt[TOKENS])} | prompt
@@ -74,18 +74,18 @@ def prompt_in(model: Any, batch: Batch) -> dict[str, torch.Tensor]:
         # A row is continued from its end, so its padding goes first.
         order = prompt[MASK].long().argsort(dim=1, stable=True)
         prompt = {name: rows.gather(1, order) for name, rows in prompt.items()}
-    return {name: each.long() for name, each in prompt.items()}
+    return {name: tensor.long() for name, tensor in prompt.items()}
 
 
 def continued(model: Any, prompt: dict[str, torch.Tensor], steps: int = STEPS) -> Continued:
     has_encoder, limit = model.config.is_encoder_decoder, position_limit(model)
     steps = min(steps, limit // 2) if limit else steps
     if limit and not has_encoder:  # The end of a prompt that fills the model is what generation depends on most.
-        prompt = {name: each[:, -(limit - steps) :] for name, each in prompt.items()}
+        prompt = {name: tensor[:, -(limit - steps) :] for name, tensor in prompt.items()}
     for switch in () if has_encoder else reversed(switches_of(model)):  # No cache outlives a switch of long rope.
         if prompt[MASK].sum(1).max() <= switch < prompt[TOKENS].shape[1] + steps - 1:
             steps = min(steps, switch // 2)
-            prompt = {name: each[:, -(switch - steps) :] for name, each in prompt.items()}
+            prompt = {name: tensor[:, -(switch - steps) :] for name, tensor in prompt.items()}
     settings = {"max_new_tokens": steps, "min_new_tokens": steps, "max_length": None, "min_length": None}
     settings |= {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
     if "force_unique_generate_call" in inspect.signature(model.generate).parameters:
@@ -163,7 +163,7 @@ def padded_pair(model: Any, first: dict[str, torch.Tensor], second: dict[str, to
                 ]
             )
         }
-    rows = [each[TOKENS][0][each[MASK][0].bool()] for each in (first, second)]
+    rows = [prompt[TOKENS][0][prompt[MASK][0].bool()] for prompt in (first, second)]
     longer, shorter = sorted(rows, key=len, reverse=True)
     longer = longer.repeat(3)[: max(len(longer), 3)]
     shorter = shorter[: len(longer) - 1]

@@ -67,7 +67,7 @@ class CachedCalls:
         given = {TOKENS: tokens} if hidden is None else {"decoder_input_ids": tokens, "encoder_outputs": (hidden,)}
         outputs = dict(items_of(self._model(**given, use_cache=True, return_dict=True)) or {})
         found = outputs.get("cache", outputs.get("past_key_values"))
-        halves = [getattr(found, f"{each}_attention_cache", found) for each in ("self", "cross")]
+        halves = [getattr(found, f"{kind}_attention_cache", found) for kind in ("self", "cross")]
         self._is_paired = halves[0] is not found
         kinds = {type(layer).__name__ for half in halves for layer in getattr(half, "layers", [half])}
         if unknown := sorted(kinds - {*_SUPPORTED, _EMPTY}):

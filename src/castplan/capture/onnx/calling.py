@@ -39,7 +39,7 @@ class Calling:
                 )
         given |= kwargs
         if missing := [
-            each.name for each in self.inputs if each.name not in given and not isinstance(each.type, ir.OptionalType)
+            port.name for port in self.inputs if port.name not in given and not isinstance(port.type, ir.OptionalType)
         ]:
             raise CastplanError(f'{self.file} needs the input "{missing[0]}". {takes}')
         return [self._fitted(value, value.type, given.get(str(value.name))) for value in self.inputs]
@@ -49,7 +49,7 @@ class Calling:
 
         def fed(declared: ir.Value, value: Any) -> Any:
             if isinstance(value, list):
-                return [fed(declared, each) for each in value]
+                return [fed(declared, item) for item in value]
             array = as_array(value) if isinstance(value, torch.Tensor) else value
             is_float = declared.dtype is not None and declared.dtype.is_floating_point() and array is not None
             return array.astype(declared.dtype.numpy(), copy=False) if is_float and declared.dtype else array
@@ -60,7 +60,7 @@ class Calling:
         if isinstance(kind, ir.OptionalType):
             return None if value is None else self._fitted(declared, kind.elem_type, value)
         if isinstance(kind, ir.SequenceType) and isinstance(value, list | tuple):
-            return [self._fitted(declared, kind.elem_type, each) for each in value]
+            return [self._fitted(declared, kind.elem_type, item) for item in value]
         array = as_array(value) if isinstance(value, torch.Tensor) else numpy.asarray(value)
         fitted = _cast(array, kind.dtype) if isinstance(kind, ir.TensorType) else None
         sizes = None if isinstance(declared.type, ir.SequenceType | ir.OptionalType) else declared.shape

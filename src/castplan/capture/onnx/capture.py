@@ -38,7 +38,7 @@ _FIRST_WITH_FREE_WEIGHTS = 4  # Before this version of the format, each initiali
 def original(path: Path, first: Batch, device: str = "cpu") -> OnnxModule:
     """The user's own file in ONNX Runtime, with fixed noise. An input with a default is taken if `first` has it."""
     model = read_model(path)
-    names = [str(each.name) for each in model.graph.inputs if not each.is_initializer() or each.name in first.kwargs]
+    names = [str(port.name) for port in model.graph.inputs if not port.is_initializer() or port.name in first.kwargs]
     passes.InlinePass()(model)
     fixed = with_fixed_noise(model)
     unchanged = path if fixed is model else None
@@ -161,7 +161,7 @@ def _give_signals_channels(model: ir.Model) -> None:
             last = ir.node("Constant", [], {"value_ints": [-1]})
             widened = ir.node("Unsqueeze", [signal, last.outputs[0]])
             last.outputs[0].name, widened.outputs[0].name = (
-                f"{node.outputs[0].name}/{each}" for each in ("axis", "signal")
+                f"{node.outputs[0].name}/{role}" for role in ("axis", "signal")
             )
             widened.outputs[0].type = signal.type
             node.prepend([last, widened])

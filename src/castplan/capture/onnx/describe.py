@@ -41,7 +41,7 @@ def is_number(value: ir.Value | None) -> bool:
 
 
 def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
-    return [each.as_graph() for each in node.attributes.values() if each.type is ir.AttributeType.GRAPH]
+    return [attribute.as_graph() for attribute in node.attributes.values() if attribute.type is ir.AttributeType.GRAPH]
 
 
 class _Builder:
@@ -89,9 +89,11 @@ class _Builder:
     def _op(self, node: ir.Node) -> None:
         signature, inner = kinds.signature_of(node, self._opsets[node.domain]), subgraphs_of(node)
         given = zip(node.inputs, signature.arguments, signature.roles, strict=True)
-        operands = [Operand(each.meta[VALUE], name, role) for each, name, role in given if each and VALUE in each.meta]
+        operands = [
+            Operand(value.meta[VALUE], name, role) for value, name, role in given if value and VALUE in value.meta
+        ]
         operands += [
-            Operand(each.meta[VALUE], "result") for graph in inner for each in graph.outputs if VALUE in each.meta
+            Operand(output.meta[VALUE], "result") for graph in inner for output in graph.outputs if VALUE in output.meta
         ]
         for value in node.outputs:
             self.add_root(value)
@@ -99,7 +101,10 @@ class _Builder:
         if not operands and not results:
             return
 
-        name, path = kinds.name_of(node), node.name or str(next((each.name for each in node.outputs if each.name), ""))
+        name, path = (
+            kinds.name_of(node),
+            node.name or str(next((output.name for output in node.outputs if output.name), "")),
+        )
         key = OpKey(path, name, self._ordinals[path, name])
         self._ordinals[path, name] += 1
         scopes = {"/".join(path.split("/")[:length]) for length in range(1, path.count("/") + 1)} - {""}

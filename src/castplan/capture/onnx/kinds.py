@@ -91,13 +91,15 @@ def _signature(domain: str, op_type: str, opset: int, inputs: int, outputs: int)
     schema = onnx.defs.get_schema(op_type, opset, domain)
     # The last parameter may stand for any number.
     takes, gives = (
-        [each[min(n, len(each) - 1)] for n in range(count)]
-        for each, count in ((schema.inputs, inputs), (schema.outputs, outputs))
+        [formals[min(n, len(formals) - 1)] for n in range(count)]
+        for formals, count in ((schema.inputs, inputs), (schema.outputs, outputs))
     )
     may_be_low = {
-        each.type_param_str for each in schema.type_constraints if "tensor(float16)" in each.allowed_type_strs
+        constraint.type_param_str
+        for constraint in schema.type_constraints
+        if "tensor(float16)" in constraint.allowed_type_strs
     }
-    own = next((each.type_str for each in takes if each.type_str in may_be_low), None)
+    own = next((formal.type_str for formal in takes if formal.type_str in may_be_low), None)
     if own is None and kind.tier is not Tier.FIXED:
         kind = Kind.NO_KERNEL
 
@@ -111,6 +113,8 @@ def _signature(domain: str, op_type: str, opset: int, inputs: int, outputs: int)
             return Role.BIAS
         return Role.COORDINATES if name in _COORDINATES else Role.DATA
 
-    arguments = [each.name if n < len(schema.inputs) else f"{each.name} {n}" for n, each in enumerate(takes)]
-    in_dtype = [each.type_str == own or (kind is Kind.ATTENTION and each.type_str in may_be_low) for each in gives]
-    return Signature(kind, arguments, [role(each.name, each.type_str) for each in takes], in_dtype)
+    arguments = [formal.name if n < len(schema.inputs) else f"{formal.name} {n}" for n, formal in enumerate(takes)]
+    in_dtype = [
+        formal.type_str == own or (kind is Kind.ATTENTION and formal.type_str in may_be_low) for formal in gives
+    ]
+    return Signature(kind, arguments, [role(formal.name, formal.type_str) for formal in takes], in_dtype)

@@ -45,7 +45,7 @@ class OnnxProgram:
         self._model, self._original, self._kernels, self._files = model, original, kernels, files
         self._names, self._stored = original.calling.names, Stored()
         for node in model.graph.all_nodes():
-            if not any(each.type is ir.AttributeType.GRAPH for each in node.attributes.values()):
+            if not any(attribute.type is ir.AttributeType.GRAPH for attribute in node.attributes.values()):
                 signature_of(node)  # Each trial's copy then has it already.
         self._fp32 = with_fixed_noise(model)
 
@@ -113,7 +113,9 @@ class OnnxProgram:
         self._stored = Stored()
 
     def weight_bytes(self, edits: Edits | None) -> int:
-        return sum(each.const_value.nbytes for each in _weights_in(self._rewritten(edits) if edits else self._model))
+        return sum(
+            weight.const_value.nbytes for weight in _weights_in(self._rewritten(edits) if edits else self._model)
+        )
 
     def _rewritten(self, edits: Edits) -> ir.Model:
         rewriter = Rewriter(self._model, self.graph, edits, self._stored)
@@ -185,5 +187,5 @@ def _flops(node: ir.Node, inputs: Sequence[Any], result: Any) -> int:
         case "Attention":
             return 2 * (inputs[0].size + result.size) * inputs[1].shape[-2]
         case "Einsum":  # This is exact for a product of two matrices.
-            return 2 * math.isqrt(math.prod(each.size for each in (*inputs[:2], result)))
+            return 2 * math.isqrt(math.prod(array.size for array in (*inputs[:2], result)))
     return 0

@@ -32,7 +32,7 @@ class Rewriter:
         self.stored: Stored = {}
         self._integers = IntegerNodes(self.model.graph, self._name)
         self._made: dict[Hashable, ir.Value] = {}
-        values = (value for each in model.graphs() for value in (*each.inputs, *each.initializers.values()))
+        values = (value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values()))
         results = (value for node in model.graph.all_nodes() for value in node.outputs)
         self._taken = {value.name for value in (*values, *results)} | {node.name for node in model.graph.all_nodes()}
 
@@ -87,7 +87,9 @@ class Rewriter:
             encoded = self._edits.encoded[node.meta[OP]]
             return self._integers.replace(node, decision, encoded, lambda value: self._read(value, Read(FP32), node))
         signature = kinds.signature_of(node, self.model.opset_imports[node.domain])
-        present = [(n, each) for n, each in enumerate(node.inputs) if each and (VALUE in each.meta or is_number(each))]
+        present = [
+            (n, value) for n, value in enumerate(node.inputs) if value and (VALUE in value.meta or is_number(value))
+        ]
         reads = reads_for(tuple(signature.roles[n] for n, _ in present), decision.precision, decision.scales)
         for (position, value), read in zip(present, reads, strict=True):
             node.replace_input_with(position, self._read(value, read, node))

@@ -114,7 +114,9 @@ def capture(
 def _bind(schema: Any, batch: Batch) -> Inputs:
     arguments = schema.arguments[1:]
     names = [argument.name for argument in arguments]
-    given = {each.name: each.default_value for each in arguments if each.has_default_value()} | by_name(names, *batch)
+    given = {argument.name: argument.default_value for argument in arguments if argument.has_default_value()} | by_name(
+        names, *batch
+    )
     problems = [f'has no argument "{name}"' for name in given if name not in names]
     problems += [f'needs the argument "{name}"' for name in names if name not in given]
     if problems:
@@ -139,7 +141,7 @@ def _check_same(program: ScriptProgram, expected: Any, inputs: Inputs) -> None:
             f"The frozen TorchScript graph does not compute what the model does (error {figure(error)} in FP32). "
             "Call model.eval() first, and check any code under torch.jit.is_scripting()."
         )
-    before, after = ([name for name, _ in named_outputs(each)] for each in (expected, actual))
+    before, after = ([name for name, _ in named_outputs(outputs)] for outputs in (expected, actual))
     if before != after:
         program.notes.append(
             f"Under TorchScript the model's own code arranges its outputs differently: the result gives "
@@ -148,4 +150,4 @@ def _check_same(program: ScriptProgram, expected: Any, inputs: Inputs) -> None:
 
 
 def _class_names(module: torch.jit.ScriptModule) -> dict[str, tuple[str, ...]]:
-    return {path: (_compat.class_name(each),) for path, each in module.named_modules(remove_duplicate=False)}
+    return {path: (_compat.class_name(inner),) for path, inner in module.named_modules(remove_duplicate=False)}

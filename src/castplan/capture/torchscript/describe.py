@@ -147,7 +147,7 @@ class _Builder:
             self._autocast.pop()
         elif "autocast" in str(manager.type()):
             setters = (use.user for use in manager.uses() if use.user.kind() == "prim::SetAttr")
-            flags = [ir.constant_of(each.inputsAt(1)) for each in setters if each.s("name") == "_enabled"]
+            flags = [ir.constant_of(setter.inputsAt(1)) for setter in setters if setter.s("name") == "_enabled"]
             self._autocast.append(flags != [False])
 
     def _views_made_by(self, node: Node) -> list[IrValue]:
@@ -178,9 +178,9 @@ class _Builder:
         value = node.inputsAt(position)
         items = enumerate(value.node().inputs()) if _is_argument_list(value.node()) else [(None, value)]
         return [
-            Use(node, position, item, Operand(self.index.values[each], argument))
-            for item, each in items
-            if each in self.index.values
+            Use(node, position, item, Operand(self.index.values[value], argument))
+            for item, value in items
+            if value in self.index.values
         ]
 
     def _op(self, node: Node) -> None:
@@ -197,7 +197,7 @@ class _Builder:
         for value in made:
             self._new(value, alias_of=targets[0] if targets and ir.may_alias(node) and len(made) == 1 else None)
         number = self._add(node, reads, made, [self._root(target) for target in targets], self._traits(node, is_fill))
-        is_known = node.kind().startswith("aten::") and not any(_is_container(each) for each in ir.written_by(node))
+        is_known = node.kind().startswith("aten::") and not any(_is_container(value) for value in ir.written_by(node))
         if not is_known or (ir.may_alias(node) and not targets):
             self._opaque[number] = [*_tensors_read(reads), *made]
 
@@ -270,7 +270,9 @@ class _Builder:
         self.index.shared |= {root for number in self._opaque for root in self.ops[number].results}
         written = {root for op in self.ops for root in op.writes}
         targets = [target for node in ir.nodes_of(graph) for target in ir.written_by(node) if ir.is_tensor(target)]
-        hidden = [each for each in targets if each not in self.index.values or self._root(each) in self.index.shared]
+        hidden = [
+            target for target in targets if target not in self.index.values or self._root(target) in self.index.shared
+        ]
         aliases = graph.alias_db() if hidden else None
         for number, values in self._opaque.items():
             roots = {

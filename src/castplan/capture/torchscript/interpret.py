@@ -167,7 +167,7 @@ class _Interpreter:
                 going, *carried = self._block(blocks[0], known, [trip, *carried])
                 trip += 1
             return carried
-        has_lengths = any(isinstance(each, packed.Lengths) for each in inputs)
+        has_lengths = any(isinstance(operand, packed.Lengths) for operand in inputs)
         if kind in packed.FUNCTIONS and (has_lengths or kind == "aten::_pack_padded_sequence"):
             return packed.FUNCTIONS[kind](*inputs)
         if kind == "prim::isinstance":
@@ -179,7 +179,7 @@ class _Interpreter:
             is_fixed = node.s("name") not in self._assigned and node.output() in self.paths
             value = attribute_at(self._script, self.paths[node.output()]) if is_fixed else None
             # A list or a dict may be changed in place, unless it only holds weights.
-            is_weights = isinstance(value, list) and value and all(isinstance(each, nn.Parameter) for each in value)
+            is_weights = isinstance(value, list) and value and all(isinstance(item, nn.Parameter) for item in value)
             return value if is_fixed and (is_weights or not isinstance(value, list | dict)) else self._stateful(node)
         if kind == "prim::SetAttr":
             is_same = inputs[0] is None or getattr(inputs[0], node.s("name"), None) is inputs[1]
@@ -214,8 +214,10 @@ def _as_method(interpreter: _Interpreter, schema: Any) -> Callable[..., Any]:
     kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
     signature = inspect.Signature(
         [
-            inspect.Parameter(each.name, kind, default=each.default_value if each.has_default_value() else empty)
-            for each in schema.arguments
+            inspect.Parameter(
+                argument.name, kind, default=argument.default_value if argument.has_default_value() else empty
+            )
+            for argument in schema.arguments
         ]
     )
 
@@ -231,7 +233,7 @@ def _as_method(interpreter: _Interpreter, schema: Any) -> Callable[..., Any]:
 def _apply(node: Node, inputs: list[Any]) -> Any:
     name, values = plain_name(node.kind()), list(node.inputs())
     has_tensors = any(
-        isinstance(each, torch.Tensor) for value in inputs for each in (value if isinstance(value, list) else [value])
+        isinstance(item, torch.Tensor) for value in inputs for item in (value if isinstance(value, list) else [value])
     )
     if not has_tensors and name in _PYTHON:
         return _PYTHON[name](*inputs)
@@ -241,8 +243,8 @@ def _apply(node: Node, inputs: list[Any]) -> Any:
     if _compat.schema_of(node) is None:
         raise CastplanError(f"Its {node.kind()} ({ir.source_of(node)}) exists only in TorchScript.")
     arguments = [
-        each if (position == 1 and name in ir.TAKE_NUMBERS) or not ir.holds_tensors(value) else _as_tensor(each)
-        for position, (value, each) in enumerate(zip(values, inputs, strict=True))
+        operand if (position == 1 and name in ir.TAKE_NUMBERS) or not ir.holds_tensors(value) else _as_tensor(operand)
+        for position, (value, operand) in enumerate(zip(values, inputs, strict=True))
     ]
     return ir.operator_of(node)(*arguments)
 

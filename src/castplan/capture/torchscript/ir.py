@@ -137,7 +137,9 @@ def operator_of(node: Node) -> Callable[..., Any]:
 def insert(graph: Graph, before: Node, kind: str, *arguments: Any) -> Value:
     """Arguments that are not values become constants."""
     with graph.insert_point_guard(before):
-        return graph.insert(kind, [each if hasattr(each, "node") else graph.insertConstant(each) for each in arguments])
+        return graph.insert(
+            kind, [argument if hasattr(argument, "node") else graph.insertConstant(argument) for argument in arguments]
+        )
 
 
 def insert_constant(graph: Graph, before: Node, constant: Any) -> Value:

@@ -76,7 +76,7 @@ def recur(
             if operator is torch.lstm:
                 given, own[0] = torch.cat([given, (~is_real).to(x.dtype)], -1), _with_padding_feature(own[0])
             start = (
-                [each[number : number + 1] for each in state] if operator is torch.lstm else state[number : number + 1]
+                [part[number : number + 1] for part in state] if operator is torch.lstm else state[number : number + 1]
             )
             output, _, *memory = operator(given, start, own, has_biases, 1, 0.0, False, False, False)
             ends.append((output[lengths - 1, rows][None], *memory))

@@ -43,7 +43,7 @@ def optional_mask(x: Optional[Tensor]) -> Optional[Tensor]:
 @cache
 def _casts(dtype: str) -> Any:
     def as_source(operator: Any, *arguments: Any) -> str:
-        spelled = ('float("-inf")' if each == -math.inf else str(each) for each in arguments)
+        spelled = ('float("-inf")' if argument == -math.inf else str(argument) for argument in arguments)
         return f"torch.ops.{operator.overloadpacket}({', '.join(spelled)})"
 
     query, mask = levelled(as_source, "query", "x", dtype)
@@ -209,7 +209,10 @@ class Rewriter:
             is_mask = role_of(node.kind(), name) is Role.MASK
             constants = () if is_mask else (torch.float32, _dtype(decision.dtype))
             graph = getattr(_casts(decision.dtype), "optional_mask" if is_mask else function).inlined_graph
-            arguments = [copy.inputsAt(position), *(ir.insert_constant(self._target, copy, each) for each in constants)]
+            arguments = [
+                copy.inputsAt(position),
+                *(ir.insert_constant(self._target, copy, constant) for constant in constants),
+            ]
             with self._target.insert_point_guard(copy):
                 cast = self._target.insertGraph(graph, arguments)[0]
                 if is_mask:

@@ -72,10 +72,10 @@ class Storing:
         )
 
     def _fold(self, layer: Node, norm: Node, dtype: torch.dtype) -> None:
-        own, theirs = ({name: ir.constant_of(v) for name, v in ir.arguments_of(each).items()} for each in (norm, layer))
+        own, theirs = ({name: ir.constant_of(v) for name, v in ir.arguments_of(op).items()} for op in (norm, layer))
         statistics = (own[name] for name in ("running_mean", "running_var", "eps", "weight", "bias"))
         weight, bias = (
-            each.detach().to(dtype) for each in fuse_conv_bn_weights(theirs["weight"], theirs["bias"], *statistics)
+            fused.detach().to(dtype) for fused in fuse_conv_bn_weights(theirs["weight"], theirs["bias"], *statistics)
         )
         if weight.isfinite().all() and bias.isfinite().all():
             name = self._weights[ir.arguments_of(layer)["weight"]].names[0]

@@ -64,6 +64,6 @@ def _write(writer: Writer, function: Callable[..., Any], *operands: str) -> list
     """Writes what the function does with these variables, and returns the code for each of its results."""
     graph = fx.Graph()
     tracer = GraphAppendingTracer(graph)
-    results = function(*(fx.Proxy(graph.placeholder(f"operand_{each}"), tracer) for each in range(len(operands))))
+    results = function(*(fx.Proxy(graph.placeholder(f"operand_{number}"), tracer) for number in range(len(operands))))
     graph.output(tracer.create_arg(results))
     return writer.block(graph, operands)

@@ -24,10 +24,14 @@ class Session(TorchSession):
         if not hasattr(self.module, self._main):
             raise CastplanError(f"{self.path.name} has no forward method. Name the one to check with --method.")
         arguments = getattr(self.module, self._main).schema.arguments[1:]
-        return [(each.name, None, each.has_default_value()) for each in arguments if _is_input(each)]
+        return [(argument.name, None, argument.has_default_value()) for argument in arguments if _is_input(argument)]
 
     def settings(self) -> list[str]:
-        return [each.name for each in getattr(self.module, self._main).schema.arguments[1:] if not _is_input(each)]
+        return [
+            argument.name
+            for argument in getattr(self.module, self._main).schema.arguments[1:]
+            if not _is_input(argument)
+        ]
 
     def arrange(self, inputs: list[Any]) -> Any:
         return (), {name: value for (name, *_), value in zip(self.inputs(), inputs, strict=True) if value is not None}

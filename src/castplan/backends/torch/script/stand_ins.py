@@ -27,7 +27,7 @@ class KernelCall(NamedTuple):
     @property
     def operands(self) -> list[fx.Node]:
         """The activation comes first."""
-        return [each for each in self.node.all_input_nodes if each is not self.prepared]
+        return [operand for operand in self.node.all_input_nodes if operand is not self.prepared]
 
 
 class StandIns:
@@ -38,7 +38,9 @@ class StandIns:
         self.weights: list[Any] = [pack for _, pack in parts.packs]
         placeholders = parts.code.graph.find_nodes(op="placeholder")[len(parts.weights) :][: len(parts.packs)]
         self._calls = [
-            KernelCall(user, each, position) for position, each in enumerate(placeholders) for user in each.users
+            KernelCall(user, placeholder, position)
+            for position, placeholder in enumerate(placeholders)
+            for user in placeholder.users
         ]
         if self._calls:
             code = fx.GraphModule(parts.code, self._swapped(parts.code.graph, placeholders))
@@ -64,7 +66,7 @@ class StandIns:
         copies = dict(zip(original.nodes, graph.nodes, strict=True))
         for number, call in enumerate(self._calls):
             weight: PreparedWeight = self.weights[call.position]
-            node, operands = copies[call.node], [copies[each] for each in call.operands]
+            node, operands = copies[call.node], [copies[operand] for operand in call.operands]
             node.target, node.kwargs = torch.ops.castplan.kernel_call.default, {}
             node.args = (number, operands, list(weight.shape), *weight.geometry)
         for placeholder in placeholders:

@@ -71,7 +71,7 @@ class Writer:
             elif node.op == "call_method":
                 names[node] = self.assign(self._method(node, names))
         outputs = graph.output_node().args[0]
-        return [self._code(each, names) for each in (outputs if isinstance(outputs, tuple | list) else [outputs])]
+        return [self._code(output, names) for output in (outputs if isinstance(outputs, tuple | list) else [outputs])]
 
     def blamed_for(self, message: str) -> fx.Node | None:
         """The compiler quotes the failing statement just above its marker."""
@@ -82,9 +82,11 @@ class Writer:
         name = nodes.name_of(node) or getattr(node.target, "__name__", "")
         args: Any = node.args
         if name == nodes.COND:
-            return self._cond(self._code(args[0], names), args[1:3], [self._code(each, names) for each in args[3]])
+            return self._cond(
+                self._code(args[0], names), args[1:3], [self._code(operand, names) for operand in args[3]]
+            )
         if name == nodes.WHILE_LOOP:
-            return self._loop(*args[:2], *([self._code(each, names) for each in group] for group in args[2:]))
+            return self._loop(*args[:2], *([self._code(operand, names) for operand in group] for group in args[2:]))
         if name == "getitem" and isinstance(names[args[0]], list):
             return names[args[0]][args[1]]
         if name == "aten::_assert_scalar":
@@ -93,14 +95,14 @@ class Writer:
             return None
 
         if name in _SCALAR_CODE:
-            code = _SCALAR_CODE[name].format(*(self._code(each, names) for each in args))
+            code = _SCALAR_CODE[name].format(*(self._code(operand, names) for operand in args))
             kind = next((kind for kind, types in _SCALAR_TYPES.items() if type(nodes.example_of(node)) in types), "")
             code = f"{kind}({code})"
         elif node.target is torch.ops.aten.view.dtype:
             raise unsupported("torchscript", node, "a saved view(dtype) is read back as view(size)")
         elif node.target is torch.ops.aten.addmm.default and not node.kwargs:
             # TorchScript's optimiser would split addmm into a product and a sum, which is slower and rounds twice.
-            bias, left, right = (self._code(each, names) for each in args)
+            bias, left, right = (self._code(operand, names) for operand in args)
             code = f"torch.ops.aten.linear({left}, {right}.t(), {bias})"
         elif schema_of(node) and not any(source.op == "get_attr" for source in node.all_input_nodes):
             code = self._operator(node, names)
@@ -111,7 +113,7 @@ class Writer:
         return variable
 
     def _method(self, node: fx.Node, names: dict[fx.Node, Any]) -> str:
-        receiver, *arguments = (self._code(each, names) for each in node.args)
+        receiver, *arguments = (self._code(operand, names) for operand in node.args)
         arguments += [f"{name}={self._code(value, names)}" for name, value in node.kwargs.items()]
         return f"{receiver}.{node.target}({', '.join(arguments)})"
 
@@ -166,7 +168,7 @@ class Writer:
         if isinstance(value, fx.Node):
             return names[value]
         if isinstance(value, tuple | list):
-            return f"[{', '.join(self._code(each, names) for each in value)}]"
+            return f"[{', '.join(self._code(item, names) for item in value)}]"
         if isinstance(value, torch.device) and value in (self._device, torch.device(self._device.type)):
             return self.device_name  # so that the file follows map_location and .to()
         return literal(value)
