@@ -166,6 +166,7 @@ def test_stock_half_files_get_half_inputs(check):
     assert "cast to float16" in check("half.pt")["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_stock_aotinductor_package(run, check):
     program = torch.export.export(Pair().half(), pair(torch.float16))
     torch._inductor.aoti_compile_and_package(program, package_path="package.pt2")

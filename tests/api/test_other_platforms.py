@@ -3,7 +3,7 @@
 import gc
 import os
 import stat
-from functools import partial
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -194,7 +194,7 @@ def test_no_process_holds_a_draft_when_it_is_renamed(tmp_path, monkeypatch, new_
     """Windows cannot rename a file that is open or mapped."""
     held, named = [], []
 
-    def checked(rename, draft, target):
+    def checked(draft, target, rename):
         children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
         for process in (Path("/proc", each) for each in ("self", *children)):
             held.extend(line for line in (process / "maps").read_text().splitlines() if str(tmp_path) in line)
@@ -206,7 +206,7 @@ def test_no_process_holds_a_draft_when_it_is_renamed(tmp_path, monkeypatch, new_
 
     monkeypatch.setattr("castplan.onnxlib.files._LARGEST_SINGLE_FILE", 1000)
     for name in ("rename", "replace"):
-        monkeypatch.setattr(os, name, partial(checked, getattr(os, name)))
+        monkeypatch.setattr(Path, name, partialmethod(checked, rename=getattr(Path, name)))
     gc.disable()
     try:
         castplan.convert(Mlp(256), noise(4, 256)).save(tmp_path / "m.onnx")
@@ -226,6 +226,7 @@ def test_a_draft_inherits_its_folders_access_list_on_windows(platform, is_privat
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_only_torchscripts_own_features_need_its_compiler(tmp_path, monkeypatch):
     for name in ("script", "trace", "load", "freeze", "CompilationUnit", "_recursive.create_script_module"):
         monkeypatch.setattr(f"torch.jit.{name}", None)

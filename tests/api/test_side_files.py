@@ -130,7 +130,7 @@ def counted(*paths):
 
 with drafting(pathlib.Path("m.xml")) as draft:
     shutil.copytree(newer, draft.parent, dirs_exist_ok=True)
-    os.replace = counted
+    pathlib.Path.replace = counted
     put_in_place_with_side_files(FORMATS["openvino"], draft, pathlib.Path("m.xml"), [draft.with_suffix(".bin")])
 """
 
@@ -173,7 +173,7 @@ def test_data_is_on_disk_before_it_gets_its_name(plain, monkeypatch):
         rename(source, target)
 
     monkeypatch.setattr(os, "fsync", lambda descriptor: (synced.add(os.fstat(descriptor).st_ino), sync(descriptor)))
-    monkeypatch.setattr(os, "replace", watched)
+    monkeypatch.setattr(Path, "replace", watched)
     plain.save("m.xml")
     assert early == [False] * 3
     assert Path().stat().st_ino in synced

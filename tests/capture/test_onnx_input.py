@@ -372,6 +372,15 @@ def test_the_standard_domain_may_be_spelled_out(tmp_path):
     assert relative_error(in_runtime(result, x=x), in_runtime(source, x=x)) < 1e-2
 
 
+def test_a_model_with_no_standard_op_is_kept(tmp_path):
+    text = """<ir_version: 8, opset_import: ["ai.onnx.ml": 1]>
+    g (float[batch, 2] x) => (float[batch, 2] y) { y = ai.onnx.ml.Scaler <offset = [1.0], scale = [2.0]> (x) }"""
+    onnx.save(onnx.parser.parse_model(text), source := tmp_path / "m.onnx")
+    saved = castplan.convert(source, [{"x": torch.randn(4, 2)}]).save(tmp_path / "new.onnx")
+    x = torch.randn(3, 2)
+    assert torch.allclose(in_runtime(saved.path, x=x.numpy())[0], 2 * (x - 1))
+
+
 def with_sparse_weight(path, places, in_a_node=False):
     model = onnx.load(written(path, "g (float[batch, 4] x) => (float[batch, 3] y) { y = MatMul(x, w) }"))
     values = numpy_helper.from_array(numpy.float32([0.5, -2, 3]), "w")

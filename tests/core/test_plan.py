@@ -58,7 +58,7 @@ def test_a_plan_does_not_depend_on_the_reshapes_that_sizes_bring():
     assert castplan.convert(torch.export.export(model, (x,)), x, plan=plan).plan.ops == plan.ops
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_the_same_inputs_give_the_same_bytes_in_any_process():
     code = (
         "import castplan, failure_cases as cases\n"

@@ -15,6 +15,7 @@ import torch
 from integer_models import WIDTH, WORDS, image_model, images, plan_with, text_model, texts, with_scheme
 from loaders import load
 from oracle import relative_error, watch
+from packaging.version import Version
 from torch import nn
 
 import castplan
@@ -25,6 +26,10 @@ pytestmark = [pytest.mark.lengthy, pytest.mark.usefixtures("reload_here")]
 SUFFIXES = {"onnxruntime": ".onnx", "openvino": ".xml", "native": ".pt"}
 IN_BYTES = ["int8 by token", "rotated int8 with fixed scales"]
 slow = pytest.mark.slow
+# Before 2026.5, OpenVINO drops the mark of a layer with integer weights, which then has the CPU's default arithmetic.
+KEEPS_MARKS = Version(import_openvino().get_version().partition("-")[0]) >= Version("2026.5")
+DEFAULT_ARITHMETIC = import_openvino().Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+ON_FLOATS = "f32" if KEEPS_MARKS else DEFAULT_ARITHMETIC
 
 
 def saved_with(tmp_path, target, scheme, kernel="default", build=text_model, samples=texts):
@@ -70,6 +75,10 @@ def compiled_products(path):
     ],
 )
 def test_onnx_runtime(tmp_path, scheme, op, limit):
+    if scheme == "int8 by group" and Version(onnxruntime.__version__) < Version("1.23"):
+        with pytest.raises(castplan.CastplanError, match=r"needs ONNX Runtime 1\.23 or newer"):
+            saved_with(tmp_path, "onnxruntime", scheme)
+        return
     model, result, path = saved_with(tmp_path, "onnxruntime", scheme)
     assert_is_the_module(model, result, path, texts(rows=3, length=9, seed=2)[0], limit)
     assert optimised_ops(path)[op] == 4
@@ -98,7 +107,7 @@ def test_openvino(tmp_path, scheme, kernel, product, limit):
         assert_is_the_module(model, result, path, x, limit)
     assert relative_error(model(x), load(path)(x)) < limit
     as_signed = Counter({(*key[:2], key[2].replace("u", "i")): n for key, n in compiled_products(path).items()})
-    assert as_signed[product] == 4
+    assert as_signed[product[0], ON_FLOATS if product[1] == "f32" else product[1], product[2]] == 4
     tables = path.with_suffix(".bin").read_bytes().count(bytes(_stored_table(result, scheme)))
     assert tables == 1
     assert load(path)(torch.full((1, 2), WORDS))[0].isnan().all()
@@ -261,5 +270,5 @@ def test_a_runtime_that_is_too_old_names_the_version(tmp_path, monkeypatch):
     result = castplan.convert(
         text_model(), texts(), plan=plan_with(text_model(), texts(), "onnxruntime", "int8 by group")
     )
-    with pytest.raises(castplan.CastplanError, match=r"needs ONNX Runtime 1\.2[23] or newer, and this is 1\.21"):
+    with pytest.raises(castplan.CastplanError, match=r"needs ONNX Runtime 1\.23 or newer, and this is 1\.21"):
         result.save(tmp_path / "m.onnx")

@@ -109,7 +109,7 @@ def test_a_stopped_conversion_goes_on_and_too_large_a_model_has_no_race(all_are_
     Machine(monkeypatch)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("castplan.backends.in_runtime.LARGEST_IN_A_RACE", 1)
-    monkeypatch.setattr("castplan.backends.openvino.integers.FOR_LINEAR_LAYERS", [Scheme(INT8_ROWS_BY_GROUP)])
+    monkeypatch.setattr("castplan.backends.openvino.integers.FOR_DECODERS", [Scheme(INT8_ROWS_BY_GROUP)])
     language_model("llama").bfloat16().save_pretrained("m")
     tokenizer_of(pad_token="?").save_pretrained("m")
     Path("s.txt").write_text("\n".join(" ".join("ab"[int(bit)] for bit in f"{n:b}") for n in range(16, 28)))

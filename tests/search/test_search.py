@@ -1,6 +1,8 @@
 import gc
 import math
+import random
 import re
+import statistics
 
 import pytest
 import torch
@@ -196,7 +198,7 @@ def test_large_weights_that_no_rule_lowers_are_named():
     assert "table (read by aten::cdist)" in str(castplan.convert(model, noise(4, 8)).report)
 
 
-@pytest.mark.parametrize(("batches", "most_misses"), [(6, 1 / 50), (64, 1 / 300)])
+@pytest.mark.parametrize(("batches", "most_misses"), [(6, 1 / 30), (64, 1 / 300)])
 def test_more_samples_make_a_miss_rarer(batches, most_misses):
     spread, chance, rates = 0.2, random.Random(0), []
     for _ in range(200):

@@ -1,5 +1,6 @@
 """The private torch API that only eager mode needs."""
 
+import ctypes
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -37,6 +38,21 @@ def never_compiled() -> AbstractContextManager[Any]:
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """After a graph break, the compiler would trace whatever is called next."""
     return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
+_GIVES_OBJECTS = torch.__version__ >= "2.13"
+
+
+def can_give_real(values: tuple[Any, ...]) -> bool:
+    """Whether a function that is constant while tracing can take these. An older compiler crashes on other objects."""
+    return _GIVES_OBJECTS or all(
+        value is None or isinstance(value, (torch.Tensor, int, float, str)) for value in values
+    )
+
+
+def object_with_id(address: int) -> Any:
+    """An older compiler gives such a function an object's `id`, but not the object. The caller must keep it alive."""
+    return ctypes.cast(address, ctypes.py_object).value
 
 
 def drop_users_hooks(module: torch.nn.Module) -> None:

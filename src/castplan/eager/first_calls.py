@@ -13,12 +13,19 @@ from castplan._pickles import stored_as
 from castplan.base.errors import CastplanError, figure, summary
 from castplan.base.log import caught
 from castplan.core.policy import CUSTOM_METRIC, Policy
-from castplan.eager._compat import drop_users_hooks, never_compiled, with_subclasses, without_dispatch_modes
+from castplan.eager._compat import (
+    can_give_real,
+    drop_users_hooks,
+    never_compiled,
+    object_with_id,
+    with_subclasses,
+    without_dispatch_modes,
+)
 from castplan.inputs.containers import boxed, with_objects_boxed
 from castplan.metrics.distances import DISTANCES
 from castplan.metrics.outputs import compare
 from castplan.models.python_model import preserved
-from castplan.process._compat import constant_while_tracing, pytree
+from castplan.process._compat import constant_while_tracing, is_called_by_tracer, pytree
 from castplan.process.state import forked
 from castplan.process.tracing import wrap_graph
 
@@ -119,10 +126,19 @@ def _rehearse(module: nn.Module, run: Callable[..., Any], call: Any, is_bare: bo
         return pytree.tree_map_only(torch.Tensor, torch.clone, outputs)  # An output may be one of the model's buffers.
 
 
+def check_before_graph(forward: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """For code that torch.compile is tracing."""
+    values = (*args, *kwargs.values())
+    if can_give_real(values):
+        _check_when_graph_runs(id(forward), tuple(kwargs), *values)
+    else:
+        forward.check_first_call(args, kwargs)
+
+
 @constant_while_tracing
-def check_before_graph(forward: Any, keywords: tuple[str, ...], *values: Any) -> None:
+def _check_when_graph_runs(forward_id: int, keywords: tuple[str, ...], *values: Any) -> None:
     """torch.compile gives this the real arguments. The check waits for the graph to run, so that it breaks none."""
-    positional = len(values) - len(keywords)
+    forward, positional = object_with_id(forward_id), len(values) - len(keywords)
     args, kwargs = values[:positional], dict(zip(keywords, values[positional:], strict=True))
 
     def checked(graph: Callable[..., Any]) -> Callable[..., Any]:
@@ -133,7 +149,7 @@ def check_before_graph(forward: Any, keywords: tuple[str, ...], *values: Any) ->
 
         return run
 
-    if torch.compiler.is_compiling():
+    if is_called_by_tracer():
         wrap_graph(checked)
     else:  # The compiler could not give it these arguments, and broke the graph here.
         forward.check_first_call(args, kwargs)

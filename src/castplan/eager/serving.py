@@ -203,7 +203,7 @@ class _Served(Override):
         if tracing.steps is None:
             keep_this_graph_in_fp32()
             if self.standing is not None and self.standing.is_due:
-                check_before_graph(self, tuple(kwargs), *args, *kwargs.values())
+                check_before_graph(self, args, kwargs)
         outer, has_steps = (
             tracing.steps,
             self.mode is not None and not (self.reads_a_cache and _is_one_token(args, kwargs)),

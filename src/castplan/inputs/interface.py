@@ -5,7 +5,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -98,7 +98,7 @@ class Interface:
             args, kwargs = spread(args, kwargs)
         inputs = self.gather(args, kwargs)
         if not self.sizes.accept(shapes_of(inputs)):
-            raise self._misfit(inputs)
+            self._refuse_sizes(inputs)
         for first, second in self.distinct:
             if inputs[first] is inputs[second]:
                 raise CastplanError(
@@ -171,12 +171,12 @@ class Interface:
         return self.defaults[name]
 
     @not_compiled  # torch.compile cannot trace sympy.
-    def _misfit(self, inputs: Sequence[Any]) -> CastplanError:
+    def _refuse_sizes(self, inputs: Sequence[Any]) -> NoReturn:
         names, shapes = self.names, shapes_of(inputs)
         broken = next(part for part in self.sizes.region_of(shapes) if not holds(part, shapes))
         involved = sorted({index for index, _ in axes_in(broken)})
         actual = " and ".join(f"{names[index]} has shape {tuple(inputs[index].shape)}" for index in involved)
-        return CastplanError(
+        raise CastplanError(
             f"{sentence(broken, names)}, but {actual or 'that is false here'}. The graph was captured for those sizes "
             "only. Pad or resize the input, or convert separately for this size."
         )

@@ -56,7 +56,8 @@ class Spelling(NodeWriter):
 
     def __init__(self, model: ir.Model) -> None:
         super().__init__()
-        self.model, self.graph, self.opset = model, model.graph, model.opset_imports[""]
+        # A model from scikit-learn may have no op of the standard domain.
+        self.model, self.graph, self.opset = model, model.graph, model.opset_imports.get("", 0)
         self._made: dict[Hashable, Any] = {}
 
     def spell_out(self) -> None:

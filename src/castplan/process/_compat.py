@@ -92,6 +92,13 @@ def constant_while_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def is_called_by_tracer() -> bool:
+    """For a function that is constant while tracing. In torch 2.11, `is_compiling` is false there."""
+    if torch.compiler.is_compiling():
+        return True
+    return getattr(import_module("torch._dynamo.symbolic_convert").tls, "current_tx", None) is not None
+
+
 def graph_being_traced() -> Any:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 

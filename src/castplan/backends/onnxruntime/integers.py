@@ -1,6 +1,5 @@
 """ONNX Runtime's integer kernels. None of them lets one row's answer depend on the others."""
 
-import platform
 from functools import partial
 from pathlib import Path
 
@@ -28,7 +27,7 @@ FOR_LINEAR_LAYERS = tuple(map(Scheme, (INT8_BY_GROUP, *OF_BYTES, INT4_BY_GROUP))
 FOR_DECODERS = (*FOR_LINEAR_LAYERS, Scheme(INT4_BY_WIDE_GROUP))
 FOR_CONVOLUTIONS = (Scheme(INT8_FIXED),)
 WIDENING = (WIDENED,)
-_EIGHT_BITS_IN_GROUPS = "1.23" if platform.machine().lower() in ("aarch64", "arm64") else "1.22"
+_EIGHT_BITS_IN_GROUPS = "1.23"  # 1.22 has the kernel for some x86 CPUs and shapes, and fails on the others.
 _OWN = "com.microsoft"
 _INPUTS_AS_BYTES = 4  # An `accuracy_level`.
 _ZERO = 128

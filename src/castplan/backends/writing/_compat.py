@@ -38,6 +38,7 @@ def compile_package(
 
     `options` are Inductor's. Returns those sizes.
     """
+    from torch._inductor import config
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
     from torch._inductor.virtualized import V
 
@@ -56,7 +57,8 @@ def compile_package(
     # Inductor's caches do not know about our checks. Those hold the real lower bounds, and its own would refuse every
     # size of 1.
     configs = {**options, "fx_graph_cache": False, "aot_inductor.check_lowerbound": False}
-    configs["aot_inductor.enable_line_tables"] = False  # They name the working folder, and every header.
+    if hasattr(config.aot_inductor, "enable_line_tables"):  # Torch 2.11 writes none.
+        configs["aot_inductor.enable_line_tables"] = False  # They name the working folder, and every header.
     CppWrapperCpu.generate_input_output_runtime_checks = with_ours  # type: ignore[method-assign, assignment]
     try:
         with torch.no_grad(), _compiling_without_paths():  # Inductor freezes weights only without gradients.

@@ -132,7 +132,7 @@ class _Forward(Override):
     def _enter(self, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.first is not None and self.first.is_due:
             if torch.compiler.is_dynamo_compiling():
-                check_before_graph(self, tuple(kwargs), *args, *kwargs.values())
+                check_before_graph(self, args, kwargs)
             else:
                 self.check_first_call(args, kwargs)
         mode = running.mode = LowValuesMode(self.block.narrowing)
