@@ -19,6 +19,7 @@ from optimum_client import PYTHON, Optimum, greedily, reference_for
 import castplan
 from castplan import CastplanError, Plan, ToleranceError
 from castplan.base.openvino_import import import_openvino
+from castplan.core.precisions import INT8_ROWS_BY_GROUP, Scheme
 
 pytestmark = pytest.mark.lengthy
 
@@ -48,7 +49,7 @@ def optimum():
         ("gpt2", "onnx"),
         ("llama", "openvino"),
         ("mistral", "onnx"),
-        ("qwen3", "onnx"),
+        pytest.param("qwen3", "onnx", marks=pytest.mark.slow),
         pytest.param("gpt_bigcode", "onnx", marks=pytest.mark.slow),
         ("t5", "onnx"),
         pytest.param("t5", "openvino", marks=pytest.mark.slow),
@@ -166,6 +167,7 @@ def test_a_runtime_target_tunes_the_folder(tmp_path):
 
 def test_a_size_alone_takes_one_export(tmp_path, monkeypatch, caplog):
     Machine(monkeypatch)
+    monkeypatch.setattr("castplan.backends.openvino.integers.FOR_DECODERS", [Scheme(INT8_ROWS_BY_GROUP)])
     model = language_model("llama")
     budget = {"dtype": "int8", "tolerance": None, "max_size": sum(weight.nbytes for weight in model.parameters()) // 3}
     with caplog.at_level(logging.INFO, "castplan"):

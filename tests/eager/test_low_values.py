@@ -226,7 +226,7 @@ def small_model(name):
     return model, {"input_ids": tokens, "labels": tokens.clone()}
 
 
-@pytest.mark.parametrize("name", ["bert", "gpt", pytest.param("resnet", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["gpt", *(pytest.param(name, marks=pytest.mark.slow) for name in ("bert", "resnet"))])
 def test_it_saves_no_more_than_torchs_autocast_and_compiles_as_one_graph(name):
     model, batch = small_model(name)
     plan = castplan.convert(model.eval(), batch, dtype=BRAIN, tolerance=None).plan
