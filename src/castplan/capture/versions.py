@@ -13,6 +13,10 @@ from castplan.capture.huggingface import is_pretrained
 NEWEST_TRANSFORMERS = (5, 27)  # Raise it once `make test` passes with a newer one.
 
 
+def transformers_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", sys.modules["transformers"].__version__)[:2]))
+
+
 @contextmanager
 def naming_an_untested_transformers(model: object) -> Iterator[None]:
     """Capture reads transformers' caches and masks, which change between releases. A newer one is still tried."""
@@ -33,7 +37,7 @@ def _advice_for(model: object) -> str:
     if not isinstance(model, nn.Module) or not any(map(is_pretrained, model.modules())):
         return ""
     version, (major, minor) = sys.modules["transformers"].__version__, NEWEST_TRANSFORMERS
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST_TRANSFORMERS:
+    if transformers_version() <= NEWEST_TRANSFORMERS:
         return ""
     return (
         f"The cause may be transformers {version}, since this castplan has been tested up to {major}.{minor}. "

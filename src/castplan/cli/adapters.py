@@ -5,18 +5,28 @@ Left alone, transformers drops the adapter where peft is missing, and otherwise 
 
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import Any
 
 from castplan.base.errors import CastplanError, first_few, summary
 from castplan.cli.pretrained_name import PretrainedName
 from castplan.models.checkpoints import CONFIG
+from castplan.process._compat import replaced
 
 ADAPTER_CONFIG = "adapter_config.json"
-# transformers has no switch for this, so it is sent to look for the adapter where there is none.
-WITHOUT_ADAPTER = {"subfolder": "no-adapter-here"}
 
 _MERGE = "Merge it with peft's merge_and_unload and save the result, or load it in a package.module:function."
+
+
+@contextmanager
+def adapters_unseen() -> Iterator[None]:
+    """transformers loads any adapter that lies beside a model, and has no switch for that."""
+    with ExitStack() as stack:
+        for module in ("transformers.integrations.peft", "transformers.models.auto.auto_factory"):
+            stack.enter_context(replaced(import_module(module), "find_adapter_config_file", lambda *_, **__: None))
+        yield
 
 
 def base_of(name: PretrainedName) -> PretrainedName | None:

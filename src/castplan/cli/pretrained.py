@@ -103,7 +103,6 @@ def _without_adapter(name: PretrainedName, has_adapter: bool) -> tuple[Any, Coll
 
     options = name.checkpoint.options | {"trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(name.location, **options)
-    options |= {"adapter_kwargs": dict(adapters.WITHOUT_ADAPTER)} if has_adapter else {}
     # Weights of another shape are let through, so that the error can name them.
     load = partial(
         _class_for(name, config).from_pretrained,
@@ -115,7 +114,8 @@ def _without_adapter(name: PretrainedName, has_adapter: bool) -> tuple[Any, Coll
     if is_plain and (weights := widened_weights(name.checkpoint)):
         model, fit = load(None, config=config, state_dict=weights, generation_config=_generation_config(name))
     else:
-        model, fit = load(name.location, **options)
+        with adapters.adapters_unseen():
+            model, fit = load(name.location, **options)
     if fit["mismatched_keys"]:
         weight, stored, wanted = min(fit["mismatched_keys"])
         raise CastplanError(

@@ -62,6 +62,18 @@ def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
             delattr(owner, name)
 
 
+@contextmanager
+def leaving_no_buffer_hooks() -> Iterator[None]:
+    """An export that fails leaves a hook on every module of the process, which `torch.compile` then refuses."""
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    before = set(hooks)
+    try:
+        yield
+    finally:
+        for key in hooks.keys() - before:
+            del hooks[key]
+
+
 def defining_module(operator: str) -> str | None:
     """The Python module that registered `library::name` with `torch.library`, if that is known."""
     definition = torch._library.custom_ops.OPDEFS.get(operator)

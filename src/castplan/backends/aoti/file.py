@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from castplan.backends.aoti.checks import fits, input_checks, narrower_than_model
 from castplan.backends.writing._compat import Shapes, compile_package
 from castplan.backends.writing.archives import copy_archive
-from castplan.backends.writing.indices import checked_classes
+from castplan.backends.writing.indices import checked_classes, without_negative_indices
 from castplan.backends.writing.job import Job, Written
 from castplan.backends.writing.torch_files import written_for_torch
 from castplan.base.errors import CastplanError, summary
@@ -84,7 +85,7 @@ def check_can_compile(device: torch.device) -> None:
 
 
 def compiled(job: Job[Exportable], metadata: Mapping[str, str] | None = None) -> Package:
-    source = with_ops_replaced(job.source, checked_classes)
+    source = with_ops_replaced(job.source, _with_checked_indices)
     program = source.exported(fix_ones=True)  # Inductor would not broadcast a free size of 1.
     program = program if job.device == job.source.device else move_to_device_pass(program, job.device)
     folder, options = Scratch(), _options(job) | ({"aot_inductor.metadata": dict(metadata)} if metadata else {})
@@ -103,6 +104,12 @@ def compiled(job: Job[Exportable], metadata: Mapping[str, str] | None = None) ->
             "the temporary folder, and a fake kernel for each custom operator. Other formats: pt2, torchscript."
         ) from error
     return Package(folder, shapes, custom_operators(program))
+
+
+def _with_checked_indices(node: fx.Node) -> Callable[..., Any] | None:
+    """Inductor in torch 2.11 counts a negative index from the end, where torch itself refuses it."""
+    operator: Any = node.target
+    return checked_classes(node) or without_negative_indices(node, operator)
 
 
 def _is_none(slot: Slot) -> bool:

@@ -26,7 +26,7 @@ from castplan.inputs.interface import Interface
 from castplan.inputs.samples import Batch
 from castplan.inputs.sizes import Sizes
 from castplan.models.python_model import is_library_file, preserved, signature_of, user_line
-from castplan.process._compat import replaced
+from castplan.process._compat import leaving_no_buffer_hooks, replaced
 
 _MOST_FLIPS = 256  # A forced branch may be the condition of a loop.
 
@@ -96,7 +96,7 @@ def trace_once(
             _freeze_inference_tensors(model)
             _open_boxes(model)
             shapes = free_sizes(model, batch) if dynamic_shapes is None else _with_decoder_sizes(dynamic_shapes, batch)
-            with GradientsTraced(), traceable_torchvision():
+            with GradientsTraced(), traceable_torchvision(), leaving_no_buffer_hooks():
                 exported = torch.export.export(
                     model, *batch, dynamic_shapes=shapes if attempt.sizes_are_free else None, strict=False
                 )

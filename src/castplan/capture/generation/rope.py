@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from castplan.capture.versions import transformers_version
+
+_TRACEABLE_LONG_ROPE = (5, 21)  # Before this transformers, it branches on the length. Python 3.10 has no newer one.
+
 
 class _Rope(NamedTuple):
     module: Any
@@ -15,12 +19,7 @@ class _Rope(NamedTuple):
 
 def switches_of(model: Any) -> list[int]:
     """The lengths past which long rope takes other frequencies for all positions, so that earlier keys are stale."""
-    lengths = set()
-    for module, kind, layer_type in _ropes(model):
-        if kind == "longrope":
-            parameters = module.config.rope_parameters
-            lengths.add((parameters[layer_type] if layer_type else parameters)["original_max_position_embeddings"])
-    return sorted(lengths)
+    return sorted({_switch_of(rope) for rope in _ropes(model) if rope.kind == "longrope"})
 
 
 def follows_the_length(model: Any) -> bool:
@@ -43,19 +42,33 @@ def with_stale_cache_refused(model: Any, tokens: torch.Tensor, positions: torch.
 def without_branches(model: Any, positions: torch.Tensor) -> Iterator[None]:
     """Dynamic rope remembers the longest text so far. In a generation that is the present one."""
     with ExitStack() as stack:
-        for module, kind, layer_type in _ropes(model):
-            if "dynamic" in kind:
-                from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-                prefix, length = f"{layer_type}_" if layer_type else "", positions.max() + 1
-                scaled, _ = ROPE_INIT_FUNCTIONS[kind](
-                    module.config, positions.device, seq_len=length, layer_type=layer_type
-                )
-                original = getattr(module, f"{prefix}original_inv_freq")
-                frequencies = torch.where(length > module.original_max_seq_len, scaled, original)
-                fixed = module.rope_type | {layer_type: "default"} if layer_type else "default"
-                stack.enter_context(_shadowed(module, {f"{prefix}inv_freq": frequencies, "rope_type": fixed}))
+        for rope in filter(_branches, _ropes(model)):
+            module, layer_type = rope.module, rope.layer_type
+            prefix = f"{layer_type}_" if layer_type else ""
+            frequencies = _frequencies(rope, positions, getattr(module, f"{prefix}original_inv_freq"))
+            fixed = module.rope_type | {layer_type: "default"} if layer_type else "default"
+            stack.enter_context(_shadowed(module, {f"{prefix}inv_freq": frequencies, "rope_type": fixed}))
         yield
+
+
+def _branches(rope: _Rope) -> bool:
+    return "dynamic" in rope.kind or (rope.kind == "longrope" and transformers_version() < _TRACEABLE_LONG_ROPE)
+
+
+def _frequencies(rope: _Rope, positions: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    length, is_long = positions.max() + 1, rope.kind == "longrope"
+    switch = _switch_of(rope) if is_long else rope.module.original_max_seq_len
+    scaled, _ = ROPE_INIT_FUNCTIONS[rope.kind](
+        rope.module.config, positions.device, seq_len=switch + 1 if is_long else length, layer_type=rope.layer_type
+    )
+    return torch.where(length > switch, scaled, original)
+
+
+def _switch_of(rope: _Rope) -> int:
+    parameters = rope.module.config.rope_parameters
+    return (parameters[rope.layer_type] if rope.layer_type else parameters)["original_max_position_embeddings"]
 
 
 @contextmanager
