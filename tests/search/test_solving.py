@@ -124,3 +124,13 @@ def test_the_aim_is_held_even_if_errors_cancel_or_the_trials_run_out(seed, budge
     kept = fewest_exact([1] * 40, error_with, aim=1, budget=budget)
     assert error_with(kept.keys()) <= 1
     assert budget < 100 or len(kept) <= sum(harm > 0 for harm in harms)
+
+
+def test_many_near_misses_do_not_cost_the_whole_gain():
+    class NearlyMissing(Adding):
+        def excess(self, choice):
+            return 1.01 if sum(choice) > 50 else 0
+
+    sites = [[Option("exact", 0, 2), Option("rounded", 1, 1)]] * 200
+    search = Search(sites, NearlyMissing([1] * 200, 100), budget=0, is_measured=True)
+    assert 25 < sum(search.find(100, checks=5)) <= 50

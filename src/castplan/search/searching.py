@@ -15,6 +15,7 @@ _MOST_RETRIES = 2  # After one has passed, for the room that it left.
 _NEAR_ENOUGH = 0.7  # A choice that uses this share of the aim is not worth another try.
 _STEP_BACK = 0.9  # A choice that missed only just must not be followed by one that does too.
 _BELOW_A_MISS = 0.85
+_RETREAT = 0.5  # Small steps back may all miss, and after this one there is only the choice that gains nothing.
 _BLIND = 9  # An error this many times its prediction has a cause that the measurements do not show.
 _WORTH_SPLITTING = 0.1  # The share of the aim above which a group is searched for its culprits.
 _HOPELESS = 1e4  # What an infinite error counts as, in aims.
@@ -72,7 +73,7 @@ class Search:
     def find(self, aim: float, most_size: float = math.inf, checks: int = 6) -> Choice | None:
         """The cheapest choice that passes the final check, or None if none does in that many checks."""
         for check in range(checks):
-            choice = self._within(aim if check < checks - 1 else 0, most_size)
+            choice = self._within(aim * _share_to_ask(check, checks), most_size)
             if choice is None or (excess := self._trials.excess(choice)) <= 1:
                 return choice
             if not any(choice):
@@ -186,6 +187,12 @@ class Search:
         self._budget -= 1
         chosen = dict(parts)
         return self._trials.error_of_parts(tuple(chosen.get(site, 0) for site in range(len(self.sites))))
+
+
+def _share_to_ask(check: int, checks: int) -> float:
+    """Of the aim, at this check. The last one is of the exact choice."""
+    left = checks - check
+    return 0 if left == 1 else _RETREAT if left == 2 and check > 1 else 1
 
 
 def fewest_exact(
