@@ -200,10 +200,20 @@ def test_the_result_moves_with_the_devices_written_in_its_graph():
     assert module(torch.randn(4, 8)).is_cpu
 
 
+WITH_NO_EXTRA = """
+import sys
+extras = "onnx onnx_ir onnxruntime onnxscript openvino tvm tvm_ffi ml_dtypes pyarrow transformers huggingface_hub PIL"
+sys.modules.update(dict.fromkeys(extras.split()))
+import castplan, castplan.cli.check, castplan.cli.convert, castplan.cli.demo, castplan.cli.doctor, torch
+model, samples = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()), list(torch.randn(4, 8, 64))
+assert castplan.convert(model, samples).save("m.pt2").error < 1e-2
+assert castplan.convert(model, samples, dtype="int8", tolerance=0.1).report.weight_ratio < 0.4
+"""
+
+
 @pytest.mark.lengthy
-def test_importing_castplan_imports_no_extra():
-    code = "import sys, castplan; castplan.convert; sys.exit('transformers' in sys.modules or 'PIL' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+def test_converting_and_saving_need_no_extra(tmp_path):
+    subprocess.run([sys.executable, "-c", WITH_NO_EXTRA], cwd=tmp_path, check=True)
 
 
 def test_the_log_tells_of_trials_and_of_caught_exceptions(caplog):

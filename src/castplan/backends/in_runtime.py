@@ -12,7 +12,6 @@ from torch import nn
 
 from castplan.backends.files import Files
 from castplan.backends.runtimes import Session
-from castplan.backends.site_timing import SiteTimer
 from castplan.backends.torch.native import calling_all, typical_batches
 from castplan.backends.torch.op_timing import OpTimer, seconds_for_a_cold_byte
 from castplan.backends.writing.formats import FORMATS
@@ -203,6 +202,8 @@ class InRuntime(Backend):
 
     def _with_integers(self) -> Family:
         """The layers that stay floats have the way of widening that suits them all best, or else bfloat16."""
+        from castplan.backends.site_timing import SiteTimer  # It needs the onnx extra.
+
         goal, clock, runtime = self.policy.goal, self.bench.clock, self._integers
         # Each scheme takes time to measure, and fewer scales pay only where a step waits for its weights.
         for_linear_layers = runtime.FOR_DECODERS if self.program.graph.cache else runtime.FOR_LINEAR_LAYERS
