@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.lengthy
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parent.parent
 PIP = (sys.executable, "-m", "pip", "--quiet")
@@ -21,7 +21,7 @@ def output_of(*command, cwd=ROOT):
     return finished.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_is_whole_and_runs_the_demo(source, tmp_path):
     if source == "wheel":
         output_of(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)

@@ -71,7 +71,7 @@ def test_the_rule_table_is_up_to_date():
     assert script["PAGE"].read_text() == script["page"](), "run python docs/make_rules.py"
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_the_pages_on_streams_and_generation_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = language_model("gpt2")

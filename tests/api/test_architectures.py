@@ -111,6 +111,7 @@ def test_experts_are_saved_and_their_router_stays_fp32(tmp_path, format):
         replace(result, plan=result.plan.with_tolerance(1e-6), _origin=None).save(tmp_path / "tight", format)
 
 
+@pytest.mark.slow
 def test_a_layer_that_reads_anothers_cache_adds_none(tmp_path):
     sharing = {"num_hidden_layers": 2, "num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 2}
     model = model_of("gemma4_text", **GATED | sharing, global_head_dim=8, hidden_size_per_layer_input=0)

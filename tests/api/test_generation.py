@@ -134,6 +134,7 @@ def test_a_cache_that_low_precision_harms_stays_fp32():
     assert result.report.weight_ratio < 0.6
 
 
+@pytest.mark.slow
 def test_long_prompts_get_a_cache_of_bytes_where_that_is_faster_and_holds(tmp_path, monkeypatch, optimum):
     Machine(monkeypatch, widened=2, int8_cache=1.5)
     model = language_model("llama")

@@ -111,6 +111,7 @@ def test_a_list_of_modules_that_cannot_be_followed_is_refused(change, cause, cap
     assert cause in err
 
 
+@pytest.mark.slow
 def test_objects_are_saved_as_folders_that_the_library_loads():
     if not list(PYTHON.parents[1].glob("lib/*/site-packages/sentence_transformers")):
         pytest.skip("needs Optimum's environment, with sentence-transformers: make optimum")

@@ -146,6 +146,7 @@ def test_float16_and_bfloat16_in_one_plan(tmp_path):
         assert error_of(module, model, samples[0]) < 2e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gain", "verdict"), [(2, "The result is compiled"), (1, "The compiled code is not used")])
 def test_compiled_code_is_kept_only_if_it_is_faster(gain, verdict, monkeypatch):
     machine = Machine(monkeypatch)

@@ -179,6 +179,7 @@ def test_a_library_for_avx512_bf16_uses_it_and_refuses_a_cpu_without(tmp_path, m
             run_library(path, [x])
 
 
+@pytest.mark.slow
 def test_products_of_awkward_sizes(tmp_path):
     model, inputs = awkward_products()
     path = castplan.convert(model, inputs).save(tmp_path / "m.so", format="tvm").path

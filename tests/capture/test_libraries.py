@@ -31,6 +31,7 @@ def test_a_sentence_transformer(tmp_path):
     assert 0 < relative_error(*(each.encode(texts, convert_to_tensor=True) for each in (model, served))) < 1e-2
 
 
+@pytest.mark.slow
 def test_a_diffusers_unet_takes_any_batch():
     model = diffusers.UNet2DModel(
         block_out_channels=(4, 4),

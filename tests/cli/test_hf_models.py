@@ -223,6 +223,7 @@ for name in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_revisions_and_gated_repositories():
     model = save(bert(transformers.BertForSequenceClassification), "v1")
     names = ["hf:team/open@v1", "hf:team/open@v2", "hf:team/closed"]

@@ -122,7 +122,7 @@ def test_checkpointing_gives_the_same_gradients(way, reentrant):
     assert relative_error(expected, gradients(model, lambda: region(model), x)) == 0
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_ddp_and_fsdp2_in_two_processes():
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", __file__]

@@ -129,6 +129,7 @@ def test_trials_reuse_their_common_prefix_and_find_the_same_plan(monkeypatch):
     assert work < 0.8 * work_from_scratch
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("prepare", [lambda model: model, lambda model: torch.jit.trace(model, torch.randn(4, 16))])
 def test_samples_that_wait_on_disk_give_the_same_plan(prepare, monkeypatch):
