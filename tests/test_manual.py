@@ -10,6 +10,7 @@ from capture.test_onnx_input import layers
 from capture.test_torchscript_input import Stateful
 from language_models import language_model, prompts_for
 from loaders import load
+from machines import Machine
 from models import noise
 from oracle import error_of
 from torch import nn
@@ -32,6 +33,7 @@ MADE = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("page", MADE)
 def test_examples_make_what_they_say(page, tmp_path, monkeypatch):
+    Machine(monkeypatch, widened=2)  # By a real clock, FP32 may win the race on so small a model.
     monkeypatch.chdir(tmp_path)
     model, samples = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), noise(4, 8)
     torch.jit.script(Stateful().eval()).save("scripted.pt")
