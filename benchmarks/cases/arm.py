@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.cases.tvm import PLANS, library_for
 from benchmarks.errors import l2_error
-from benchmarks.manual import small, table
+from benchmarks.manual import grid, small
 from benchmarks.models import few_inputs, load, weight_bytes
 from benchmarks.results import Figures
 from benchmarks.tvm_profile import cycles, find_llvm_mca, profile
@@ -51,13 +51,8 @@ def report(results: dict[str, Figures]) -> str:
     def cell(own: Figures, fp32: Figures) -> str:
         return f"{small(own['error'])}, {own['cycles'] / fp32['cycles']:.2f}, {own['share of the peak']:.0%}"
 
-    plans = [plan for plan in PLANS if any(plan in run for run in results.values())]
-    rows = [
-        [
-            title,
-            f"{run['FP32']['cycles'] / 1e6:.0f} M",
-            *(cell(run[plan], run["FP32"]) if plan in run else "" for plan in plans),
-        ]
-        for title, run in results.items()
-    ]
-    return table(["Model", "FP32's cycles", *plans], rows)
+    columns = {"FP32's cycles": {title: f"{run['FP32']['cycles'] / 1e6:.0f} M" for title, run in results.items()}}
+    for plan in PLANS:
+        if cells := {title: cell(run[plan], run["FP32"]) for title, run in results.items() if plan in run}:
+            columns[plan] = cells
+    return grid("Model", columns)

@@ -66,12 +66,12 @@ def capture(
     given = {**({} if samples is None and methods else {"forward": samples}), **(methods or {})}
     read: dict[str, Any] = {name: read_samples(own) for name, own in given.items()}
     choice = None if outputs is None else OutputChoice(outputs)
-    if not any(isinstance(given, Streams) for given in read.values()):
+    if not any(isinstance(own, Streams) for own in read.values()):
         return _capture_calls(model, read, dynamic_shapes, choice)
 
     notes: list[str] = []
     prepared = {name: _as_streams(model, name, own, choice, notes) for name, own in read.items()}
-    in_a_row = [stream for streams in prepared.values() for stream in streams]
+    in_a_row = [stream for own in prepared.values() for stream in own]
     try:
         steps = {name: streams.all_steps(own) for name, own in prepared.items()}
         captured = _capture_calls(model, steps, dynamic_shapes, choice, list(map(streams.length_of, in_a_row)))

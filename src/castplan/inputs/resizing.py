@@ -48,7 +48,7 @@ def shrunk(sizes: Sizes, example: Inputs) -> Inputs:
         if length < _SHORTEST_CUT or cut.intersection(axes):
             continue
         trials = (resized(example, axes, length // parts) for parts in (4, 2))
-        if trial := next((resized for resized in trials if sizes.accept(shapes_of(resized))), None):
+        if trial := next((smaller for smaller in trials if sizes.accept(shapes_of(smaller))), None):
             example = trial
             cut.update(axes)
     return example

@@ -73,7 +73,7 @@ class Search:
     def find(self, aim: float, most_size: float = math.inf, checks: int = 6) -> Choice | None:
         """The cheapest choice that passes the final check, or None if none does in that many checks."""
         for check in range(checks):
-            choice = self._within(aim * _share_to_ask(check, checks), most_size)
+            choice = self._within(_aim_at(check, checks, aim), most_size)
             if choice is None or (excess := self._trials.excess(choice)) <= 1:
                 return choice
             if not any(choice):
@@ -189,10 +189,11 @@ class Search:
         return self._trials.error_of_parts(tuple(chosen.get(site, 0) for site in range(len(self.sites))))
 
 
-def _share_to_ask(check: int, checks: int) -> float:
-    """Of the aim, at this check. The last one is of the exact choice."""
-    left = checks - check
-    return 0 if left == 1 else _RETREAT if left == 2 and check > 1 else 1
+def _aim_at(check: int, checks: int, aim: float) -> float:
+    """The last check is of the exact choice, even where the aim is infinite."""
+    if check == checks - 1:
+        return 0
+    return _RETREAT * aim if check == checks - 2 and check > 1 else aim
 
 
 def fewest_exact(

@@ -83,7 +83,7 @@ class Tuner:
             return self._reported(found, chosen, seconds)
 
     def _is_fp32_too_dear(self, most_size: float) -> bool:
-        """Whether it cannot win, and timing it would take a second export of a decoder, which is a third of the job."""
+        """Whether it cannot win, and timing it would take a second export of a decoder."""
         backend = self._backend
         is_exported_decoder = backend.judge.has_dear_runs and bool(backend.program.graph.cache)
         return is_exported_decoder and backend.size_of(backend.fp32_plan) > most_size

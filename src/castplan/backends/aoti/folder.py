@@ -34,8 +34,8 @@ def _compile(job: Job[Generating]) -> dict[str, Package]:
     tensors, side = len(source.layout.cache_shapes), "decoder" if ENCODER in source.entries else ""
     packages = {}
     for name, entry in source.entries.items():
-        inputs = [name for name in entry.interface.names if not name.endswith("]")]
-        outputs = [name for name, _ in named_outputs(entry.outputs) if not name.endswith("]")]
+        inputs = [port for port in entry.interface.names if not port.endswith("]")]
+        outputs = [port for port, _ in named_outputs(entry.outputs) if not port.endswith("]")]
         if name == DECODER:
             inputs += cache_names(PAST, tensors, side)
             inputs += cache_names(PAST, len(entry.interface.names) - len(inputs), "encoder")

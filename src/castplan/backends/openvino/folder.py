@@ -18,7 +18,7 @@ from castplan.backends.writing.folders import optimum_lines, written_folder
 from castplan.backends.writing.graphs import graphs_of, with_cross
 from castplan.backends.writing.job import Job, Written
 from castplan.base.generation import FILE_NAMES
-from castplan.core.precisions import FLOAT16
+from castplan.core.precisions import FLOAT16, FP32
 from castplan.fx.generating import Generating
 
 _NAMES = FILE_NAMES["openvino"]
@@ -41,23 +41,24 @@ def write(job: Job[Generating]) -> Written:
             if name != _NAMES.encoder:
                 model = with_state(model)
                 can_be_paged = name == _NAMES.alone and job.source.layout.is_alike_at_any_length and allow_paging(model)
+                cache = FP32 if _widens_cache(job, can_be_paged) else str(job.plan.cache)
                 # Left alone, OpenVINO always rounds the cache to 8 bits.
-                model.set_rt_info(_cache_type(job, can_be_paged), ["runtime_options", "KV_CACHE_PRECISION"])
+                model.set_rt_info(_CACHE_TYPES[cache], ["runtime_options", "KV_CACHE_PRECISION"])
             save_as_planned(model, planned, job.plan, job.path / name, [BEAMS] if can_be_paged else [])
     notes = [BFLOAT16_NOTE] if any(ir.DataType.BFLOAT16 in planned.values() for _, planned in models.values()) else []
     if _NAMES.encoder in models and share_weights(job.path / _NAMES.decoder, job.path / _NAMES.encoder):
         notes.append("The encoder and the decoder share weights, so the encoder's .bin is a link to the decoder's.")
     if _NAMES.alone in models and not can_be_paged:
         notes.append(_UNPAGED_NOTE)
-    elif can_be_paged and job.plan.cache == FLOAT16.name:
+    elif _widens_cache(job, can_be_paged):
         notes.append(_WIDE_CACHE_NOTE)
     written = written_folder(job, notes, optimum_lines(job.source, "intel", "OV"), ADVICE)
     return replace(written, notes=[*written.notes, *(write_tokenizer(job.path) if _NAMES.alone in models else [])])
 
 
-def _cache_type(job: Job[Generating], can_be_paged: bool) -> str:
+def _widens_cache(job: Job[Generating], can_be_paged: bool) -> bool:
     """Where the CPU has bfloat16, paging makes a float16 cache bfloat16, which FP32 attention then refuses."""
-    return "f32" if can_be_paged and job.plan.cache == FLOAT16.name else _CACHE_TYPES[str(job.plan.cache)]
+    return can_be_paged and job.plan.cache == FLOAT16.name
 
 
 def _build(job: Job[Generating]) -> dict[str, tuple[ir.Model, Planned]]:

@@ -97,9 +97,8 @@ def _transposed_convolution(
     if not transposed:
         return NotImplemented
     axes = list(range(2, weight.dim()))
-    settings = (
-        setting * len(axes) for setting in (stride, padding, dilation, output_padding)
-    )  # One number serves all axes.
+    # One number serves all axes.
+    settings = (setting * len(axes) for setting in (stride, padding, dilation, output_padding))
     for axis, step, border, gap, extra in zip(axes, *settings, strict=False):
         later_axes = [0, 0] * (axes[-1] - axis)
         image = functional.pad(image.unsqueeze(axis + 1), [*later_axes, 0, step - 1]).flatten(axis, axis + 1)

@@ -315,7 +315,7 @@ def _widened(node: fx.Node, source: fx.Node) -> str | None:
     name = nodes.name_of(node)
     moves_data = nodes.shares_memory(node) or kind_of(name) in _EXACT_RULES
     if isinstance(operand, SYMBOLIC) and torch.Tag.pointwise in getattr(node.target, "tags", ()):
-        like = next(nodes.example_of(operand) for operand in node.all_input_nodes if _is_tensor(operand))
+        like = next(nodes.example_of(other) for other in node.all_input_nodes if _is_tensor(other))
         return "float32" if like.is_floating_point() or result.is_floating_point() else "int64"
     if not isinstance(operand, torch.Tensor) or moves_data:
         return None
