@@ -3,6 +3,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from models import Mlp, Wrapped, noise
 from oracle import error_of
 from torch import nn
@@ -35,6 +36,17 @@ def test_a_test_for_length_one_that_changes_nothing_is_lifted():
     model = Wrapped(forward)
     module = castplan.convert(model, torch.randn(2, 5, 8)).module
     assert error_of(module, model, torch.randn(2, 1, 8)) < 1e-2
+
+
+def test_an_encoder_with_a_table_of_positions_takes_one_token():
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32}
+    model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)).eval()
+
+    def text(length):
+        return {"input_ids": torch.arange(2 * length).reshape(2, -1), "attention_mask": torch.ones(2, length).long()}
+
+    module = castplan.convert(model, text(9), tolerance=None).module
+    torch.testing.assert_close(module(**text(1))[0], model(**text(1))[0], atol=2e-2, rtol=0)
 
 
 @pytest.mark.parametrize(

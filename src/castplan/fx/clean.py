@@ -8,12 +8,13 @@ tensors share memory.
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, ge
 from typing import Any
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from castplan.base.errors import CastplanError
 from castplan.fx import nodes
@@ -146,7 +147,7 @@ def _call(node: fx.Node, graph: fx.Graph, known: dict[fx.Node, Any], autocast: _
         return _copy(region.meta[nodes.ATTRIBUTE], graph, iter(operands), {}, inner)
     if nodes.is_item(node) and isinstance(args[0], tuple | list):
         return args[0][args[1]]
-    if name == "aten::_assert_tensor_metadata":
+    if name == "aten::_assert_tensor_metadata" or _repeats_a_guard_against_one(node):
         return None
     if name in _DROPOUTS or name == "aten::detach_":
         return args[0]
@@ -172,6 +173,19 @@ def _call(node: fx.Node, graph: fx.Graph, known: dict[fx.Node, Any], autocast: _
     if source := nodes.marks_of(node).get(nodes.SOURCE):
         copied.meta["stack_trace"] = 'File "{}", line {}'.format(*source.rsplit(":", 1))
     return copied
+
+
+def _repeats_a_guard_against_one(node: fx.Node) -> bool:
+    """Torch 2.11 asserts that `table[:length]` has two rows if the trace guarded `length > 1`.
+
+    The program's own conditions hold that guard, and capture may find that it can lift it.
+    """
+    comparison = node.args[0] if name_of(node) == "aten::_assert_scalar" else None
+    if not isinstance(comparison, fx.Node) or comparison.target is not ge or comparison.args[1] != 2:
+        return False
+    size: Any = comparison.args[0]
+    is_of_a_slice = name_of(size) == "aten::sym_size" and name_of(size.args[0]) == "aten::slice"
+    return is_of_a_slice and not has_free_unbacked_symbols([example_of(size)])
 
 
 def _cast(graph: fx.Graph, source: fx.Node, dtype: torch.dtype | None, reader: fx.Node) -> fx.Node:
