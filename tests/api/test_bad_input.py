@@ -112,6 +112,12 @@ def test_a_converted_model_is_already_in_half():
     refused("already in half", castplan.convert(Mlp(), noise(4, 16)).module, noise(4, 16))
 
 
+def test_a_failed_capture_leaves_no_hook_on_other_modules():
+    before = dict(torch.nn.modules.module._global_buffer_registration_hooks)
+    refused("cannot capture", Wrapped(lambda m, x: torch.tensor(x.numpy())), noise(4))
+    assert torch.nn.modules.module._global_buffer_registration_hooks == before
+
+
 def test_a_model_that_cannot_be_captured_shows_the_users_line(capfd):
     def forward(m, x):
         if x.sum() > 0:

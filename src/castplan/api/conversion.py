@@ -101,9 +101,9 @@ def convert(
         CastplanError: For any bad input. It is a `ToleranceError` if the tolerance cannot be met.
     """
     policy = policy_from(model, dtype, tolerance, metric, keep_fp32, force_low, target, io, cpu)
-    request = Request(
-        policy, metric, bytes_in(max_size), methods, outputs, dynamic_shapes, loss, gradient_tolerance, compile
-    ).checked(model, plan, task, tolerance)
+    most_size = bytes_in(max_size)
+    asked = Request(policy, metric, most_size, methods, outputs, dynamic_shapes, loss, gradient_tolerance, compile)
+    request = asked.checked(model, plan, task, tolerance)
     (bars := Progress(progress)).expect(request.steps)
 
     samples = with_texts_read(model, samples)

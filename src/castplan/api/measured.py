@@ -89,15 +89,18 @@ class MeasuredModel:
 
     def search_again(self, tolerance: float | None, most_size: float = math.inf) -> Outcome:
         """The user has had the model since it was measured."""
-        observed, extras = self._observed, self._extras
+        extras = self._extras
         self._bench.progress.expect(Tuner.steps(self._policy) + bool(extras.gradients) + extras.compile)
         with evaluating(self.model) if extras.gradients else nullcontext():
-            if self._writes_to_model() != self._writes or (
-                self._program.is_torch
-                and difference(observed.reference(0), self._program.reference(observed.batches[0])) > SAME
-            ):
+            if self._has_changed():
                 raise CastplanError("The FP32 model or its samples have changed since it was converted. Convert again.")
             return self.search(tolerance, most_size)
+
+    def _has_changed(self) -> bool:
+        if self._writes_to_model() != self._writes:
+            return True
+        program, observed = self._program, self._observed
+        return program.is_torch and difference(observed.reference(0), program.reference(observed.batches[0])) > SAME
 
     @cached_property
     def _tuner(self) -> Tuner:

@@ -43,9 +43,8 @@ class Generic(Backend):
         """That costs a cast of the weights in each call. Over several calls errors build up, so most ops need it."""
         graph = self.program.graph
         weights = (graph.values[operand.value].root for operand in graph.weights_of(graph.ops[op]))
-        return self.judge.observed.most_calls > 1 or any(
-            self.profile.weights.get(root, 0) >= _LARGE for root in weights
-        )
+        has_large_weight = any(self.profile.weights.get(root, 0) >= _LARGE for root in weights)
+        return has_large_weight or self.judge.observed.most_calls > 1
 
     def _bytes(self, op: int, scheme: Scheme) -> float:
         graph, profile, precision = self.program.graph, self.profile, scheme.precision

@@ -58,10 +58,9 @@ def with_arrays_read(samples: Any) -> Any:
     if isinstance(samples, Spool | Mapped | Streams) or samples is None:
         return samples
     if isinstance(samples, Stream):
-        is_listed = isinstance(samples.steps, Iterable) and not isinstance(
-            samples.steps, torch.Tensor | numpy.ndarray | Mapping
-        )
-        return Stream(map(_as_batch, samples.steps), samples.carry) if is_listed else samples
+        steps = samples.steps
+        is_listed = isinstance(steps, Iterable) and not isinstance(steps, torch.Tensor | numpy.ndarray | Mapping)
+        return Stream(map(_as_batch, steps), samples.carry) if is_listed else samples
     if isinstance(samples, torch.Tensor | numpy.ndarray | tuple | Mapping):
         return [_as_batch(samples)]
     if isinstance(samples, str | bytes) or not isinstance(samples, Iterable):

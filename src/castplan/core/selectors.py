@@ -78,15 +78,12 @@ def names_op(selector: str, name: str) -> bool:
 
 
 def module_paths(graph: Graph, option: str, selector: str) -> set[str]:
+    def is_selected(name: str) -> bool:
+        """TorchScript's names leave out the function in which a class was defined."""
+        return name.rpartition(".")[2] == selector or name in (selector, _outside_function(selector))
+
     by_path = {path for path in graph.classes if path == selector or fnmatchcase(path, selector)}
-    paths = by_path or {
-        path
-        for path, classes in graph.classes.items()
-        # TorchScript's names leave out the function in which a class was defined.
-        if any(
-            name.rpartition(".")[2] == selector or name in (selector, _outside_function(selector)) for name in classes
-        )
-    }
+    paths = by_path or {path for path, classes in graph.classes.items() if any(map(is_selected, classes))}
     if not paths:
         raise CastplanError(f'{option}: "{selector}" matches no module.{_hint(graph, selector)}')
     return paths

@@ -78,9 +78,8 @@ def serve(
         steps = {} if runs_itself else steps_for(own)
         kind = _ServedLinear if runs_itself and type(module).forward is nn.Linear.forward else _Served
         standings.append(Standing(module, standard if module is served else standard.for_a_part(), not is_measured))
-        reads_a_cache = plan.policy.goal.is_timed and all(
-            isinstance(key, str) and kind_of(key) is Kind.ATTENTION for key in steps
-        )
+        is_attention = all(isinstance(key, str) and kind_of(key) is Kind.ATTENTION for key in steps)
+        reads_a_cache = plan.policy.goal.is_timed and is_attention
         kind(module, steps, reads_a_cache, standings[-1])
     for standing in standings:
         standing.take_stamp()

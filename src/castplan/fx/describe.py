@@ -251,9 +251,8 @@ def _traits(node: fx.Node, is_fill: bool) -> Trait:
     traits = Trait.NONE
     if any(map(_is_other_precision, inputs + outputs)):
         traits |= Trait.OTHER_PRECISION
-    if any(
-        isinstance(operand, _SYMBOLIC) or (_is_discrete(operand) and operand.dtype != torch.bool) for operand in inputs
-    ):
+    has_integers = any(_is_discrete(operand) and operand.dtype != torch.bool for operand in inputs)
+    if has_integers or any(isinstance(operand, _SYMBOLIC) for operand in inputs):
         traits |= Trait.PROMOTES_INTEGERS
     if any(map(_is_discrete, outputs)) or given.get("rounding_mode"):
         traits |= Trait.DISCRETE

@@ -70,15 +70,12 @@ class Exportable:
 
     def other_sizes(self) -> list[tuple[Batch, Any]]:
         """Exporters may fix a size without saying so, and the samples may all have that size."""
-        found = []
+        found, consequence = [], "A resized sample is not a valid input, so it is left out."
         for inputs in (self.example, with_ones(self.interface.sizes, list(self.example))):
-            with probing(
-                self.device, "A resized sample is not a valid input, so it is left out.", RuntimeError, IndexError
-            ):
+            with probing(self.device, consequence, RuntimeError, IndexError):
                 outputs = self.outputs_for(self.batch(inputs))
-                if not any(
-                    isinstance(leaf, torch.Tensor) and leaf.isnan().any() for leaf in pytree.tree_leaves(outputs)
-                ):
+                tensors = (leaf for leaf in pytree.tree_leaves(outputs) if isinstance(leaf, torch.Tensor))
+                if not any(tensor.isnan().any() for tensor in tensors):
                     found.append((self.batch(inputs), outputs))
         return found
 

@@ -30,9 +30,8 @@ def simplify(graph: fx.Graph) -> None:
 def untouchable(graph: fx.Graph) -> set[fx.Node]:
     """Tensors that are written in place, by the graph or later by its caller, so each must stay one of its own."""
     written = (target for node in graph.nodes for target in nodes.written_by(node))
-    return {nodes.base_of(node) for node in (*written, *graph.output_node().all_input_nodes)} | nodes.written_elsewhere(
-        graph
-    )
+    bases = {nodes.base_of(node) for node in (*written, *graph.output_node().all_input_nodes)}
+    return bases | nodes.written_elsewhere(graph)
 
 
 def is_pure(node: fx.Node) -> bool:

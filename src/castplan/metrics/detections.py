@@ -44,12 +44,8 @@ def aligned(reference: Any, outputs: Any) -> tuple[list[Any], list[Any], float]:
 
 def _groups(tree: Any) -> Iterator[Any]:
     """Each image's rows, and every other leaf as it is."""
-    if (
-        isinstance(tree, torch.Tensor)
-        and tree.is_floating_point()
-        and tree.dim() in (2, 3)
-        and tree.shape[-1] in (5, 6)
-    ):
+    has_floats = isinstance(tree, torch.Tensor) and tree.is_floating_point()
+    if has_floats and tree.dim() in (2, 3) and tree.shape[-1] in (5, 6):
         tree = tree[..., :4], tree[..., 4], tree[..., 5:].round().long()
     if pytree.tree_is_leaf(tree):
         yield tree

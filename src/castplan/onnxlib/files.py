@@ -67,9 +67,8 @@ def _check_external(path: Path, tensor: ir.ExternalTensor) -> None:
     spellings = PurePosixPath(location), PureWindowsPath(location)
     # A hub's cache links a model and its data to one other folder.
     homes = path.parent.resolve(), path.resolve().parent
-    if any(spelling.anchor or ".." in spelling.parts for spelling in spellings) or not any(
-        map(data.resolve().is_relative_to, homes)
-    ):
+    leads_out = any(spelling.anchor or ".." in spelling.parts for spelling in spellings)
+    if leads_out or not any(map(data.resolve().is_relative_to, homes)):
         raise CastplanError(
             f'{path} keeps {tensor.name} in "{location}", which is outside its folder, so it is not read. Put the data '
             "beside the model, under a plain name."

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ..base.errors import CastplanError, summary
 from .kernels import Kernels
+from .nodes import subgraphs_of
 
 Scope = dict[ir.Value, Any]
 # It is given a node that has run, with its inputs and its results. For a graph's own inputs, the node is None.
@@ -82,7 +83,7 @@ class Interpreter:
                 return [[]]
             case "SequenceInsert" if not inputs[0]:  # An empty list does not tell its type.
                 return [[inputs[1]]]
-        if any(attribute.type is ir.AttributeType.GRAPH for attribute in node.attributes.values()):
+        if subgraphs_of(node):
             raise NodeFailure(
                 node, "it has a graph of its own, and only If, Loop, Scan and SequenceMap can be followed"
             )

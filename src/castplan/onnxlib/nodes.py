@@ -1,4 +1,4 @@
-"""Writes the ONNX nodes that take the place of one."""
+"""Reads an ONNX node's subgraphs, and writes the nodes that take its place."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -8,6 +8,10 @@ import numpy
 import onnx_ir as ir
 
 FLOAT = ir.DataType.FLOAT
+
+
+def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
+    return [attribute.as_graph() for attribute in node.attributes.values() if attribute.type is ir.AttributeType.GRAPH]
 
 
 class NodeWriter:

@@ -24,9 +24,8 @@ def with_fixed_noise(model: ir.Model) -> ir.Model:
     random = [
         node for node in model.graph.all_nodes() if node.domain == "" and node.op_type in (*_DRAWS, "Multinomial")
     ]
-    for number, node in enumerate(
-        sorted(random, key=lambda node: node.name or "")
-    ):  # Sorting a graph may reorder them.
+    random.sort(key=lambda node: node.name or "")  # Sorting a graph may reorder them.
+    for number, node in enumerate(random):
         _fix(node, number, model.opset_imports[""])
     return model
 

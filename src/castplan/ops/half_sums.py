@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from castplan.ops.attention import for_each_query_head
 from castplan.process._compat import TorchDispatchMode, operator_name
 
 
@@ -53,7 +54,7 @@ def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 def _attention(kernel: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
     """In a file, the weights and the values meet in a matmul of their own."""
-    key, value = (heads.repeat_interleave(query.shape[-3] // heads.shape[-3], -3) for heads in (key, value))
+    key, value = for_each_query_head(query, key, value)
     scores = query.float() @ key.float().mT * (kwargs.get("scale") or query.shape[-1] ** -0.5)
     if kwargs.get("attn_mask") is not None:
         scores += kwargs["attn_mask"]

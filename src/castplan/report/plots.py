@@ -59,9 +59,8 @@ class Scatter:
 
     def __init__(self, marks: Sequence[Mark], tolerance: float | None, written: Callable[[float], str]) -> None:
         self.marks, self.written = marks, written
-        errors = [error for error in (*(mark.error for mark in marks), tolerance or 0) if 0 < error < math.inf] or [
-            1e-3
-        ]
+        shown = (*(mark.error for mark in marks), tolerance or 0)
+        errors = [error for error in shown if 0 < error < math.inf] or [1e-3]
         self._most = math.floor(math.log10(max(errors))) + 1
         self._least = max(math.floor(math.log10(min(errors))), self._most - self._DECADES)
         self._top = max(mark.value for mark in marks) or 1

@@ -47,9 +47,8 @@ class IntegerSite:
             return Influence(rows, 1 / rows.square().mean(0).sum().clamp(min=1e-30).expand(rows.shape[1]))
         weight = evenly(layer.weight.t() if layer.is_transposed else layer.weight, 128).detach().cpu()
         outputs = self.group.shapes[self.group.names[op]][0]
-        size = weight.reshape(*weight.shape[:2], -1).square().sum(2).mean(0) @ rows[
-            :, : self.group.width
-        ].square().mean(0)
+        weight_squares = weight.reshape(*weight.shape[:2], -1).square().sum(2).mean(0)
+        size = weight_squares @ rows[:, : self.group.width].square().mean(0)
         return Influence(rows, 1 / (outputs * size).clamp(min=1e-30).expand(outputs))
 
 

@@ -95,12 +95,8 @@ def _some_terms(node: ir.Node, left: Any, right: Any, random: numpy.random.Gener
     if node.op_type == "Conv":  # A stride changes which pixels meet a filter, but not what they are like.
         window = right.shape[1:]
         starts = (random.integers(size, size=(_RESULTS_TRIED, *[1] * len(window))) for size in left.shape[1:])
-        places = (
-            (start * (axis > 0) + offset) % size
-            for axis, (start, offset, size) in enumerate(
-                zip(starts, numpy.indices(window), left.shape[1:], strict=True)
-            )
-        )
+        axes = enumerate(zip(starts, numpy.indices(window), left.shape[1:], strict=True))
+        places = ((start * (axis > 0) + offset) % size for axis, (start, offset, size) in axes)
         images = random.integers(len(left), size=(_RESULTS_TRIED, *[1] * len(window)))
         return left[(images, *places)].reshape(_RESULTS_TRIED, -1), some_rows(right.reshape(len(right), -1))
     left = left.T if node.attributes.get_int("transA") else numpy.atleast_2d(left)

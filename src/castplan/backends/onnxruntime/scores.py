@@ -14,6 +14,7 @@ from castplan.backends.onnxruntime.outline import has_markers
 from castplan.fx import nodes
 from castplan.inputs.samples import Batch
 from castplan.ops.aten import kind_of
+from castplan.ops.attention import for_each_query_head
 from castplan.ops.casting import EMULATED, LOW, emulated
 from castplan.process._compat import pytree
 from castplan.process.state import seeded
@@ -75,7 +76,7 @@ def _is_harmed(
 ) -> bool:
     low = query.dtype
     if enable_gqa:
-        key, value = (heads.repeat_interleave(query.shape[-3] // heads.shape[-3], -3) for heads in (key, value))
+        key, value = for_each_query_head(query, key, value)
     scores = query.float() @ key.float().mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if (scores.abs() > torch.finfo(low).max / _HEADROOM).any():
         return True

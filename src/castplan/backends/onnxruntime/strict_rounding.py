@@ -11,6 +11,7 @@ from onnx_ir.passes.common import InlinePass
 from ...onnxlib.files import read_model
 from ...onnxlib.interpreter import Interpreter, described
 from ...onnxlib.kernels import BFLOAT16, Kernels
+from ...onnxlib.nodes import subgraphs_of
 from ...worker.session import BaseSession, Input, Options
 from .declared import declared_inputs, declared_shapes
 
@@ -43,9 +44,7 @@ class Session(BaseSession):
     def _note_overflow(self, node: ir.Node | None, inputs: Sequence[Any], results: Mapping[ir.Value, Any]) -> None:
         if node is None or self.first_overflow or not any(map(_has_infinity, results.values())):
             return
-        if node.op_type in ("Constant", "Identity") or any(
-            attribute.type is ir.AttributeType.GRAPH for attribute in node.attributes.values()
-        ):
+        if node.op_type in ("Constant", "Identity") or subgraphs_of(node):
             return
         for rounded, exact in zip(results.values(), self._kernels.run(node, inputs, rounds=False), strict=False):
             if _has_infinity(rounded) and (overflows := numpy.isinf(rounded) & numpy.isfinite(exact)).any():

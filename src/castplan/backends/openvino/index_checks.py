@@ -68,9 +68,8 @@ def _brought_into_range(layer: Any) -> Any:
     indices = layer.input_value(1)
     sizes = ops.convert(_sizes_indexed_by(layer), indices.get_element_type())
     is_outside = ops.logical_or(ops.greater_equal(indices, sizes), ops.less(indices, ops.negative(sizes)))
-    if (
-        layer.get_type_name() != "Gather"
-    ):  # That one reads zeros, and patterns for tables expect its indices as they are.
+    # Gather reads zeros, and patterns for tables expect its indices as they are.
+    if layer.get_type_name() != "Gather":
         zero = ops.constant(0, indices.get_element_type())
         layer.input(1).replace_source_output(ops.select(is_outside, zero, indices).output(0))
     return _any(is_outside)

@@ -26,9 +26,8 @@ def share_weights(keeper: Path, other: Path) -> bool:
             if numpy.array_equal(kept[offset : offset + size], moving[start : start + size])
         )
         places[start, size] = next(equal, None)
-    if sum(size for (_, size), place in places.items() if place is not None) < _WORTH_SHARING * (
-        kept.size + moving.size
-    ):
+    shared = sum(size for (_, size), place in places.items() if place is not None)
+    if shared < _WORTH_SHARING * (kept.size + moving.size):
         return False
 
     del kept

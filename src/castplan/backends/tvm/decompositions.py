@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from castplan.ops.attention import for_each_query_head
+
 aten = torch.ops.aten
 
 # Decomposed, these would put reshapes between a product and its activation, or compute results that nothing reads.
@@ -43,7 +45,7 @@ def _attention(
 ) -> torch.Tensor:
     """The scores stay FP32, as they do inside torch's kernel: no range check has seen them."""
     if enable_gqa:
-        key, value = (heads.repeat_interleave(query.shape[-3] // heads.shape[-3], -3) for heads in (key, value))
+        key, value = for_each_query_head(query, key, value)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = query.float() @ key.transpose(-1, -2).float() * scale
     if is_causal:

@@ -82,11 +82,8 @@ def flatten(source: Exportable, batch: Batch, is_free: bool = False) -> FlatProg
                 node.update_kwarg("device", torch.device("cpu"))
             _fold(node, constants)
     outputs: Any = program.graph.output_node().args[0]
-    if any(
-        tensor.dtype == torch.bfloat16
-        for end in (*inputs, *nodes.nodes_in(outputs))
-        for tensor in nodes.tensors_of(end)
-    ):
+    ends = (*inputs, *nodes.nodes_in(outputs))
+    if any(tensor.dtype == torch.bfloat16 for end in ends for tensor in nodes.tensors_of(end)):
         raise CastplanError('A TVM library takes and gives no bfloat16 tensors. Convert with io="keep".')
     return FlatProgram(program.graph, constants, inputs, outputs, batch, assumed)
 

@@ -11,6 +11,7 @@ from castplan.capture.onnx import kinds
 from castplan.core.graph import Graph, Op, Operand, OpKey, Origin, Trait, Value
 from castplan.core.rules import Kind, Role
 from castplan.onnxlib.kernels import LOW
+from castplan.onnxlib.nodes import subgraphs_of
 
 OP, VALUE, VIEW = "castplan_op", "castplan_value", "castplan_view"
 
@@ -38,10 +39,6 @@ def is_number(value: ir.Value | None) -> bool:
     if value is None or not is_fp32(value) or value.const_value is None or value.is_graph_input():
         return False
     return value.const_value.size == 1
-
-
-def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
-    return [attribute.as_graph() for attribute in node.attributes.values() if attribute.type is ir.AttributeType.GRAPH]
 
 
 class _Builder:

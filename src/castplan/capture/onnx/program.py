@@ -25,6 +25,7 @@ from castplan.inputs.arrays import as_tensor
 from castplan.onnxlib.integers import OLDEST_OPSET, Spelling
 from castplan.onnxlib.interpreter import Interpreter, NodeFailure, described
 from castplan.onnxlib.kernels import Kernels, signature_of
+from castplan.onnxlib.nodes import subgraphs_of
 from castplan.onnxlib.noise import with_fixed_noise
 from castplan.process._compat import pytree
 from castplan.programs.onnx_source import OnnxSource
@@ -45,7 +46,7 @@ class OnnxProgram:
         self._model, self._original, self._kernels, self._files = model, original, kernels, files
         self._names, self._stored = original.calling.names, Stored()
         for node in model.graph.all_nodes():
-            if not any(attribute.type is ir.AttributeType.GRAPH for attribute in node.attributes.values()):
+            if not subgraphs_of(node):
                 signature_of(node)  # Each trial's copy then has it already.
         self._fp32 = with_fixed_noise(model)
 
@@ -125,10 +126,9 @@ class OnnxProgram:
     def _run(self, model: ir.Model, probe: Probe | None, inputs: Inputs, trial_batch: int | None) -> Any:
         calling = module_for(model, self._original.calling.file, self._names).calling
         feeds = dict(zip(calling.inputs, calling.feeds(inputs), strict=True))
+        interpreter = Interpreter(self._kernels, partial(_show, probe, set()) if probe else None)
         try:
-            outputs = Interpreter(self._kernels, partial(_show, probe, set()) if probe else None).run(
-                model.graph, feeds
-            )
+            outputs = interpreter.run(model.graph, feeds)
         except NodeFailure as failure:
             raise OpFailure(
                 RuntimeError(failure.cause), failure.node.meta.get(OP), described(failure.node)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from castplan.capture.onnx import kinds
-from castplan.capture.onnx.describe import OP, VALUE, VIEW, is_number, subgraphs_of
+from castplan.capture.onnx.describe import OP, VALUE, VIEW, is_number
 from castplan.capture.onnx.integers import IntegerNodes
 from castplan.core.edits import Edits, Read, reads_for
 from castplan.core.graph import Graph
@@ -17,6 +17,7 @@ from castplan.core.precisions import FP32, LOW_FORMATS
 from castplan.core.rules import Kind
 from castplan.inputs.arrays import as_array
 from castplan.onnxlib.integers import DOMAIN
+from castplan.onnxlib.nodes import subgraphs_of
 from castplan.onnxlib.transposes import part_transposes_from_matmuls
 
 _TYPES = {FP32: ir.DataType.FLOAT, "float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}

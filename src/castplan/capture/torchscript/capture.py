@@ -114,9 +114,8 @@ def capture(
 def _bind(schema: Any, batch: Batch) -> Inputs:
     arguments = schema.arguments[1:]
     names = [argument.name for argument in arguments]
-    given = {argument.name: argument.default_value for argument in arguments if argument.has_default_value()} | by_name(
-        names, *batch
-    )
+    defaults = {argument.name: argument.default_value for argument in arguments if argument.has_default_value()}
+    given = defaults | by_name(names, *batch)
     problems = [f'has no argument "{name}"' for name in given if name not in names]
     problems += [f'needs the argument "{name}"' for name in names if name not in given]
     if problems:

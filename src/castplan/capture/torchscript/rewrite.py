@@ -167,9 +167,8 @@ class Rewriter:
                 if read.item is None:
                     copy.replaceInput(read.position, value)
                 else:
-                    lists.setdefault(read.position, list(copy.inputsAt(read.position).node().inputs()))[read.item] = (
-                        value
-                    )
+                    items = lists.setdefault(read.position, list(copy.inputsAt(read.position).node().inputs()))
+                    items[read.item] = value
         for position, items in lists.items():
             copy.replaceInput(
                 position, ir.insert_node(self._target, copy, ir.LIST, items, copy.inputsAt(position).type())
