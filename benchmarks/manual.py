@@ -29,18 +29,16 @@ def small(number: float) -> str:
 
 
 def section(case: str, entries: dict[str, Any]) -> str:
-    """The machine with the most figures comes first, and each other one names its own."""
-    by_machine: dict[str, dict[str, str]] = {}
+    """The machine with the most figures comes first, and each other one names its own. The JSON has the commits."""
+    by_machine: dict[str, list[str]] = {}
     for title, entry in entries.items():
-        by_machine.setdefault(_described(entry["machine"]), {})[title] = entry["machine"]["commit"]
+        by_machine.setdefault(_described(entry["machine"]), []).append(title)
     notes = []
-    for machine, commits in sorted(by_machine.items(), key=lambda item: -len(item[1])):
-        is_told_by_title = all(results.WITHOUT_BFLOAT16 in title for title in commits)
-        subject = "Without bfloat16:" if is_told_by_title else f"For {'; '.join(commits)}:"
-        subject = subject if len(by_machine) > 1 and (notes or is_told_by_title) else "Measured on"
-        notes.append(
-            f"{subject} {machine}, at {', '.join(f'`{commit}`' for commit in dict.fromkeys(commits.values()))}."
-        )
+    for machine, titles in sorted(by_machine.items(), key=lambda item: -len(item[1])):
+        is_told_by_title = all(results.WITHOUT_BFLOAT16 in title for title in titles)
+        subject = "Without bfloat16:" if is_told_by_title else f"For {'; '.join(titles)}:"
+        subject = subject if len(by_machine) > 1 and (notes or is_told_by_title) else "On"
+        notes.append(f"{subject} {machine}.")
     return f"{case_named(case).report(figures_of(entries))}\n\n{' '.join(notes)}"
 
 
@@ -69,5 +67,7 @@ def figures_of(entries: dict[str, Any]) -> dict[str, results.Figures]:
 
 
 def _described(machine: dict[str, Any]) -> str:
+    """A CPU's features are listed from the oldest on, so the last one tells its kind."""
+    cpu = re.sub(r"\(([^()]*, )*", "(", machine["cpu"])
     threads = "1 thread" if machine["threads"] == 1 else f"{machine['threads']} threads"
-    return f"{' and '.join(filter(None, [machine['gpu'], machine['cpu']]))}, with {threads}"
+    return f"{' and '.join(filter(None, [machine['gpu'], cpu]))}, {threads}"

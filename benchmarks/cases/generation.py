@@ -138,8 +138,9 @@ def report(results: dict[str, Figures]) -> str:
         fastest = sorted(correct, key=lambda label: statistics.median(folders[label]["seconds"]))[:1]
         for ours, theirs in [*((DEFAULT, peer) for peer in fastest), (AT_INT8, INT8), (AT_INT4, INT4), (AT_INT4, AWQ)]:
             if ours in folders:
-                rows.append([run["model"], ours, theirs, *_duel(folders[ours], folders[theirs], folders[INT8])])
-    header = ["Model", "Folder", "Against", "MB", "KL", "Speed", "Time to make, in Optimum's int8 exports"]
+                labels = ours.removeprefix("castplan "), theirs.removeprefix("Optimum ")
+                rows.append([run["model"], *labels, *_duel(folders[ours], folders[theirs], folders[INT8])])
+    header = ["Model", "castplan", "Optimum", "MB", "KL", "Speed", "Time to make, in Optimum's int8 exports"]
     tools = {f"OpenVINO GenAI {run['genai']}, {run['folders'][INT8]['made_by']}" for run in results.values()}
     return "\n\n".join([table(header, rows), *refusals, f"The tools are {'; '.join(sorted(tools))}."])
 

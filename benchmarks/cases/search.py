@@ -81,9 +81,8 @@ def report(results: dict[str, Figures]) -> str:
             ]
             for name, option in options.items()
         ]
-        header = [f"{title}, {run['passages']:,} passages", "Ten nearest kept", "Worst 1 - cosine", "Passages a second"]
-        against = f"Speed against {best}, the fastest stock option that keeps {ENOUGH_KEPT}"
-        sections.append(table([*header, against], rows))
+        header = [title, "Ten nearest kept", "Worst 1 - cosine", "Passages a second", f"Speed against {best}"]
+        sections.append(table(header, rows))
     return "\n\n".join(sections)
 
 

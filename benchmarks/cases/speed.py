@@ -3,6 +3,7 @@
 The int8 peers need NNCF, and the plot needs matplotlib: pip install ".[benchmarks]".
 """
 
+import itertools
 import statistics
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
@@ -128,19 +129,25 @@ def report(results: dict[str, Figures]) -> str:
 
 def _report_for_one_cpu(results: dict[str, Figures]) -> list[str]:
     targets = [target for target in TARGETS if any(_ours(run["files"], target, 1) for run in results.values())]
-    header = ["Model", "Tolerance", *(f"`{target}`" for target in targets), "Our fastest against all peers"]
-    leads: dict[tuple[str, float], dict[str | None, str]] = {}  # The targets of a row may come from several runs.
+    header = ["Model", "Batch", "Tolerance", *(f"`{target}`" for target in targets), "Our fastest against all peers"]
+    # The cells of a row are lists by batch size, and its targets may come from several runs.
+    leads: dict[tuple[str, float], dict[str | None, dict[str, str]]] = {}
     for run in results.values():
-        columns = [*targets, None] if run["plain export"] else targets
-        for limit in run["tolerances"]:
-            cells = {target: _lead(run, limit, target) for target in columns}
-            leads.setdefault((_short_title(run), limit), {}).update({key: cell for key, cell in cells.items() if cell})
-    rows = [[model, small(limit), *(own.get(t, "") for t in (*targets, None))] for (model, limit), own in leads.items()]
-    parts = [table(header, rows)]
+        model, batch = _model_and_batch(run)
+        for limit, target in itertools.product(run["tolerances"], [*targets, None] if run["plain export"] else targets):
+            if cell := _lead(run, limit, target):
+                leads.setdefault((model, limit), {}).setdefault(target, {})[batch] = cell
+    rows = []
+    for (model, limit), own in sorted(leads.items(), key=lambda item: (item[0][0].lower(), item[0][1])):
+        batches = sorted({batch for cells in own.values() for batch in cells}, key=int)
+        cells = [[own[t].get(batch, "none") for batch in batches] if t in own else [] for t in (*targets, None)]
+        rows.append([model, ", ".join(batches), small(limit), *map(", ".join, cells)])
     results = {title: run for title, run in results.items() if run["plain export"]} or results
-    parts += [_means(results, tolerance) for tolerance in sorted({tolerance for _, tolerance in leads})]
-    header = ["Model", "Worst error over the tolerance", "On other text", "Least speed at an int8 peer's error"]
-    return [*parts, table([*header, "Time to make, in plain exports"], map(_summary, results.values()))]
+    means = " ".join(filter(None, (_means(results, limit) for limit in sorted({limit for _, limit in leads}))))
+    by_model = itertools.groupby(results.values(), lambda run: _model_and_batch(run)[0])
+    worst = ["Model", "Worst error over the tolerance", "On other text", "Least speed at an int8 peer's error"]
+    summaries = ([model, *_summary(list(runs))] for model, runs in by_model)
+    return [table(header, rows), means, table([*worst, "Time to make, in plain exports"], summaries)]
 
 
 def details(results: dict[str, Figures]) -> str:
@@ -191,6 +198,11 @@ def _short_title(run: Figures) -> str:
     return run["model"].removesuffix(WITHOUT_BFLOAT16)
 
 
+def _model_and_batch(run: Figures) -> tuple[str, str]:
+    model, _, batch = _short_title(run).rpartition(", batch ")
+    return model, batch
+
+
 def _name_at(target: str, tolerance: float) -> str:
     return f"castplan `{target}` at {small(tolerance)}"
 
@@ -223,7 +235,7 @@ def _duel(run: Figures, tolerance: float, target: str | None) -> tuple[list[floa
 def _lead(run: Figures, tolerance: float, target: str | None) -> str:
     if duel := _duel(run, tolerance, target):
         return f"{speed(*duel):.2f}" if target else speed_with_quartiles(*duel)
-    return "**A miss**" if _made_for(run, tolerance, target) else ""
+    return "**Miss**" if _made_for(run, tolerance, target) else ""
 
 
 def _means(results: dict[str, Figures], tolerance: float) -> str:
@@ -235,8 +247,7 @@ def _means(results: dict[str, Figures], tolerance: float) -> str:
         duels = ((_duel(run, tolerance, target), run["files"][baseline]) for run in runs if baseline in run["files"])
         ratios[baseline] = [speed(duel[0], other["seconds"]) for duel, other in duels if duel]
     means = [f"{statistics.geometric_mean(own):.2f} against {baseline}" for baseline, own in ratios.items() if own]
-    over = f"the {len(runs)} rows of text, without the files that miss,"
-    return f"At {small(tolerance)}, the geometric mean over {over} is {', '.join(means)}." if means else ""
+    return f"At {small(tolerance)}, the geometric mean on text, without misses, is {', '.join(means)}." if means else ""
 
 
 def _match(run: Figures, peer: Figures) -> float | None:
@@ -246,16 +257,20 @@ def _match(run: Figures, peer: Figures) -> float | None:
     return speed(ours["seconds"], peer["seconds"]) if ours else None
 
 
-def _summary(run: Figures) -> list[str]:
-    files, exports = run["files"], run["plain export"]
-    ours = [file for file in files.values() if "tolerance" in file]
+def _summary(runs: list[Figures]) -> list[str]:
+    """The worst of one model's figures, at any batch size."""
+    ours = [file for run in runs for file in run["files"].values() if "tolerance" in file]
     errors = [max(file["unseen"], file["other sizes"]) / file["tolerance"] for file in ours]
     on_other_text = [file["other text"] / file["tolerance"] for file in ours if "other text" in file]
-    matches = list(filter(None, (_match(run, file) for file in files.values())))
-    first = {target: files.get(_name_at(target, run["tolerances"][0])) for target in exports}
-    making = [file["seconds_to_make"] / exports[target] for target, file in first.items() if file]
+    matches = list(filter(None, (_match(run, file) for run in runs for file in run["files"].values())))
+    making = [
+        file["seconds_to_make"] / seconds
+        for run in runs
+        for target, seconds in run["plain export"].items()
+        for file in _made_for(run, run["tolerances"][0], target)
+    ]
     worst = [f"{pick(own):.2f}" if own else "" for pick, own in ((max, errors), (max, on_other_text), (min, matches))]
-    return [_short_title(run), *worst, " and ".join(f"{ratio:.0f}" for ratio in making)]
+    return [*worst, f"{min(making):.0f} to {max(making):.0f}" if making else ""]
 
 
 def _row(run: Figures, name: str) -> list[str]:
