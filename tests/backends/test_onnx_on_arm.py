@@ -1,6 +1,7 @@
 """ONNX Runtime sums in float16 on ARM CPUs, and `target="onnxruntime"` plans for that when it is given one.
 
-To compare with its real AArch64 build too, set ARM_PYTHON to the command that runs a Python which has it.
+To compare with its real AArch64 build too, set ARM_PYTHON to the command that runs a Python which has it, such
+as `qemu-aarch64 -cpu neoverse-n1 -L ROOT python`, where ROOT/proc/cpuinfo describes an ARM CPU.
 """
 
 import os

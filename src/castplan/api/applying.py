@@ -29,6 +29,22 @@ def apply(
             FP32, or saved from a served model.
         samples: Real inputs, as for `convert`. The plan is verified on them, and its integers are calibrated on
             them. A plan that has integers needs either these, or `weights` from a served model.
+
+    Weights:
+        - If some buffers are in no checkpoint, build the model in float16, and not on the meta device.
+        - `state_dict`, and reads and writes outside `forward`, see plain unscaled weights. A write that does not fit
+          is an error. Integer weights cannot be written to or go through `save_pretrained`, and `torch.compile` reads
+          them only in linear layers and embeddings.
+        - A `native` plan packs each linear layer on its first call. Layers under 256 wide then take more memory than
+          FP32, since rows are padded.
+        - A peft model's adapters stay FP32. So do ops of one name in one module that differ in the plan, unless each
+          has its own weight, and a `native` plan's attention from a single token.
+
+    The first check:
+        - It runs the model twice more. Until it has passed, each low weight takes one more byte.
+        - Call the model once before `torch.export` or `torch.jit.trace`.
+        - A plan with a metric function is checked by the default metric, and one with no tolerance only for inf and
+          NaN.
     """
     if samples is None:
         return serve(model, plan, inplace, weights)

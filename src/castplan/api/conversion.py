@@ -97,6 +97,39 @@ def convert(
             has the least error that fits.
         journal: A folder in which the measurements are kept, so that the same call goes on from them if it is stopped.
 
+    Your random, grad and autocast states are left as they were. Conversions in several threads take turns.
+
+    Models:
+        - An `nn.Module` may be in half precision. Its reference is then an FP32 copy, and the result gives FP32.
+        - Without `task`, a transformers model is captured with its cache off. A short FP32 generation fills any
+          missing `decoder_input_ids`, so pass your own to the result.
+        - `torch.autograd.grad` inside `forward` is captured, but not `torch.func.grad` over a linear layer.
+        - If the model can tell whether two arguments are one tensor, or the order of keys, the module refuses the
+          case that the samples did not have.
+        - In TorchScript, tensors in containers and attributes stay FP32, and so does a scripted
+          `nn.TransformerEncoderLayer`, which is one op. A class selector matches only the exact class. A method with
+          no samples raises if it reads lowered weights, and the module raises inside an autocast region.
+
+    Samples:
+        - Arguments and results may be nested in tuples, lists, mappings, dataclasses and `SimpleNamespace`. Give one
+          argument that is a mapping as `[features]`.
+        - Past 32 MB, batches wait in the temporary folder.
+        - A size of 0 is accepted only where it was seen to work. torchvision's Faster R-CNN takes images whose scale
+          is limited by the same side as in the samples.
+
+    Selectors:
+        - One that matches nothing is an error. `force_low` lowers a custom operator only by its op name.
+        - Inside `torch.cond` and `while_loop`, a module selects only the ops that read its weights.
+        - For an output that is dropped, a container gets shorter, and a class with fixed fields holds None. A method
+          in which none is selected keeps them all.
+
+    Metrics:
+        - Those of logits read the outputs whose names end in `logits`, or all if none does.
+        - Columns 30 times smaller than the others, such as scores beside boxes, are also judged alone.
+        - "detections" reads corner boxes, scores and labels, or an N x 6 tensor. Two rows, or a tenth of all, may go
+          unmatched if NMS could have removed them, or their score is within 0.01 of the last row's or just above a
+          multiple of 0.05. Pass a function if your own thresholds must count.
+
     Raises:
         CastplanError: For any bad input. It is a `ToleranceError` if the tolerance cannot be met.
     """

@@ -65,6 +65,16 @@ class _Origin:
 
 @dataclass(frozen=True, eq=False)
 class Conversion:
+    """What `convert` returns.
+
+    Attributes:
+        module: The converted model, which shares no memory with the original. Its weights keep their names, with
+            `_folded` or `_packed` added where they changed, and packed ones stay on the CPU. It takes one batch as
+            the samples gave it too, unless the model is TorchScript, generates, or takes a container first.
+        plan: Each op's precision.
+        report: The errors, sizes and times, and the reason for each FP32 op.
+    """
+
     module: nn.Module = field(repr=False)
     plan: Plan
     report: Report = field(repr=False)
@@ -105,15 +115,26 @@ class Conversion:
 
         The format follows from the suffix (.pt2, .pt, .onnx, .xml), or is named: "aoti", "tvm". Every format takes
         `device`, to write for another one; "tvm" also takes `cpu` and `fixed_sizes`.
-        A file holds one method, which is `forward` unless
-        `method` names another. A model that generates is saved as a folder, in the format "onnx", "openvino" or "aoti".
-        So is any other transformers model, if `path` has no suffix and `format` is "onnx" or "openvino".
+        A file holds one method, which is `forward` unless `method` names another. A model that generates is saved as
+        a folder, in the format "onnx", "openvino" or "aoti". So is any other transformers model, if `path` has no
+        suffix and `format` is "onnx" or "openvino".
 
         If a generic result misses the tolerance in the format's runtime, the search is repeated with more room, and
         the file follows the new plan, which is the `plan` of what is returned.
 
         If any step fails, nothing is written and an older file at `path` stays whole. What the file's
         loader needs to know is printed to standard error, and is also in the result's `notes`.
+
+        Formats:
+            - A .pt2 cannot hold a `native` result's packed weights. A .pt cannot hold `Tensor.view(dtype)`, and
+              letters outside ASCII become `_` in its names. Load one for a GPU with `map_location`.
+            - AOTInductor needs the device that it writes for. `target="aoti"` freezes the weights, unless the model
+              has state. A package copies an input that is not contiguous, or refuses one that it writes to.
+            - An "aoti" folder has `model.pt2`, or `encoder_model.pt2`, `cross_model.pt2` and `decoder_model.pt2`.
+              Their metadata has `inputs`, `outputs`, `cache_dtype`, `cache_shapes` and `end_tokens`.
+            - A folder's samples must have all that the tokenizer gives, such as `attention_mask`.
+            - A TVM library takes and gives no bfloat16, and writes to no input. Its grouped convolutions gain nothing
+              from bfloat16.
         """
         return with_room_to_save(self, lambda result: result.save_as_planned(path, format, method=method, **options))[1]
 

@@ -118,6 +118,8 @@ def convert(
 ) -> None:
     """Convert an FP32 model, check it on the samples, and save it.
 
+    A plan and a report that have been written stay, even if the model's file then fails.
+
     Exit status: 0 done, 1 tolerance not met, 2 bad usage or input.
     """
     options = _arguments_of_convert(context.params)
@@ -160,6 +162,13 @@ def check(
     verbose: Verbose = False,
 ) -> None:
     """Run saved files on samples, and compare them with the FP32 model.
+
+    A folder stands for the models in it and in its onnx/ and openvino/ subfolders. One that generates is checked by
+    generating. Float inputs are cast to what the file takes. With --device cuda, an ONNX file that the CUDA provider
+    cannot load fails.
+
+    --json names the worst_sample. With --time its speed has fp32_seconds, seconds, speedups and processor, a
+    generation's prompt_seconds and tokens_per_second, and not_timed for simulations.
 
     Exit status: 0 all pass, 1 one is above the tolerance or too slow, 2 bad usage or input.
     """
@@ -211,6 +220,9 @@ def explain(
     verbose: Verbose = False,
 ) -> None:
     """Write an HTML page that shows what stays FP32, and why.
+
+    The stock options and the pins are measured on up to five extreme batches, and by emulation on a CPU. They are
+    left out for generations, streams and several methods.
 
     Exit status: 0 done, 1 tolerance not met, 2 bad usage or input.
     """

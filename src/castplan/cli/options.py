@@ -25,14 +25,18 @@ Samples = Annotated[
         metavar="FILE...",
         help="Real inputs, as files or folders. A .npz, .safetensors or .pt file is one batch, with arrays named after "
         "the model's arguments; a .npy is one argument. hf: models also take text (one sample a line), "
-        "tables (CSV, TSV, JSON Lines, JSON, Parquet), images and sound.",
+        "tables (CSV, TSV, JSON Lines, JSON, Parquet), images and sound. A CSV may be separated by commas, semicolons, "
+        "tabs or bars. A .json holds a list of rows, an object around one, or an object of columns. A chat's last "
+        "message is dropped if it is the assistant's.",
     ),
 ]
 Columns = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME", help="The column of a table that holds the text. Give two for pairs."),
 ]
-Rows = Annotated[int, typer.Option(min=1, help="The most rows to take from a table, spread over all of it.")]
+Rows = Annotated[
+    int, typer.Option(min=1, help="The most rows to take from a table, spread over it, without blanks and repeats.")
+]
 IsChat = Annotated[bool, typer.Option("--chat", help="Put each text through the chat template, as a user's message.")]
 Dtype = Annotated[str, typer.Option(help="auto, float16 or bfloat16, or the narrowest integers to use: int8 or int4.")]
 Tolerance = Annotated[
@@ -57,7 +61,13 @@ Target = Annotated[
     ),
 ]
 Io = Annotated[str, typer.Option(help="keep the dtypes of inputs and outputs, or make them low.")]
-Weights = Annotated[Path | None, typer.Option(metavar="FILE", help="A state dict to load into the model.")]
+Weights = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="A state dict to load into the model, also from under state_dict, model_state_dict or model.",
+    ),
+]
 PlanFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Apply and verify this plan; no search.")]
 Imports = Annotated[
     list[str] | None, typer.Option("--import", metavar="MODULE", help="Import this first, for custom operators.")

@@ -38,6 +38,15 @@ def contract(
         default: A dtype, "match" (the widest among the matching arguments) or "any".
         reference: The same function in plain torch, for where the kernel cannot be captured, exported or run.
         arguments: The same three kinds, for single arguments by name.
+
+    Rarer cases:
+        - In `convert`, "any" and "match" may be low. An argument with no kind is left alone, and is FP32 there.
+        - On a module, a dtype for all arguments also covers the weights. On an `autograd.Function`, it may stand on
+          `forward`, unless there is a `setup_context`.
+        - A reference takes no `ctx`, and a method's may leave `self` out. It runs, with a warning, on a device where
+          the kernel has never worked.
+        - `result.module` runs a function's reference, but an operator's kernel. A file whose model went through
+          TorchScript still needs the operator's library.
     """
     terms = terms_from(default, arguments)
 

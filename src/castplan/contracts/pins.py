@@ -55,6 +55,15 @@ def keep_fp32(model: nn.Module, *selectors: Selectors) -> Pins:
     Args:
         model: It is changed in place. Its class and its `state_dict` keys stay as they are.
         selectors: Module paths or globs, module classes or instances, or op names such as "aten::softmax".
+
+    Beside other tools:
+        - `.half()` and `.bfloat16()` leave the layer's weights FP32, tied ones too, and its results are cast.
+        - FSDP's `param_dtype` is refused. Shard the layer by itself first, with only an `output_dtype`.
+        - A pin, like a contract, turns `torch.compile`'s `backward_pass_autocast` from its default to "off".
+        - `torch.jit.trace` records casts. Inside a region the layer's matmuls then run in float64, which autocast
+          leaves alone.
+        - `torch.jit.script` and `nn.DataParallel` raise, and so does a pinned layer whose weights are read although
+          it is never called.
     """
     if not isinstance(model, nn.Module) or not selectors:
         raise CastplanError('keep_fp32 takes a model and what to pin in it, as in keep_fp32(model, "head").')

@@ -61,6 +61,11 @@ class Fingerprints:
 
 @dataclass(frozen=True, repr=False)
 class Plan:
+    """Each op's precision. docs/plans.md gives the format of its file.
+
+    `convert` may be given another tolerance and metric beside a plan. Only a `generic` plan keeps to one low dtype.
+    """
+
     policy: Policy
     fingerprints: Fingerprints
     ops: tuple[Decision, ...]  # In the order of the graph.

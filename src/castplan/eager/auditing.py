@@ -36,6 +36,17 @@ def audit(model: nn.Module) -> Iterator[Audit]:
     """Record what the model runs in this block, forward and backward. Print the result afterwards.
 
     Every result is searched for infinities, so the model runs several times slower.
+
+    In a TorchScript or converted module, an op counts for the module whose weight it reads.
+
+    Yields:
+        A record with:
+        - `low_share` and `casts`: the share of heavy FLOPs that ran low or on packed weights, and the number of
+          casts.
+        - `modules[path]`: its own `dtypes`, `heavy_dtypes`, `flops`, `low_flops` and `casts`.
+        - `first_nonfinite`: the `module`, `op`, `phase` and `source` of the first inf or NaN, masks apart.
+        - `undone_floats`: the ops that cast a `.float()` back down.
+        - `mixed_dtypes`: the custom operators that got several dtypes and have no contract.
     """
     if not isinstance(model, nn.Module):
         raise CastplanError(f"audit takes an nn.Module or a TorchScript module, not {type(model).__name__}.")

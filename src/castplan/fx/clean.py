@@ -3,6 +3,10 @@
 Afterwards the placeholders are the weights and then the inputs; regions are inlined, with their casts written out;
 nothing asserts a dtype; and casts and dropouts that do nothing are gone, so that they do not hide which
 tensors share memory.
+
+The graph is not functionalised. That takes three times as long as the export, and deletes autocast regions and
+`.float()` calls. Instead, views share their root's dtype, ops that write to one tensor are tied, and a tensor that
+will be written is cast once, when it is made.
 """
 
 import copy

@@ -1,4 +1,7 @@
-"""Does the work that depends on weights alone once, at conversion, and stores the results as weights."""
+"""Does the work that depends on weights alone once, at conversion, and stores the results as weights.
+
+Scales and batch norms are written as ordinary FP32 ops on weights, so this one pass removes them too.
+"""
 
 import hashlib
 from collections import Counter

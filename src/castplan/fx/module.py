@@ -1,4 +1,8 @@
-"""The module that a conversion returns."""
+"""The module that a conversion returns.
+
+It is not `ExportedProgram.module()`. That one reports training mode, raises on `.eval()`, rejects a positional
+argument that was exported by keyword, and has its devices baked in.
+"""
 
 import copy
 import inspect

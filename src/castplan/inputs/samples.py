@@ -40,6 +40,9 @@ class Batch(NamedTuple):
 class Stream:
     """Calls in order, each of which sees the state that the one before it left.
 
+    The error is that of the worst step, against at least the stream's root mean square. Each stream of a list starts
+    from the model's present state. Carried arguments may be nested, or change their shape.
+
     Args:
         steps: The batches, as a list or any other iterable, which is read once.
         carry: For state that the model returns: the name of each argument that takes it, with the index or name of

@@ -1,4 +1,8 @@
-"""A TorchScript model that can be run under a plan and rewritten."""
+"""A TorchScript model that can be run under a plan and rewritten.
+
+It runs in its own interpreter, with a probe operator that calls back into Python. Its values carry no dtypes, so a
+first pass over the samples finds them.
+"""
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence

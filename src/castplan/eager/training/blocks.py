@@ -50,6 +50,22 @@ def autocast(
         model: The model, in any mode, bare or wrapped for distributed training. It is as it was after the block.
         plan: A `Plan` for this model, or its path.
         dtype: float16 or bfloat16, in place of a plan. The rules, pins and contracts then decide alone.
+
+    Under a plan:
+        - Heavy ops follow it, and activations, arithmetic, dropout, max pooling and batch norm follow their inputs.
+          All else is FP32, rescaled and packed ops included. So are layer and group norms, whose bfloat16 gradients
+          are 5 to 10% off on a CPU.
+        - If it holds an in-place op in FP32, every heavy op gives an FP32 result.
+        - With other weights than it was made on, the first call is checked within 5e-2, except under FSDP.
+        - To lower a peft model's adapters too, convert the peft model itself.
+
+    Limits:
+        - The block replaces a surrounding `torch.autocast`. With no plan, an op with operands of two dtypes is FP32.
+        - Enter it outside compiled code. There, frozen low weights and tensors that cross a graph break report their
+          own dtype.
+        - Casting the model, FSDP's `param_dtype` over FP32 ops, and `nn.DataParallel` are refused.
+        - Without a `GradScaler`, float16 gradients are measured, which waits for the device once a pass. `backward()`
+          raises if underflow takes 1.25% of them all or of the median one, or 20% of any one.
     """
     model = unwrapped(model) if isinstance(model, nn.Module) else model
     if plan is None:

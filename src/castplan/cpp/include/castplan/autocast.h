@@ -21,7 +21,11 @@ inline std::optional<at::ScalarType> autocast_dtype(at::DeviceType device) {
 }
 
 /// Autocast on this thread, for one device type, until the end of the scope.
-/// `dtype` and `cache` default to those of the enclosing region.
+/// `dtype` and `cache` default to those of the enclosing region. `backward()` runs with autocast off.
+/// A CUDA guard with no CUDA warns and stays off.
+///
+/// Unlike Python's, regions of both dtypes may share weights, and a step inside a region leaves no stale ones.
+/// On inputs that are not 2-D, libtorch's `nn::Linear` rounds once more than Python's.
 class AutocastGuard {
  public:
   [[nodiscard]] explicit AutocastGuard(at::DeviceType device, std::optional<at::ScalarType> dtype = std::nullopt,

@@ -21,6 +21,10 @@ namespace castplan {
 
 /// Each iteration: `scale(loss).backward()`, optionally `unscale_`, then `step` for each optimizer, then `update`.
 /// A disabled scaler only steps the optimizer. A scaler belongs to one thread at a time.
+///
+/// It takes several losses, optimizers and devices, and sparse or undefined gradients. Parameters may not be float16,
+/// nor bfloat16 on CUDA. A mistake throws a `c10::Error`, and training can go on. After a `step` with no gradients at
+/// all, start over with `update(get_scale())`.
 class GradScaler {
  public:
   using Optimizer = torch::optim::Optimizer;

@@ -94,6 +94,7 @@ inline void check_takes_rule(const c10::OperatorHandle& op) {
 
 /// Gives a defined operator an autocast rule, for the life of the process. Autocast is off inside the operator.
 /// "library::name" covers all its overloads, and "library::name.overload" one.
+/// The operator may not write to or view an argument.
 inline void register_autocast_rule(const std::string& name, Rule rule) {
   static std::mutex mutex;
   static std::list<torch::Library> libraries;  // a kernel stays registered while its library lives
