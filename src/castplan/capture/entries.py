@@ -19,16 +19,15 @@ _MOST_LISTED = 12
 
 def as_entry(model: nn.Module, name: str, function: Callable[..., Any]) -> nn.Module:
     """A twin of the model, with the same class, weights and children, that calls `function`. It has no hooks."""
-    twin = object.__new__(
-        nn.Module if isinstance(model, fx.GraphModule) else type(model)
-    )  # Export would run its graph.
+    # Export would run a `GraphModule`'s own graph, so its twin is a plain module.
+    twin = object.__new__(nn.Module if isinstance(model, fx.GraphModule) else type(model))
     vars(twin).update(vars(model) | vars(nn.Module()) | registries_of(model))
     vars(twin).update({"training": model.training, "forward": function, _OWNER: model, _ENTRY: name})
     return twin
 
 
 def method_entry(model: nn.Module, name: str, choice: OutputChoice | None) -> nn.Module:
-    """The model itself, if that already is the entry."""
+    """A module whose `forward` calls this method and keeps the chosen outputs. It may be the model itself."""
     if name == "forward" and choice is None:
         return model
     method = model if name == "forward" else _method(model, name)

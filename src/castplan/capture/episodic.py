@@ -39,10 +39,11 @@ class EpisodicProgram:
         return self._calls.entry_of(inputs.first)
 
     def observe(self, inputs: Any, probe: Probe | None = None) -> Any:
-        return self._play(inputs, partial(self._calls.observe, probe=probe), not (probe and probe.is_timing))
+        is_timing = probe and probe.is_timing
+        return self._play(inputs, partial(self._calls.observe, probe=probe), quickly=not is_timing)
 
     def reference(self, inputs: Any) -> Any:
-        return self._play(inputs, self._calls.reference, False)
+        return self._play(inputs, self._calls.reference, quickly=False)
 
     def runner(self, edits: Edits, emulate: bool, probe: Probe | None = None) -> Run:
         run = self._calls.runner(edits, emulate, probe)

@@ -55,7 +55,7 @@ def can_generate(model: Any) -> bool:
 
 
 def label_names(model: object) -> Mapping[int, str]:
-    """Those of a classifier's classes. transformers makes up two for any other model."""
+    """The names of a classifier's classes. Any other model has none, although transformers makes up two."""
     parts: list[Any] = list(filter(is_pretrained, model.modules())) if isinstance(model, nn.Module) else []
     return (parts[0].config.id2label or {}) if parts and hasattr(parts[0], "num_labels") else {}
 

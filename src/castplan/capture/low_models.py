@@ -23,7 +23,7 @@ NOTE = (
 
 
 def is_low(model: object) -> bool:
-    """False for a model that already follows a plan, whose dtypes are no accident of its checkpoint."""
+    """Whether the weights are mostly in half precision. A model that already follows a plan does not count."""
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         return False
     is_planned = any(isinstance(module, ConvertedModule | ConvertedMethods) for module in model.modules())

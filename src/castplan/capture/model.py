@@ -82,7 +82,7 @@ def capture(
 
 
 def argument_names(model: nn.Module | ExportedProgram | OnnxFile, method: str) -> list[str]:
-    """Those that may be given by position."""
+    """The names of the arguments that may be given by position."""
     if isinstance(model, OnnxFile):
         return onnx_frontend().original(model.path, Batch((), {})).calling.names
     if isinstance(model, torch.jit.ScriptModule):

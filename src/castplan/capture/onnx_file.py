@@ -31,7 +31,7 @@ class OnnxFile:
 
 
 def onnx_file_for(model: object) -> OnnxFile | None:
-    """None for any other kind of model."""
+    """The file for an ONNX model that is given as a path or a `ModelProto`, and None for any other model."""
     if isinstance(model, OnnxFile):
         return model
     if isinstance(model, getattr(sys.modules.get("onnx"), "ModelProto", ())):
@@ -75,10 +75,8 @@ def _as_batch(item: Any) -> Batch:
             return as_tensor(leaf) if is_plain(leaf.dtype) else leaf.copy()
         return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
 
-    if not isinstance(item, Batch):
-        item = (
-            Batch((), dict(item))
-            if isinstance(item, Mapping)
-            else Batch(tuple(item) if isinstance(item, tuple | list) else (item,), {})
-        )
+    if isinstance(item, Mapping):
+        item = Batch((), dict(item))
+    elif not isinstance(item, Batch):
+        item = Batch(tuple(item) if isinstance(item, tuple | list) else (item,), {})
     return pytree.tree_map(copied, item)

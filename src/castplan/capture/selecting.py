@@ -18,13 +18,11 @@ _MOST_LISTED = 12
 
 
 def leaves_selected(outputs: Any, selector: Selector) -> list[int]:
-    """The places of the leaves that it selects. An index counts the parts of the outermost container."""
+    """The places of the selected leaves. An index counts the parts of the outermost container."""
     structure = pytree.tree_structure(boxed(outputs))
     if isinstance(selector, int):
-        ends = [
-            0,
-            *accumulate(child.num_leaves for child in ([structure] if structure.is_leaf() else structure.children())),
-        ]
+        children = [structure] if structure.is_leaf() else structure.children()
+        ends = [0, *accumulate(child.num_leaves for child in children)]
         parts = [list(range(start, end)) for start, end in pairwise(ends)]
         return parts[selector] if -len(parts) <= selector < len(parts) else []
     pattern = _dotted(selector)
@@ -68,7 +66,10 @@ def _dotted(name: str) -> str:
 
 
 def _pruned(tree: Any, is_kept: Iterator[bool]) -> tuple[Any, bool]:
-    """Also tells whether anything is left. Plain containers get shorter, and a class with fields holds None."""
+    """The tree with only the kept leaves, and whether any is left.
+
+    Plain containers get shorter, and a class with fields holds None.
+    """
     if pytree.tree_is_leaf(tree):
         return tree, next(is_kept)
     children, structure = pytree.tree_flatten(tree, is_leaf=lambda node: node is not tree)

@@ -87,7 +87,7 @@ def leaves_prompts_out(model: nn.Module) -> bool:
 class Pooling(nn.ModuleList):
     """The library's own modules that follow the transformer, from token states to one vector for each text."""
 
-    skipped_tokens = 0  # Those of a prompt that is not pooled.
+    skipped_tokens = 0  # The length of a prompt that is left out of the pooling.
 
     def forward(self, states: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         if self.skipped_tokens and mask is not None:

@@ -10,7 +10,7 @@ from castplan.inputs.sources import Source, Sourced, in_batches
 
 
 def with_texts_read(model: Any, samples: Any) -> Any:
-    """Any other model, and samples of any other kind, pass through."""
+    """The texts as the model's own batches. Samples of any other kind, or for any other model, pass through."""
     kind, texts = sentence_class_of(model), [samples] if isinstance(samples, str) else samples
     if not (kind and isinstance(texts, list | tuple) and texts and all(map(_parts_of, texts))):
         return samples
@@ -36,6 +36,6 @@ def with_texts_read(model: Any, samples: Any) -> Any:
 
 
 def _parts_of(text: Any) -> tuple[str, ...]:
-    """It is empty for anything but a text or a sequence of them."""
+    """The strings in a text or a sequence of texts. Anything else has none."""
     parts = text if isinstance(text, list | tuple) else [text]
     return tuple(parts) if all(isinstance(part, str) for part in parts) else ()

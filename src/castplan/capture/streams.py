@@ -99,7 +99,7 @@ def all_steps(streams: Sequence[Stream]) -> Sequence[Batch]:
 
 
 def about_streams(error: CastplanError, streams: Sequence[Stream]) -> CastplanError:
-    """The frontends number the steps of all the streams in one row."""
+    """The error with its stream and step named. The frontends number the steps of all the streams in one row."""
     if error.batch is None:
         return error
     starts = [0, *accumulate(map(length_of, streams))]
@@ -151,7 +151,7 @@ def misfit(argument: str, taken: Sequence[Any], outputs: Any, selector: int | st
 
 
 def _runs(program: CallProgram, turns: Turns, outputs: Any) -> bool:
-    """State may change its shape, as a history that grows does."""
+    """Whether the model takes the carried output. State may change its shape, as a history that grows does."""
     inputs = turns.after(outputs, turns.steps[min(1, turns.calls - 1)])
     with probing(program.device, "The model does not take the carried output.", CastplanError, OpFailure):
         program.admit(inputs)

@@ -1,4 +1,4 @@
-"""The private torch API that this frontend needs."""
+"""The private torch API that exporting a graph and reading one need."""
 
 import copy
 import logging
@@ -140,7 +140,7 @@ def recorded_tensors() -> Any:
 
 @contextmanager
 def free_lengths(rnns: Sequence[str]) -> Iterator[None]:
-    """Only for RNNs that stay one op in the graph being made."""
+    """Keeps export from fixing the lengths of these RNNs. Each must stay one op in the graph being made."""
     with ExitStack() as stack:
         for name in rnns:
             stack.enter_context(_shapes_only(getattr(torch.ops.aten, name).input))

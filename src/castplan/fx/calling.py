@@ -88,9 +88,8 @@ def _without_exact_divisions(conditions: Region) -> Region:
                 if divides in conditions:
                     implied = (condition, divides, operation("Eq", total, operation("Mult", rows, quotient)))
                     product = operation("Eq", total, operation("Mult", rows, columns))
-                    return _without_exact_divisions(
-                        (*(condition for condition in conditions if condition not in implied), product)
-                    )
+                    others = (other for other in conditions if other not in implied)
+                    return _without_exact_divisions((*others, product))
     return conditions
 
 

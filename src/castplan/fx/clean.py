@@ -76,7 +76,7 @@ def clean(program: ExportedProgram, weights: Mapping[str, Weight]) -> Cleaned:
 
 
 def remove_dead_code(graph: fx.Graph) -> None:
-    """Unused weights go too; inputs stay."""
+    """Removes unused nodes and weights, but keeps every input."""
 
     def has_effect(node: fx.Node) -> bool:
         if node.op == "placeholder":

@@ -58,7 +58,7 @@ class Folder:
         return {node: result[node] for node in graph.find_nodes(op="placeholder") if node in result}
 
     def _evaluator(self, keys: Mapping[fx.Node, str], weights: Mapping[fx.Node, Stored]) -> Callable[[fx.Node], Any]:
-        # Not a recursive closure: that is a cycle, which would keep every FP32 step until the next collection.
+        # A recursive closure would be a cycle, and would keep every FP32 step until the next collection.
         return partial(self._evaluate, keys, weights, {})
 
     def _evaluate(

@@ -214,9 +214,9 @@ def _owners(name: str) -> list[str]:
 
 def _results(node: fx.Node) -> list[fx.Node]:
     """The nodes that hold this node's results: itself, or its getitems."""
-    return (
-        [user for user in node.users if nodes.is_item(user)] if isinstance(example_of(node), tuple | list) else [node]
-    )
+    if isinstance(example_of(node), tuple | list):
+        return [user for user in node.users if nodes.is_item(user)]
+    return [node]
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -267,11 +267,8 @@ def _sums_free_length(node: fx.Node, name: str) -> bool:
     def free(*shapes: Any) -> set[Any]:
         return {symbol for shape in shapes for size in shape for symbol in symbols_in(size)}
 
-    tensors = [
-        operand
-        for operand in map(example_of, nodes_in(node.args))
-        if isinstance(operand, torch.Tensor) and operand.dim()
-    ]
+    operands = map(example_of, nodes_in(node.args))
+    tensors = [operand for operand in operands if isinstance(operand, torch.Tensor) and operand.dim()]
     if not tensors:
         return False
     if name in ("mm", "bmm", "matmul", "baddbmm", "addmm"):

@@ -35,7 +35,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Generating:
-    """It implements `Converted` and `FileSource` of `programs.program`."""
+    """A converted model that can be saved as a folder. It implements `Converted` and `FileSource`."""
 
     module: ConvertedMethods
     entries: Mapping[str, Exportable]

@@ -17,7 +17,7 @@ _AUTOCAST_DTYPES = (torch.float32, *LOW)
 
 
 def hidden_casts(node: fx.Node, autocast_devices: Collection[str]) -> dict[tuple[fx.Node, str], torch.dtype]:
-    """By input and argument name. Autocast is enabled around the node for `autocast_devices`."""
+    """The dtype of each cast, by input and argument name. Autocast is on around the node for `autocast_devices`."""
     if schema_of(node) is None:
         return {}
     given, written = arguments_of(node), nodes.written_by(node)

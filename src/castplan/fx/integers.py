@@ -112,7 +112,8 @@ class IntegerLayers:
         (rows, columns), *others = layer.geometry
         if encoded.shift is not None and (rows or columns):
             x, rows, columns = self._call(aten.constant_pad_nd.default, x, [columns, columns, rows, rows]), 0, 0
-        gain, shift = (part and self._call(aten.reshape.default, part, [-1, 1, 1]) for part in encoded[2:4])
+        parts = encoded.gain, encoded.shift
+        gain, shift = (part and self._call(aten.reshape.default, part, [-1, 1, 1]) for part in parts)
         return self._shaped(x, gain, shift), ((rows, columns), *others)
 
     def _parts(self, op: int) -> Any:

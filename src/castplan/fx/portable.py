@@ -41,8 +41,8 @@ class Exportable:
 
     module: ConvertedModule
     initial_state: Mapping[str, torch.Tensor]
-    example: Inputs  # has no size of 1 that could be larger
-    outputs: Any  # any result of the model, to show the structure
+    example: Inputs  # It has no size of 1 that could be larger.
+    outputs: Any  # Any result of the model will do, since only its structure matters.
     had_cache: bool = False
     _: KW_ONLY
     fixed_axes: Collection[tuple[int, ...]] = ()  # Export would leave these free where their size is 1.
@@ -69,7 +69,7 @@ class Exportable:
         return "forward", self.batch(inputs)
 
     def other_sizes(self) -> list[tuple[Batch, Any]]:
-        """Exporters may fix a size without saying so, and the samples may all have that size."""
+        """Calls at other sizes, with their outputs. An exporter may silently fix a size that all the samples have."""
         found, consequence = [], "A resized sample is not a valid input, so it is left out."
         for inputs in (self.example, with_ones(self.interface.sizes, list(self.example))):
             with probing(self.device, consequence, RuntimeError, IndexError):
@@ -98,7 +98,7 @@ class Exportable:
         return self.plain_interface().batch_of(admitted).map(lambda tensor: tensor.to(self.device, copy=True))
 
     def exported(self, fixed_to: Batch | None = None, fix_ones: bool = False) -> ExportedProgram:
-        """With free sizes, or with those of `fixed_to`. `fix_ones` fixes the sizes that are 1 in the example."""
+        """Exports with free sizes, or those of `fixed_to`. `fix_ones` fixes the sizes that are 1 in the example."""
         if parts_of(self.module).packs:
             raise CastplanError(
                 "This native result has weights packed for the CPU, and only the torchscript format can hold those. "
@@ -112,7 +112,7 @@ class Exportable:
             try:
                 with tracing(size_one_is_free):
                     program = torch.export.export(twin, *batch, dynamic_shapes=shapes, strict=False)
-            except Exception as error:  # export runs the user's operators, and raises errors of many kinds
+            except Exception as error:  # Export runs the user's operators, and raises errors of many kinds.
                 caught("This attempt to export the converted graph failed.")
                 failure = error
                 continue
@@ -205,7 +205,7 @@ class Exportable:
 
 
 def nodes_of(module: fx.GraphModule) -> list[fx.Node]:
-    """In branches and loops too."""
+    """All the nodes, including those inside branches and loops."""
     return [node for inner in module.modules() if isinstance(inner, fx.GraphModule) for node in inner.graph.nodes]
 
 

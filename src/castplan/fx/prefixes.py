@@ -18,7 +18,7 @@ Snapshot = dict[int, Any]  # The values that later ops still need, by the positi
 
 
 def new_snapshots(budget: int) -> "LRUCache[Hashable, Snapshot]":
-    """It keeps the most recently used ones that fit in `budget` bytes."""
+    """A cache of the most recently used snapshots that fit in `budget` bytes."""
     return LRUCache(budget, getsizeof=_size)
 
 
@@ -31,9 +31,8 @@ class Resuming(Executor):
         self._snapshots = snapshots
         self._ops = [node for node in graph.nodes if node.op != "placeholder"]
         self._positions = {node: position for position, node in enumerate(self._ops)}
-        names: Mapping[fx.Node, Any] = self._positions | dict(
-            zip(graph.find_nodes(op="placeholder"), placeholders, strict=True)
-        )
+        contents = dict(zip(graph.find_nodes(op="placeholder"), placeholders, strict=True))
+        names: Mapping[fx.Node, Any] = self._positions | contents
         last_write = {nodes.base_of(written): i for i, op in enumerate(self._ops) for written in nodes.written_by(op)}
 
         # For each op after which a run may stop: a digest of all the ops so far, and the values still needed.

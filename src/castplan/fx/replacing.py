@@ -14,7 +14,7 @@ Replacement = Callable[[fx.Node], Callable[..., Any] | None]
 
 
 def with_ops_replaced(source: Exportable, replacement: Replacement) -> Exportable:
-    """The source itself, if `replacement` gives None for every node. The result shares its weights."""
+    """A twin that shares the source's weights, or the source itself if `replacement` gives None for every node."""
     parts = parts_of(source.module)
     functions = [replacement(node) if node.op == "call_function" else None for node in nodes_of(parts.code)]
     if not any(functions):

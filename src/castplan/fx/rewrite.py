@@ -59,15 +59,10 @@ class Rewriter:
         block.copy(self.cleaned.graph, dtypes)
         remaining = {node: weights[node] for node in block.target.find_nodes(op="placeholder") if node in weights}
         encoded = self.integers.weights
-        return Rewritten(
-            block.target,
-            {node: (encoded[node], encoded[node].tensor.dtype) for node in block.target.nodes if node in encoded}
-            | {
-                new: (self.cleaned.weights[old], self._dtype(old) or nodes.example_of(old).dtype)
-                for new, old in remaining.items()
-            },
-            [self._dtype(node) for node in self.cleaned.inputs],
-        )
+        stored = {node: (encoded[node], encoded[node].tensor.dtype) for node in block.target.nodes if node in encoded}
+        for new, old in remaining.items():
+            stored[new] = self.cleaned.weights[old], self._dtype(old) or nodes.example_of(old).dtype
+        return Rewritten(block.target, stored, [self._dtype(node) for node in self.cleaned.inputs])
 
     def home(self, node: fx.Node) -> str | None:
         """The dtype in which this node's tensor is kept, if it was FP32."""

@@ -46,9 +46,8 @@ def is_pure(node: fx.Node) -> bool:
 
 def is_random(node: fx.Node) -> bool:
     target: Any = node.target
-    return (
-        torch.Tag.nondeterministic_seeded in target.tags and "attention" not in target.name()
-    )  # Attention's dropout is off.
+    # Attention has this tag for its dropout, which is off.
+    return torch.Tag.nondeterministic_seeded in target.tags and "attention" not in target.name()
 
 
 def is_cast(node: fx.Node) -> bool:

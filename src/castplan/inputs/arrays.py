@@ -1,4 +1,4 @@
-"""Between torch's tensors and NumPy's arrays, for the runtimes that take arrays."""
+"""Converts between torch's tensors and NumPy's arrays, for the runtimes that take arrays."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def as_array(tensor: torch.Tensor) -> numpy.ndarray:
 
 
 def as_tensor(array: numpy.ndarray) -> Any:
-    """A copy. Text becomes lists of strings."""
+    """A copy of the array as a tensor. Text becomes lists of strings."""
     if array.dtype.kind in "OUS":
         return array.tolist()
     if array.dtype.name == "bfloat16":

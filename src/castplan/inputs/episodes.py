@@ -20,7 +20,7 @@ pytree.register_pytree_node(
 
 
 class Episode(ABC):
-    """It stands where one batch's inputs would."""
+    """A sample that makes its own calls. It stands where one batch's inputs would."""
 
     @property
     @abstractmethod
@@ -41,13 +41,15 @@ class Episode(ABC):
         return self
 
     def in_parts(self, count: int) -> Sequence["Episode"]:
-        """Smaller ones that stand for it, of which none has much more than one part in `count` of its work."""
+        """Smaller episodes that stand for this one. None has much more than one part in `count` of its work."""
         return [self] if count == 1 else []
 
 
 def in_parts(inputs: Any, count: int) -> Sequence[Any]:
-    """There are none if the sample cannot be divided."""
-    return inputs.in_parts(count) if isinstance(inputs, Episode) else [inputs] if count == 1 else []
+    """Like `Episode.in_parts`, for any sample. There are none if it cannot be divided."""
+    if isinstance(inputs, Episode):
+        return inputs.in_parts(count)
+    return [inputs] if count == 1 else []
 
 
 def part_to_time(inputs: Any) -> Any:

@@ -90,7 +90,7 @@ class Interface:
 
     @property
     def takes_whole_batches(self) -> bool:
-        """Whether a lone mapping or tuple must be a batch, because the model's first argument is known to be none."""
+        """Whether a lone mapping or tuple must be a whole batch, because the model's first argument is not nested."""
         return not self.positional or self.arguments.get(self.positional[0]) is None
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

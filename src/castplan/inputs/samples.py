@@ -60,7 +60,7 @@ class Streams(list[Stream]):
 
 
 def read_samples(samples: object) -> Sequence[Batch] | Streams:
-    """What was read before passes through."""
+    """Reads the samples as batches or as streams. What was read before passes through."""
     if isinstance(samples, Streams):
         return samples
     if isinstance(samples, Stream):

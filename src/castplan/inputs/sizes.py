@@ -69,7 +69,7 @@ class Sizes:
         return [part for part in self.limits() if equates_sizes(part) or _is_upper_bound(part)]
 
     def determined_axes(self) -> set[Axis]:
-        """Those that are fixed, or that must equal an earlier one."""
+        """The axes whose size is fixed, or must equal an earlier one."""
         found = set()
         for part in self.limits():
             match parts_of(part):
@@ -132,7 +132,7 @@ def _follows(condition: Condition, limits: Sequence[Condition]) -> bool:
     def allowed(index: int, axis: int) -> list[int]:
         own = compiled(joined("And", [part for part in limits if part.atoms(Indexed) == {SIZE[index, axis]}]))
         shapes: Any = ({index: {axis: size}} for size in _SIZES_TO_TRY)
-        found = [batch[index][axis] for batch in shapes if own(batch)]
+        found = [trial[index][axis] for trial in shapes if own(trial)]
         return [*found[:3], *found[-2:]]
 
     def shapes(lengths: Sequence[int]) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def spread(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    """Only for a model whose own first argument is no mapping, tuple or list."""
+    """Unpacks a lone mapping, tuple or list into arguments. The model's own first argument must be none of those."""
     if len(args) != 1 or kwargs:
         return args, kwargs
     if isinstance(args[0], Mapping):

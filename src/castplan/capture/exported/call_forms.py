@@ -38,6 +38,8 @@ def guard_call_forms(program: CapturedProgram, example: Inputs) -> None:
 
 
 def _interchangeable(program: CapturedProgram, example: Inputs) -> list[list[int]]:
+    """The groups of flat inputs for which a caller could pass one and the same tensor."""
+
     def could_be_one(first: int, second: int) -> bool:
         one, other = program.interface.slots[first], program.interface.slots[second]
         return (one.dtype, one.rank) == (other.dtype, other.rank) and any(_shared(program, example, [first, second]))
@@ -110,7 +112,7 @@ def _other_order(keys: list[Any], reverse: bool) -> list[Any]:
 
 
 def _extra_keywords(program: CapturedProgram) -> tuple[str, ...]:
-    """Those that land in `**kwargs`, which keeps the caller's order."""
+    """The names of the arguments that land in `**kwargs`, which keeps the caller's order."""
     interface = program.interface
     named = {*interface.signature.parameters, *interface.positional}
     return tuple(name for name in interface.arguments if name not in named)

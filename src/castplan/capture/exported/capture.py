@@ -56,7 +56,7 @@ def capture(model: nn.Module | ExportedProgram, samples: object, dynamic_shapes:
 
 
 def capture_as_it_is(model: nn.Module, example: Batch, device: torch.device) -> Exportable:
-    """For a model that is already converted."""
+    """Captures a model that is already converted, under a plan that changes none of its ops."""
     program, inputs, _ = _capture_widely(model, example, device, None)
     unchanged = [Decision(op.key, FP32) for op in program.graph.ops]
     plan = assemble(program.graph, Policy(), program.fingerprints, unchanged)
@@ -95,7 +95,7 @@ def _from_program(exported: ExportedProgram, samples: object) -> Captured:
     device = _device_of([*exported.state_dict.values(), *examples])
     program = CapturedProgram(exported, interface_of(exported, None), device)
     batches = _flattened(read_batches(samples, device), program)
-    return Captured(program, batches, min(batches, key=_ones))
+    return Captured(program, batches, min(batches, key=_count_ones))
 
 
 def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any, had_cache: bool) -> Captured:
@@ -114,7 +114,7 @@ def _from_module(model: nn.Module, samples: object, dynamic_shapes: Any, had_cac
         return batch
 
     def fewest_ones(candidates: Iterable[Batch]) -> tuple[int, Batch]:
-        return min(enumerate(candidates, 1), key=lambda numbered: _ones(numbered[1].tensors()))
+        return min(enumerate(candidates, 1), key=lambda numbered: _count_ones(numbered[1].tensors()))
 
     number, widest = fewest_ones(each_fitted(batches, checked))
     owner = entries.owner_of(model)
@@ -200,7 +200,7 @@ def _flattened(batches: Sequence[Batch], program: CapturedProgram) -> Sequence[I
     return Mapped(flatten, batches)
 
 
-def _ones(values: Sequence[Any]) -> int:
+def _count_ones(values: Sequence[Any]) -> int:
     """A size of 0 or 1 hides what the model does with others, so the example should have few."""
     return sum(size <= 1 for value in values for size in getattr(value, "shape", ()))
 

@@ -19,11 +19,11 @@ class _Recipe(NamedTuple):
     function: Any
     args: Any
     kwargs: dict[str, Any]
-    position: int  # Among the op's results.
+    position: int  # The tensor's place among the op's results.
 
 
 class GradientsTraced(TorchFunctionMode):
-    """It acts only where the model itself turns gradients on."""
+    """Lets export see the tensors that autograd saves. It acts only where the model itself turns gradients on."""
 
     def __init__(self) -> None:
         super().__init__()

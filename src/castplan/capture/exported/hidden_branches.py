@@ -29,7 +29,7 @@ def check_hidden_branches(twins: Twins, example: Inputs, samples: Iterable[Input
     if not hidden:
         return
     unseen = {site for site, answers in hidden.items() if len(answers) == 1}  # Their other branch has not run yet.
-    paths = [usual.calls]  # Those on which the graph was seen to agree with the model.
+    paths = [usual.calls]  # The sequences of calls on which the graph was seen to agree with the model.
 
     def try_out(inputs: Inputs) -> None:
         expected, reads = _watched(twins, inputs)

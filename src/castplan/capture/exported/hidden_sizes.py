@@ -92,7 +92,10 @@ class _Search:
                 self.out_of_reach[visit] = start
 
     def may_matter(self, visit: Visit, start: _Run) -> bool:
-        """A branch may do nothing to a small input, as one that cuts long ones, so any new step counts."""
+        """Whether this comparison's other answer may change the result.
+
+        A branch that cuts long inputs does nothing to a small one, so any new step counts as a change.
+        """
         use = start.reads.comparisons[visit].use
         if use is Use.LIMIT:
             return True
@@ -130,7 +133,7 @@ class _Search:
         return next(iter([*turned, *skipped, *run.reads.calls, *(site for site, _ in before)]))
 
     def _sizes_to_try(self, start: _Run, axes: Group, turns: Mapping[Visit, float]) -> list[int]:
-        """Those around each turn, and steps of at most a doubling up to there. Skipped code may hide more turns."""
+        """The sizes around each turn, and doublings up to there. These go further if skipped code may hide a turn."""
         around = (size for turn in map(int, turns.values()) for size in (turn // 2, turn - 1, turn, turn + 1, 2 * turn))
         wanted = {self._accepted(start, axes, size) for size in around} - {None}
         top = _MOST_WORK if self.skipped else max(filter(None, wanted), default=0)
@@ -150,7 +153,7 @@ class _Search:
         return turn >= usual and self._accepted(start, axes, int(2 * turn)) is not None
 
     def _accepted(self, start: _Run, axes: Group, least: int) -> int | None:
-        """Sizes of 0 and 1 have checks of their own."""
+        """The first size from `least` on that the graph accepts. Sizes of 0 and 1 have checks of their own."""
 
         def accepts(size: int) -> bool:
             shapes = list(shapes_of(start.inputs))
@@ -162,7 +165,7 @@ class _Search:
 
 
 def _lengths(inputs: Inputs, axes: Group, size: int) -> dict[Axis, int]:
-    """The first axis gets this size, and each other keeps its difference from that one."""
+    """The new length of each axis. The first gets `size`, and each other keeps its difference from the first."""
     usual = {(index, axis): inputs[index].shape[axis] for index, axis in axes}
     return {axis: max(length - usual[axes[0]] + size, 1) for axis, length in usual.items()}
 

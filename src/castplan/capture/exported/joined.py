@@ -143,7 +143,7 @@ class JoinedProgram:
 
 @dataclass(frozen=True)
 class ExportableMethods:
-    """It implements `Converted`."""
+    """The converted methods, each of which is saved alone. It implements `Converted`."""
 
     module: ConvertedMethods
     sources: Mapping[str, Exportable]

@@ -96,21 +96,18 @@ class Lowering:
         return Lowered(graph, stored, packs, rewritten.input_dtypes)
 
     def tensor(self, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
-        """The result may share memory with the original, so it must not be written."""
+        """The weight in this dtype. It may share memory with the original, so it must not be written."""
         return weight.tensor.detach() if dtype == weight.tensor.dtype else self._low_copies.get(weight.tensor, dtype)
 
     def own_weights(self, lowered: Lowered) -> list[Weight]:
         """The weights for a module of its own, which share no memory with the original."""
         copies = Copies(self._mapper)
-        return [
-            replace(
-                weight,
-                tensor=copies.get(weight.tensor, dtype)
-                if dtype == weight.tensor.dtype and not weight.recipe
-                else self.tensor(weight, dtype),
-            )
-            for weight, dtype in lowered.weights
-        ]
+
+        def owned(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+            is_original = dtype == weight.tensor.dtype and not weight.recipe
+            return copies.get(weight.tensor, dtype) if is_original else self.tensor(weight, dtype)
+
+        return [replace(weight, tensor=owned(weight, dtype)) for weight, dtype in lowered.weights]
 
     @cached_property
     def _foldable(self) -> list[batch_norm.Foldable]:
@@ -160,7 +157,7 @@ class Lowering:
 
 
 def named(packs: list[Pack]) -> list[tuple[str, PreparedWeight]]:
-    """They are numbered kernel by kernel, as in the state dicts that users have stored."""
+    """Each pack with its path in the module. They are numbered kernel by kernel, as in users' stored state dicts."""
     numbers = {pack: number for number, pack in enumerate(sorted(packs, key=lambda pack: pack.weight.kernel))}
     return [(f"{pack.name}_packed{numbers[pack]}", pack.weight) for pack in packs]
 

@@ -85,7 +85,7 @@ class CapturedProgram:
 
     @property
     def weights(self) -> Collection[Weight]:
-        """Those that the graph reads."""
+        """The weights that the graph reads."""
         return self._cleaned.weights.values()
 
     @property
@@ -151,12 +151,11 @@ class CapturedProgram:
             else _needing_gradient(weight.tensor)
             for node, weight in self._cleaned.weights.items()
         ]
-        return self._run(
-            Executor(self._cleaned.graph, self._index, probe).run, weights, [*map(_needing_gradient, inputs)]
-        )
+        executor = Executor(self._cleaned.graph, self._index, probe)
+        return self._run(executor.run, weights, [*map(_needing_gradient, inputs)])
 
     def _is_statistic(self, root: int | None) -> bool:
-        """It is never rounded, and a batch norm has no gradient for it."""
+        """Whether an op reads this weight as a statistic, which is never rounded and has no gradient."""
         return root is not None and any(read.role is Role.STATISTIC for _, read in self.graph.reads_of(root))
 
     def forget_trials(self) -> None:

@@ -68,12 +68,8 @@ def check_python_state(model: nn.Module, program: CapturedProgram, example: Inpu
         paths += [start.tensors[tensor] for tensor, before in values.items() if not _is_equal(tensor, before)]
     if not paths:
         return
-    calls = [
-        example,
-        example,
-        *(variant for variant in _variants(program, example) if agrees(program, variant)),
-        example,
-    ]
+    variants = [variant for variant in _variants(program, example) if agrees(program, variant)]
+    calls = [example, example, *variants, example]
     if not _agree_in_turn(model, program, calls):
         in_graph = {name for weight in program.written_weights for name in weight.names}
         suspects = list(dict.fromkeys(path for path in paths if path not in in_graph)) or paths

@@ -63,9 +63,8 @@ def without_harmless_branches(first: Trace, retrace: Retrace) -> Trace:
         return first
     conditions = general.interface.sizes.conditions
     lifted = set(first.interface.sizes.conditions) - set(conditions)
-    sizes = Sizes(
-        dict.fromkeys((*conditions, *latest, *(condition for condition in earlier if condition not in lifted)))
-    )
+    still_needed = (condition for condition in earlier if condition not in lifted)
+    sizes = Sizes(dict.fromkeys((*conditions, *latest, *still_needed)))
     return replace(general, interface=replace(general.interface, sizes=sizes))
 
 
@@ -77,7 +76,7 @@ def _needs_no_more(other: Trace, first: Trace) -> bool:
 
 
 def _meaning(trace: Trace) -> Hashable:
-    """Equal for two traces only if they compute the same."""
+    """A key that is equal for two traces only if they compute the same."""
     cleaned = clean(trace.exported, weights_of(trace.exported))
     weights = {node: _weight_key(weight) for node, weight in cleaned.weights.items()}
     return _digests(cleaned.graph, weights), trace.interface.output_structure
@@ -98,7 +97,7 @@ def _is_whole_slice(node: fx.Node) -> bool:
 
 
 def _digests(graph: fx.Graph, weights: Mapping[fx.Node, str]) -> tuple[str, ...]:
-    """One for each node with an effect and for the output, in order. Each covers all that the node reads."""
+    """A digest for each node with an effect and for the output, in order. Each covers all that the node reads."""
     written = {nodes.base_of(target) for node in graph.nodes for target in nodes.written_by(node)}
     keys, effects = dict(weights), list[str]()
     for node in (node for node in graph.nodes if node not in weights):

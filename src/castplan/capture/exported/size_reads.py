@@ -17,7 +17,7 @@ from castplan.process._compat import operator_name, pytree
 from castplan.process.probing import CheckedFirst
 
 _SIZE_GETTERS = (torch.Tensor.size, torch.Tensor.numel, torch.numel)
-_MOST_VISITS = 8  # Of one site in a run. The layers of a model repeat the same comparison.
+_MOST_VISITS = 8  # The layers of a model repeat the same comparison, so a run notes no more than this at one site.
 _WORK_OF_AN_OP = 1000  # Starting an op takes about as long as writing this many elements.
 
 Visit = tuple[Site, int]  # The nth comparison at a site.
@@ -28,9 +28,9 @@ class Use(Enum):
 
     THRESHOLD = auto()
     EQUALITY = auto()
-    REMAINDER = auto()  # Its margin is that to the divisor.
+    REMAINDER = auto()  # The margin is the size less the divisor.
     LIMIT = auto()  # It is `min`, `max` or a slice, which tracing follows without a guard.
-    CONVERSION = auto()  # After `int` or `float` the size cannot be watched. Its margin is that to a huge count.
+    CONVERSION = auto()  # After `int` or `float` it cannot be watched. The margin is the size less `HUGE_COUNT`.
 
 
 class Compared(NamedTuple):
@@ -70,7 +70,7 @@ class SizeReads(ValueReads):
         return self._size(result) if self._marks_sizes and function in _SIZE_GETTERS else result
 
     def _note(self, compared: Compared, frame: FrameType) -> bool:
-        """Whether this is the visit that gets the wrong answer."""
+        """Records the comparison, and tells whether this is the visit that gets the wrong answer."""
         site = own_site(frame) if self._is_active else None
         is_inside_torch = site != Site.of(frame) and compared.use is not Use.LIMIT
         if site is None or is_inside_torch or self._visits[site] == _MOST_VISITS:

@@ -44,7 +44,7 @@ def twins_of(program: CapturedProgram) -> Twins:
 
 
 def outcome_of(program: CapturedProgram, batch: Batch, watcher: AbstractContextManager[Any] | None = None) -> Outcome:
-    """Of the user's model."""
+    """The outcome of the user's own model."""
     with probing(program.device, "The model does not run on a made-up input.", CastplanError):
         return dict(named_outputs(program.run_model(batch, watcher)))
     return None
@@ -57,7 +57,7 @@ def graph_outcome_of(program: CapturedProgram, inputs: Inputs) -> Outcome:
 
 
 def same_outcome(first: Outcome, second: Outcome, limit: float = SAME) -> bool:
-    """False if either run failed."""
+    """Whether both runs succeeded, and gave the same results within `limit`."""
     if first is None or second is None or first.keys() != second.keys():
         return False
     return all(
@@ -78,10 +78,10 @@ def for_trials(program: CapturedProgram, example: Inputs) -> list[Any]:
     return small if is_cut and agrees(program, small) else list(example)
 
 
-def contradicts(program: CapturedProgram, inputs: Inputs, limit: float = SAME) -> bool:
+def contradicts(program: CapturedProgram, inputs: Inputs) -> bool:
     """Whether the model runs, and the graph does not give the same."""
     expected = outcome_of(program, program.interface.batch_of(inputs))
-    return expected is not None and not same_outcome(expected, graph_outcome_of(program, inputs), limit)
+    return expected is not None and not same_outcome(expected, graph_outcome_of(program, inputs))
 
 
 def _same_nans(first: Any, second: Any) -> bool:

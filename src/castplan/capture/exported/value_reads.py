@@ -83,8 +83,9 @@ class ValueReads(TorchFunctionMode):
             self.stopped_a_count = True
             raise RuntimeError("A made-up count has reached torch, which might fill the memory with it.")
         result = function(*args, **(kwargs or {}))
-        if own and name not in _COPIES and (isinstance(result, torch.Tensor | tuple) or name == "__setitem__"):
-            self.steps |= set() if isinstance(result, torch.Size) else {own}
+        computes = isinstance(result, torch.Tensor | tuple) or name == "__setitem__"
+        if own and computes and name not in _COPIES and not isinstance(result, torch.Size):
+            self.steps.add(own)
         if name not in _READS or is_library_file(frame.f_code.co_filename) or (name == "__len__" and not own):
             return self.given_to_the_model(function, args, result)
         site = Site.of(frame)
@@ -103,4 +104,5 @@ class ValueReads(TorchFunctionMode):
 
 
 def _is_huge_count(value: Any) -> bool:
+    """The range is wide, since the model may divide or multiply the count before torch gets it."""
     return isinstance(value, int) and HUGE_COUNT >> 8 <= abs(value) <= HUGE_COUNT << 24

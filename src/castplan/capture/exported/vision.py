@@ -52,10 +52,10 @@ def _batched_nms(boxes: torch.Tensor, scores: torch.Tensor, idxs: torch.Tensor, 
 
 def _batch_images(_: Any, images: list[torch.Tensor], size_divisible: int = 32) -> torch.Tensor:
     """The original rounds with Python's floats and copies into slices, and both fix the size of the images."""
-    height, width = (
-        (reduce(torch.sym_max, [image.shape[axis] for image in images]) + size_divisible - 1)
-        // size_divisible
-        * size_divisible
-        for axis in (1, 2)
-    )
+
+    def padded_size(axis: int) -> Any:
+        largest = reduce(torch.sym_max, [image.shape[axis] for image in images])
+        return (largest + size_divisible - 1) // size_divisible * size_divisible
+
+    height, width = padded_size(1), padded_size(2)
     return torch.stack([functional.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in images])

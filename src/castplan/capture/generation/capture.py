@@ -65,15 +65,12 @@ def capture_generation(given: Any, batches: Sequence[Batch]) -> Captured:
             _guard_positions(model, programs[DECODER], examples[DECODER])
             _guard_switches(model, programs[DECODER])
     inputs = {name: program.interface.gather((), examples[name]) for name, program in programs.items()}
-    shapes, takes_positions = (
-        [(past.shape[1], past.shape[3]) for past in examples[DECODER]["past"]],
-        POSITIONS in examples[DECODER],
-    )
+    shapes = [(past.shape[1], past.shape[3]) for past in examples[DECODER]["past"]]
+    takes_positions = POSITIONS in examples[DECODER]
     is_alike &= takes_positions and not rope.follows_the_length(model)
     layout = Layout(takes_positions, shapes, is_alike, _has_own_head_size(model, shapes))
-    runs = _continued(
-        model, [*read, *([] if has_padding else [pair])], is_alike and not model.config.is_encoder_decoder
-    )
+    may_share_calls = is_alike and not model.config.is_encoder_decoder
+    runs = _continued(model, [*read, *([] if has_padding else [pair])], may_share_calls)
     others = list(prompts.at_other_lengths(model, runs))
     program = GenerationProgram(JoinedProgram(programs, inputs), model, layout, others)
     if model is not given:
@@ -92,17 +89,15 @@ def _continued(model: Any, read: Sequence[Any], may_share_calls: bool) -> Sequen
 def _examples(model: Any, calls: CachedCalls, pair: Mapping[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
     """Each entry's arguments, in the order in which a generation passes them."""
     has_encoder, hidden, examples = model.config.is_encoder_decoder, None, dict[str, dict[str, Any]]()
-    tokens = (
-        torch.arange(2 * (_PAST + _NEW), device=model.device).view(2, -1)
-        % model.config.get_text_config(decoder=True).vocab_size
-    )
+    vocabulary_size = model.config.get_text_config(decoder=True).vocab_size
+    tokens = torch.arange(2 * (_PAST + _NEW), device=model.device).view(2, -1) % vocabulary_size
     try:
         with preserved(model), huggingface.quiet():
             if has_encoder:
                 examples[ENCODER] = {name: pair[name] for name in (model.main_input_name, MASK) if name in pair}
                 hidden = calls.encoder(**examples[ENCODER])["last_hidden_state"]
                 examples[CROSS], calls.hidden_size = {HIDDEN_STATES: hidden}, hidden.shape[-1]
-            shapes = calls.first_cache(tokens[:, :_PAST], hidden)
+            cache = calls.first_cache(tokens[:, :_PAST], hidden)
             cross = calls.cross(hidden)["cross"] if hidden is not None else []
     except CastplanError:
         raise
@@ -119,7 +114,7 @@ def _examples(model: Any, calls: CachedCalls, pair: Mapping[str, torch.Tensor]) 
     elif MASK in pair:
         step[ENCODER_MASK] = pair[MASK]
     # A sliding window may have dropped some of the past, which is all kept here.
-    step["past"] = [past[:, :, torch.arange(_PAST) % past.shape[2]].contiguous() for past in shapes]
+    step["past"] = [past[:, :, torch.arange(_PAST) % past.shape[2]].contiguous() for past in cache]
     return examples | {DECODER: step | ({"cross": [tensor.contiguous() for tensor in cross]} if cross else {})}
 
 
@@ -176,14 +171,14 @@ def _has_own_head_size(model: Any, cache_shapes: Sequence[tuple[int, int]]) -> b
 
 
 def _names_no_length(condition: Any) -> bool:
-    """Whether it only relates sizes to each other, or fixes the heads of the cache."""
+    """Whether the condition only relates sizes to each other, or fixes the heads of the cache."""
     return condition.name == "Eq" or all(abs(number) <= 1 for number in _constants_in(condition))
 
 
 def _constants_in(part: Any) -> list[int]:
-    return (
-        [int(part)] if part.is_Integer else [number for inner in parts_of(part)[1:] for number in _constants_in(inner)]
-    )
+    if part.is_Integer:
+        return [int(part)]
+    return [number for inner in parts_of(part)[1:] for number in _constants_in(inner)]
 
 
 def _guard_switches(model: Any, program: CapturedProgram) -> None:

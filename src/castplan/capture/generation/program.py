@@ -54,7 +54,7 @@ class GenerationProgram(EpisodicProgram):
         return Generating(methods.module, sources, self._layout, self._origin, self._other_lengths)
 
     def size_limits(self) -> list[str]:
-        """Those on what one call passes to the next say nothing to someone who generates."""
+        """Limits on what one call passes to the next are left out, since they say nothing to someone who generates."""
         interfaces = (program.interface for program in self._joined.programs.values())
         limits = (limit for interface in interfaces for limit in _without_caches(interface).size_limits())
         return [limit for limit in limits if not any(name in limit for name in (HIDDEN_STATES, "must equal"))]
@@ -70,9 +70,8 @@ class GenerationProgram(EpisodicProgram):
         with tolerating("No checkpoint is known to be the model's, so a folder gets no tokenizer.", NoTokenizerError):
             checkpoint = without_subfolder(checkpoint_of(self.model))
             # The working folder may change before the result is saved.
-            location = (
-                os.path.abspath(checkpoint.location) if os.path.isdir(checkpoint.location) else checkpoint.location
-            )
+            is_local = os.path.isdir(checkpoint.location)
+            location = os.path.abspath(checkpoint.location) if is_local else checkpoint.location
             return Origin(location, checkpoint.revision, files, ends)
         return Origin("", None, files, ends)
 

@@ -23,7 +23,9 @@ from castplan.programs.generation import Continued
 STEPS = 32  # How many tokens are generated for each prompt.
 _FEW_STEPS = 4
 _LONG_PROMPT = 384
-_ROWS_TOGETHER, _WORTH_JOINING = 16, 3
+_MOST_ROWS_TOGETHER = 16
+_FEWEST_PROMPTS_TO_JOIN = 3
+_RUNS_IN_THE_LONG_PROMPT = 8
 
 
 def check_can_generate(model: Any) -> None:
@@ -101,17 +103,19 @@ def continued(model: Any, prompt: dict[str, torch.Tensor], steps: int = STEPS) -
         ) from error
     tokens, logits = result["sequences"][:, :-1], torch.stack(result["logits"])
     if has_encoder:
-        return Continued(
-            {name: prompt[name] for name in (model.main_input_name, MASK) if name in prompt}, tokens, None, logits
-        )
+        encoder_inputs = {name: prompt[name] for name in (model.main_input_name, MASK) if name in prompt}
+        return Continued(encoder_inputs, tokens, None, logits)
     return Continued({}, tokens, functional.pad(prompt[MASK], (0, len(logits) - 1), value=1), logits)
 
 
 def continued_together(model: Any, prompts: Iterable[dict[str, torch.Tensor]]) -> Iterator[Continued]:
-    """For a decoder that treats a row alike in any batch. A step waits for the weights, so more rows cost little."""
+    """Continues several prompts in one batch. The decoder must treat a row alike in any batch.
+
+    A step spends its time reading the weights, so more rows cost little.
+    """
     waiting: list[dict[str, torch.Tensor]] = []
     for prompt in prompts:
-        if waiting and sum(len(own[TOKENS]) for own in (*waiting, prompt)) > _ROWS_TOGETHER:
+        if waiting and sum(len(own[TOKENS]) for own in (*waiting, prompt)) > _MOST_ROWS_TOGETHER:
             yield from _continued_as_one(model, waiting)
             waiting = []
         waiting.append(prompt)
@@ -120,7 +124,7 @@ def continued_together(model: Any, prompts: Iterable[dict[str, torch.Tensor]]) -
 
 def _continued_as_one(model: Any, prompts: Sequence[dict[str, torch.Tensor]]) -> list[Continued]:
     lengths = [prompt[TOKENS].shape[1] for prompt in prompts]
-    if len(prompts) < _WORTH_JOINING or max(lengths) + STEPS > min(position_limit(model) or _LONG_PROMPT, _LONG_PROMPT):
+    if len(prompts) < _FEWEST_PROMPTS_TO_JOIN or max(lengths) + STEPS > _long_prompt_length(model):
         return [continued(model, prompt) for prompt in prompts]
     fills, longest = {TOKENS: _filler_of(model), MASK: 0}, max(lengths)
     padded = {
@@ -141,6 +145,10 @@ def _continued_as_one(model: Any, prompts: Sequence[dict[str, torch.Tensor]]) ->
     return runs
 
 
+def _long_prompt_length(model: Any) -> int:
+    return min(position_limit(model) or _LONG_PROMPT, _LONG_PROMPT)
+
+
 def _filler_of(model: Any) -> int:
     return max((huggingface.special_tokens(model, "pad_token_id", "eos_token_id") or [0])[0], 0)
 
@@ -155,14 +163,8 @@ def padded_pair(model: Any, first: dict[str, torch.Tensor], second: dict[str, to
     """Two prompts as one batch, in which text has padding."""
     main = model.main_input_name
     if main != TOKENS:
-        return {
-            main: torch.cat(
-                [
-                    first[main][:1],
-                    second[main][:1] if second[main].shape[1:] == first[main].shape[1:] else first[main][:1],
-                ]
-            )
-        }
+        other = second if second[main].shape[1:] == first[main].shape[1:] else first
+        return {main: torch.cat([first[main][:1], other[main][:1]])}
     rows = [prompt[TOKENS][0][prompt[MASK][0].bool()] for prompt in (first, second)]
     longer, shorter = sorted(rows, key=len, reverse=True)
     longer = longer.repeat(3)[: max(len(longer), 3)]
@@ -175,12 +177,11 @@ def padded_pair(model: Any, first: dict[str, torch.Tensor], second: dict[str, to
 
 
 def at_other_lengths(model: Any, runs: Sequence[Continued]) -> Iterator[Continued]:
-    """The shortest prompt there is and a long one, which is made of all the text that the samples gave."""
+    """Continues a prompt of one token and a long one. Both are made of the first samples' text."""
     if model.main_input_name != TOKENS:
         return
-    text = torch.cat(
-        [run.encoder_inputs.get(TOKENS, run.tokens)[0] for run in map(runs.__getitem__, range(min(len(runs), 8)))]
-    )
-    longest = min(_LONG_PROMPT, position_limit(model) or _LONG_PROMPT)
+    first_runs = (runs[number] for number in range(min(len(runs), _RUNS_IN_THE_LONG_PROMPT)))
+    text = torch.cat([run.encoder_inputs.get(TOKENS, run.tokens)[0] for run in first_runs])
+    longest = _long_prompt_length(model)
     for tokens in (text[-1:], text.repeat(longest // len(text) + 1)[:longest]):
         yield continued(model, {TOKENS: tokens[None], MASK: torch.ones_like(tokens)[None]}, _FEW_STEPS)

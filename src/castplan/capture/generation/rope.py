@@ -40,9 +40,12 @@ def with_stale_cache_refused(model: Any, tokens: torch.Tensor, positions: torch.
 
 @contextmanager
 def without_branches(model: Any, positions: torch.Tensor) -> Iterator[None]:
-    """Dynamic rope remembers the longest text so far. In a generation that is the present one."""
+    """Chooses each rope's frequencies with tensor ops, so that export sees no branch on the length.
+
+    Dynamic rope remembers the longest text so far. In a generation that is the present one.
+    """
     with ExitStack() as stack:
-        for rope in filter(_branches, _ropes(model)):
+        for rope in filter(_has_a_branch, _ropes(model)):
             module, layer_type = rope.module, rope.layer_type
             prefix = f"{layer_type}_" if layer_type else ""
             frequencies = _frequencies(rope, positions, getattr(module, f"{prefix}original_inv_freq"))
@@ -51,7 +54,7 @@ def without_branches(model: Any, positions: torch.Tensor) -> Iterator[None]:
         yield
 
 
-def _branches(rope: _Rope) -> bool:
+def _has_a_branch(rope: _Rope) -> bool:
     return "dynamic" in rope.kind or (rope.kind == "longrope" and transformers_version() < _TRACEABLE_LONG_ROPE)
 
 
@@ -73,7 +76,7 @@ def _switch_of(rope: _Rope) -> int:
 
 @contextmanager
 def _shadowed(module: Any, values: dict[str, Any]) -> Iterator[None]:
-    """It goes around `setattr`, which export would record as a write to a buffer."""
+    """Sets attributes for a while, without `setattr`, which export would record as a write to a buffer."""
     before = {name: vars(module)[name] for name in values if name in vars(module)}
     vars(module).update(values)
     try:

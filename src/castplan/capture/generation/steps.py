@@ -15,7 +15,7 @@ from castplan.inputs.containers import items_of
 Tensors = Sequence[torch.Tensor]
 
 _SUPPORTED = ("DynamicLayer", "DynamicSlidingWindowLayer")
-_EMPTY = "DummyLayer"  # That of a layer which has no attention, or reads the keys and values of another.
+_EMPTY = "DummyLayer"  # The cache of a layer that has no attention, or reads the keys and values of another.
 
 
 class CachedCalls:
@@ -105,7 +105,7 @@ def tensors_in(cache: Any) -> list[torch.Tensor]:
 
 
 def _holding(tensors: Tensors, empty_layers: Mapping[int, Any] = MappingProxyType({})) -> Any:
-    """Every layer keeps all its past, and a sliding window is left to the mask."""
+    """A cache with these keys and values. Every layer keeps all its past, and a sliding window is left to the mask."""
     import transformers
 
     cache = transformers.DynamicCache()

@@ -16,8 +16,8 @@ from castplan.process._compat import pytree
 
 @dataclass(frozen=True)
 class Calling:
-    file: str  # Its name, for errors.
-    inputs: Sequence[ir.Value]  # Those that a call gives, in the file's order.
+    file: str  # The file's name, for errors.
+    inputs: Sequence[ir.Value]  # The inputs that a call gives, in the file's order.
 
     @property
     def names(self) -> list[str]:
@@ -38,14 +38,13 @@ class Calling:
                     f"{self.file} {problem}.{did_you_mean(str(name), set(self.names) - {name})} {takes}"
                 )
         given |= kwargs
-        if missing := [
-            port.name for port in self.inputs if port.name not in given and not isinstance(port.type, ir.OptionalType)
-        ]:
+        required = (port for port in self.inputs if not isinstance(port.type, ir.OptionalType))
+        if missing := [port.name for port in required if port.name not in given]:
             raise CastplanError(f'{self.file} needs the input "{missing[0]}". {takes}')
         return [self._fitted(value, value.type, given.get(str(value.name))) for value in self.inputs]
 
     def feeds(self, inputs: Sequence[Any]) -> list[Any]:
-        """As ONNX Runtime takes them. A carried value may be of another float dtype."""
+        """The inputs as ONNX Runtime takes them. A carried value may be of another float dtype."""
 
         def fed(declared: ir.Value, value: Any) -> Any:
             if isinstance(value, list):

@@ -52,7 +52,7 @@ def optimised(path: Path, first: Batch, device: str) -> OnnxModule:
 
 
 def twin_with_fixed_noise(path: Path, folder: Path) -> Path:
-    """The file itself, if it draws no random numbers."""
+    """A copy of the file with fixed noise, or the file itself if it draws no random numbers."""
     model = read_model(path)
     passes.InlinePass()(model)
     if not draws_noise(model):
@@ -68,8 +68,8 @@ def synthesises_sound(module: OnnxModule, outputs: Any) -> bool:
 
 def capture(path: Path, samples: Sequence[Batch], choice: OutputChoice | None) -> Captured:
     reference, model = original(path, samples[0]), read_model(path)
-    has_old_scan = any(node.op_type == "Scan" for node in model.graph.all_nodes())
-    if has_old_scan and model.opset_imports[""] < _NEW_SCAN:
+    has_scan = any(node.op_type == "Scan" for node in model.graph.all_nodes())
+    if has_scan and model.opset_imports[""] < _NEW_SCAN:
         raise CastplanError(
             f"{path} has the Scan of opset 8, and castplan follows that of {_NEW_SCAN} and later. Raise it with "
             "onnx.version_converter.convert_version."
@@ -79,7 +79,8 @@ def capture(path: Path, samples: Sequence[Batch], choice: OutputChoice | None) -
     for _ in each_fitted(range(len(batches)), batches.__getitem__):
         pass  # A batch that does not fit should fail before the long steps.
 
-    files, notes = [path.absolute(), *data_files(model, path.absolute())], _make_plain(model, reference.calling.names)
+    files = [path.absolute(), *data_files(model, path.absolute())]
+    notes = _make_plain(model, reference.calling.names)
     if choice:
         _keep_chosen(choice, model, reference)
     kernels = Kernels(model.opset_imports)
@@ -92,7 +93,7 @@ def capture(path: Path, samples: Sequence[Batch], choice: OutputChoice | None) -
 
 
 def _make_plain(model: ir.Model, given: Collection[str]) -> list[str]:
-    """Afterwards it is sorted, has no functions, and holds all its constants as initializers, in memory."""
+    """Sorts the model, inlines its functions and makes each constant an initializer in memory. It returns notes."""
     ir.external_data.load_to_model(model)
     passes.InlinePass()(model)
     model.graph.sort()
@@ -160,9 +161,8 @@ def _give_signals_channels(model: ir.Model) -> None:
         if signal is not None and signal.shape is not None and len(signal.shape) == 2:
             last = ir.node("Constant", [], {"value_ints": [-1]})
             widened = ir.node("Unsqueeze", [signal, last.outputs[0]])
-            last.outputs[0].name, widened.outputs[0].name = (
-                f"{node.outputs[0].name}/{role}" for role in ("axis", "signal")
-            )
+            last.outputs[0].name = f"{node.outputs[0].name}/axis"
+            widened.outputs[0].name = f"{node.outputs[0].name}/signal"
             widened.outputs[0].type = signal.type
             node.prepend([last, widened])
             node.replace_input_with(0, widened.outputs[0])

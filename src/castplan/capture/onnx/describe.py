@@ -35,7 +35,7 @@ def is_fp32(value: ir.Value | None) -> bool:
 
 
 def is_number(value: ir.Value | None) -> bool:
-    """Such a constant is no value of the graph, but a part of each op that reads it, as a Python number is in torch."""
+    """Whether it is an FP32 constant of one element. Like a Python number in torch, that is part of its readers."""
     if value is None or not is_fp32(value) or value.const_value is None or value.is_graph_input():
         return False
     return value.const_value.size == 1
@@ -98,10 +98,8 @@ class _Builder:
         if not operands and not results:
             return
 
-        name, path = (
-            kinds.name_of(node),
-            node.name or str(next((output.name for output in node.outputs if output.name), "")),
-        )
+        name = kinds.name_of(node)
+        path = node.name or str(next((output.name for output in node.outputs if output.name), ""))
         key = OpKey(path, name, self._ordinals[path, name])
         self._ordinals[path, name] += 1
         scopes = {"/".join(path.split("/")[:length]) for length in range(1, path.count("/") + 1)} - {""}
@@ -200,7 +198,7 @@ def _inner_sizes(product: ir.Node) -> Iterator[int | ir.SymbolicDim]:
 
 
 def _nodes_that_set_sizes(graph: ir.Graph) -> set[ir.Node]:
-    """Such as all of the network that predicts how long each sound of a word is."""
+    """The nodes whose results decide a size, such as a network that predicts how long each sound of a word is."""
     sizes = ((node, _TAKES_SIZES.get(node.op_type, ())) for node in graph.all_nodes())
     pending = [node.inputs[position] for node, positions in sizes for position in positions]
     found: set[ir.Node] = set()

@@ -94,7 +94,8 @@ class IntegerNodes:
         padding, *others = geometry
         if encoded.shift is not None and any(padding):
             x, padding = self._op("Pad", x, self._constant(numpy.array([0, 0, *padding] * 2))), (0, 0)
-        gain, shift = (None if part is None else self._constant(part.numpy()[:, None, None]) for part in encoded[2:4])
+        parts = encoded.gain, encoded.shift
+        gain, shift = (None if part is None else self._constant(part.numpy()[:, None, None]) for part in parts)
         return self._shaped_once(x, gain, shift), (padding, *others)
 
     def _weight(self, name: str, tensor: torch.Tensor | None) -> ir.Value | None:
@@ -128,10 +129,7 @@ def _geometry_of(node: ir.Node) -> Geometry:
     if node.op_type != "Conv":
         return ()
     options = node.attributes
-    padding, stride, dilation = (
-        tuple(options.get_ints(name, [default] * 2)[:2]) for name, default in _DEFAULTS.items()
-    )
+    padding = tuple(options.get_ints("pads", [0, 0])[:2])
+    stride = tuple(options.get_ints("strides", [1, 1])[:2])
+    dilation = tuple(options.get_ints("dilations", [1, 1])[:2])
     return padding, stride, dilation, options.get_int("group", 1)
-
-
-_DEFAULTS = {"pads": 0, "strides": 1, "dilations": 1}

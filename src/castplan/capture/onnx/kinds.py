@@ -70,7 +70,8 @@ def name_of(node: ir.Node) -> str:
 def traits_of(node: ir.Node) -> Trait:
     traits = Trait.NONE if node.domain == "" else Trait.CUSTOM
     for trait, names in _TRAITS.items():
-        traits |= trait if node.domain == "" and node.op_type in names.split() else Trait.NONE
+        if node.domain == "" and node.op_type in names.split():
+            traits |= trait
     return traits
 
 
@@ -89,7 +90,7 @@ def _signature(domain: str, op_type: str, opset: int, inputs: int, outputs: int)
         kind = kind if kind is Kind.BOUNDARY else Kind.UNKNOWN
         return Signature(kind, [f"input {n}" for n in range(inputs)], [Role.DATA] * inputs, [True] * outputs)
     schema = onnx.defs.get_schema(op_type, opset, domain)
-    # The last parameter may stand for any number.
+    # A schema's last parameter may stand for any number of inputs or outputs.
     takes, gives = (
         [formals[min(n, len(formals) - 1)] for n in range(count)]
         for formals, count in ((schema.inputs, inputs), (schema.outputs, outputs))

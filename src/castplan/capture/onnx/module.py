@@ -46,7 +46,7 @@ class OnnxModule(nn.Module):
                 self._folder = Scratch()
                 write_model(self.model, self._folder.path / "model.onnx")
             options = self._options or onnxruntime.SessionOptions()
-            options.log_severity_level = 4
+            options.log_severity_level = 4  # Only fatal errors are logged.
             wants_cuda = self._device.startswith("cuda")
             if wants_cuda and not load_cuda_libraries():
                 raise no_cuda_provider(self._device)

@@ -114,9 +114,8 @@ class OnnxProgram:
         self._stored = Stored()
 
     def weight_bytes(self, edits: Edits | None) -> int:
-        return sum(
-            weight.const_value.nbytes for weight in _weights_in(self._rewritten(edits) if edits else self._model)
-        )
+        model = self._rewritten(edits) if edits else self._model
+        return sum(weight.const_value.nbytes for weight in _weights_in(model))
 
     def _rewritten(self, edits: Edits) -> ir.Model:
         rewriter = Rewriter(self._model, self.graph, edits, self._stored)
@@ -148,7 +147,7 @@ def _weights_in(model: ir.Model) -> list[Any]:
 def _show(
     probe: Probe, shown: set[ir.Value], node: ir.Node | None, inputs: Sequence[Any], results: Mapping[ir.Value, Any]
 ) -> None:
-    """A weight is shown when it is first read."""
+    """Shows the probe a node's results and its call. A weight is shown when it is first read."""
     weights = {
         value: array
         for value, array in zip(node.inputs if node else (), inputs, strict=True)
@@ -164,14 +163,12 @@ def _show(
 
 
 def _shared(array: Any) -> torch.Tensor:
-    """A probe only reads it, so a weight needs no copy, although its array may not be written."""
+    """The array as a tensor. A probe only reads it, so even a read-only weight needs no copy."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
-        return (
-            torch.from_numpy(numpy.asarray(array))
-            if array.dtype in (numpy.float32, numpy.int64)
-            else as_tensor(numpy.asarray(array))
-        )
+        if array.dtype in (numpy.float32, numpy.int64):
+            return torch.from_numpy(numpy.asarray(array))
+        return as_tensor(numpy.asarray(array))
 
 
 def _flops(node: ir.Node, inputs: Sequence[Any], result: Any) -> int:

@@ -55,8 +55,10 @@ def inlined(method: Any) -> Graph:
     """torch inlines one level only of a method that first ran with optimisation off."""
     graph, before = method.inlined_graph, None
     while calls := graph.findAllNodes("prim::CallMethod") + graph.findAllNodes("prim::CallFunction"):
-        if before == (before := [call.output().unique() for call in calls]):
+        remaining = [call.output().unique() for call in calls]
+        if remaining == before:
             break  # These are calls of an interface or of C++, which have no graph.
+        before = remaining
         torch._C._jit_pass_inline(graph)
     return graph
 
@@ -106,7 +108,7 @@ def remove_dead_code(graph: Graph) -> None:
 
 
 def schema_of(node: Node) -> Any:
-    """None for structural nodes, and for those that take any number of arguments."""
+    """The node's schema. Structural nodes have none, nor have those that take any number of arguments."""
     return _parsed(node.schema())
 
 
@@ -126,7 +128,7 @@ def _probe_library() -> Any:
 def _notify(number: int, value: Any) -> None:
     try:
         _listening.listeners[number](value)
-    except BaseException as error:  # TorchScript would turn Ctrl-C into a RuntimeError
+    except BaseException as error:  # TorchScript would turn Ctrl-C into a RuntimeError.
         _listening.error = error
         raise
 

@@ -102,7 +102,7 @@ def _refuse_autocast(graph: Graph, device: Value) -> None:
 
 
 def _lift(graph: Graph, module: _compat.Object, holder: str, renamed: Mapping[str, str], device: torch.device) -> Value:
-    """Gives the device that the weights are on when the graph runs."""
+    """Makes the graph read its weights from `holder`, and returns the device that they are on when it runs."""
     start = next(graph.nodes(), graph.return_node())
     reads: dict[tuple[str, ...], Value] = {(): next(graph.inputs())}
 

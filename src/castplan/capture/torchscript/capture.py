@@ -61,9 +61,8 @@ def argument_names(module: torch.jit.ScriptModule, method: str) -> list[str]:
 
 def run_afresh(module: torch.jit.ScriptModule, method: str, batch: Batch) -> Any:
     device = next((weight.device for weight in module.parameters()), torch.device("cpu"))
-    return run_method(
-        copy.deepcopy(module), _bind(getattr(module, method).schema, batch.map(lambda x: x.to(device))), device
-    )
+    inputs = _bind(getattr(module, method).schema, batch.map(lambda tensor: tensor.to(device)))
+    return run_method(copy.deepcopy(module), inputs, device)
 
 
 def capture(

@@ -69,12 +69,11 @@ def describe(
         builder.add_method(frozen.graphs[method])
     outputs = tuple(read.operand.value for read in builder.index.outputs)
     running = {path: () for op in builder.ops for path in sorted(op.modules)}  # A frozen module has no children.
-    ops = (
-        classified(
-            replace(op, pin=next((pin for pin in pins if pin in op.modules or names_op(pin, op.key.name)), None))
-        )
-        for op in builder.ops
-    )
+
+    def pin_of(op: Op) -> str | None:
+        return next((pin for pin in pins if pin in op.modules or names_op(pin, op.key.name)), None)
+
+    ops = (classified(replace(op, pin=pin_of(op))) for op in builder.ops)
     return Graph(tuple(builder.values), tuple(ops), outputs, {**running, **classes}), builder.index
 
 

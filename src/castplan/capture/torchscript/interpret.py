@@ -27,7 +27,9 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def _divide(a: Any, b: Any, rounding: str | None = None) -> Any:
-    return a / b if rounding is None else a // b if rounding == "floor" else math.trunc(a / b)
+    if rounding is None:
+        return a / b
+    return a // b if rounding == "floor" else math.trunc(a / b)
 
 
 def _scalar(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -143,9 +145,8 @@ class _Interpreter:
             except CastplanError:
                 raise
             except Exception as error:  # The node may be any operator, the user's too.
-                cause = (
-                    "depends on a tensor's values" if "DataDependent" in type(error).__name__ else f"fails ({error})"
-                )
+                needs_values = "DataDependent" in type(error).__name__
+                cause = "depends on a tensor's values" if needs_values else f"fails ({error})"
                 raise CastplanError(f"Its {node.kind()} ({ir.source_of(node)}) {cause}.") from error
             is_several = node.outputsSize() != 1 or node.kind() in (ir.IF, ir.LOOP) or "Unpack" in node.kind()
             known |= dict(zip(node.outputs(), (results or ()) if is_several else [results], strict=True))
@@ -180,17 +181,18 @@ class _Interpreter:
             value = attribute_at(self._script, self.paths[node.output()]) if is_fixed else None
             # A list or a dict may be changed in place, unless it only holds weights.
             is_weights = isinstance(value, list) and value and all(isinstance(item, nn.Parameter) for item in value)
-            return value if is_fixed and (is_weights or not isinstance(value, list | dict)) else self._stateful(node)
+            is_constant = is_fixed and (is_weights or not isinstance(value, list | dict))
+            return value if is_constant else self._refuse_state(node)
         if kind == "prim::SetAttr":
             is_same = inputs[0] is None or getattr(inputs[0], node.s("name"), None) is inputs[1]
-            return None if is_same else self._stateful(node)
+            return None if is_same else self._refuse_state(node)
         if kind == "prim::RaiseException":
             raise RuntimeError(inputs[0])
         if kind in _STRUCTURE:
             return _STRUCTURE[kind](*inputs)
         return _apply(node, inputs)
 
-    def _stateful(self, node: Node) -> None:
+    def _refuse_state(self, node: Node) -> None:
         raise CastplanError(f'It keeps state in the attribute "{node.s("name")}" ({ir.source_of(node)}).')
 
 

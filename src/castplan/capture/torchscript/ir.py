@@ -44,7 +44,7 @@ def values_of(graph: Graph) -> Iterator[Value]:
 
 
 def copy_of(graph: Graph) -> tuple[Graph, dict[Any, Any]]:
-    """With the map from each node and value to its copy."""
+    """A copy of the graph, with the map from each node and value to its copy."""
     copy = graph.copy()
     return copy, pair_up(graph, copy)
 
@@ -101,7 +101,10 @@ def maybe_unset(graph: Graph) -> set[Value]:
     found = {node.output() for node in nodes_of(graph) if node.kind() == "prim::Uninitialized"}
     joins = [join for node in nodes_of(graph) if node.kind() in (IF, LOOP) for join in joins_of(node)]
     while True:
-        more = {r for sides, results in joins for r in results if any(n.inputsAt(i) in found for n, i in sides)}
+        more: set[Value] = set()
+        for sides, results in joins:
+            if any(end.inputsAt(position) in found for end, position in sides):
+                more.update(results)
         if more <= found:
             return found
         found |= more
@@ -125,7 +128,7 @@ def source_of(node: Node) -> str:
 
 
 def operator_of(node: Node) -> Callable[..., Any]:
-    """Takes every argument by position, as the node does."""
+    """The node's operator as a function that takes every argument by position, as the node does."""
     schema = schema_of(node)
     library, name = schema.name.split("::")
     overload = getattr(getattr(getattr(torch.ops, library), name), schema.overload_name or "default")

@@ -25,7 +25,7 @@ class Lengths:
         return longest
 
     def is_real(self, device: torch.device) -> Tensor:
-        """By step and row, with an axis for the features."""
+        """A mask of what is not padding, by step and row, with an axis for the features."""
         return (torch.arange(self.steps, device=device)[:, None] < self.lengths.to(device))[..., None]
 
     def by_step(self, data: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def recur(
     training: bool,
     is_bidirectional: bool,
 ) -> tuple[Tensor, ...]:
-    """One layer and one direction at a time. The backward one runs forward over each sequence reversed."""
+    """Runs an RNN one layer and one direction at a time. The backward one runs forward over reversed sequences."""
     directions, x, ends = 1 + is_bidirectional, packing.by_step(data), []
     is_real, lengths = packing.is_real(x.device), packing.lengths.to(x.device)
     rows, steps = torch.arange(packing.rows, device=x.device), torch.arange(packing.steps, device=x.device)[:, None]
@@ -69,10 +69,8 @@ def recur(
         results = []
         for direction in range(directions):
             number = layer * directions + direction
-            own, given = (
-                list(weights[number * count :][:count]),
-                torch.where(is_real, x[backwards, rows] if direction else x, 0),
-            )
+            own = list(weights[number * count :][:count])
+            given = torch.where(is_real, x[backwards, rows] if direction else x, 0)
             if operator is torch.lstm:
                 given, own[0] = torch.cat([given, (~is_real).to(x.dtype)], -1), _with_padding_feature(own[0])
             start = (

@@ -77,9 +77,8 @@ class Rewriter:
         """Leaves dead code behind, so that the caller can still find every node."""
         for value in source.inputs():
             if self._plan.policy.io == "low" and value in self._index.values:
-                self._redirect(
-                    value, self._cast(self._after[self._copies[value]], self._copies[value], self._home(value))
-                )
+                copy = self._copies[value]
+                self._redirect(value, self._cast(self._after[copy], copy, self._home(value)))
         self._block(source.block(), {}, self._target.return_node())
 
     def value_for(self, value: Value) -> Value:
@@ -102,7 +101,7 @@ class Rewriter:
                 self._redirect(node.output(), ir.insert_constant(self._target, copy, torch.float32))
             self._return(node, copy, casts)
             if ir.written_by(node) or node.kind() in (ir.IF, ir.LOOP, "prim::CallMethod", "prim::PythonOp"):
-                self._forget(casts)
+                self._forget_stale(casts)
         self._rewire(block.returnNode(), end)
         self._return(block.returnNode(), end, casts)
 
@@ -115,7 +114,7 @@ class Rewriter:
         for read in self._returned.get(node, ()):
             copy.replaceInput(read.position, self._read(copy, value_read(read), FP32, casts))
 
-    def _forget(self, casts: dict[Any, Value]) -> None:
+    def _forget_stale(self, casts: dict[Any, Value]) -> None:
         """A cast made before a write would hide the write from later readers."""
         for key in list(casts):
             root = self._graph.values[self._index.values[key[0]]].root
@@ -127,16 +126,13 @@ class Rewriter:
         if node.kind() not in CASTS or "device" not in given:
             self._redirect(node.output(), self.value_for(node.inputsAt(0)))
         elif "dtype" in given:  # It may still have to move the tensor.
-            self._set(
-                node,
-                "dtype",
-                None if "Optional" in _argument_type(node, "dtype") else _dtype(self._home(node.output())),
-            )
+            is_optional = "Optional" in _argument_type(node, "dtype")
+            self._set(node, "dtype", None if is_optional else _dtype(self._home(node.output())))
 
     def _control_flow(self, node: Node, casts: dict[Any, Value]) -> None:
         copy = self._copies[node]
         if node.kind() == ir.LOOP:
-            self._forget(casts)  # A later trip sees the writes of an earlier one.
+            self._forget_stale(casts)  # A later trip sees the writes of an earlier one.
         places = {node: (copy, casts)}
         for block, copied in zip(node.blocks(), copy.blocks(), strict=True):
             places[block.returnNode()] = copied.returnNode(), dict(casts)

@@ -23,7 +23,7 @@ Seen = Mapping[Value, set[tuple[torch.dtype, bool]]]  # Each tensor's dtypes, an
 
 
 class Runnable:
-    """Inputs are the method's name and then its arguments."""
+    """A graph as a function. Its inputs are the method's name and then its arguments."""
 
     def __init__(self, frozen: Frozen, graph: Graph, probes: ir.Probes, device: torch.device) -> None:
         self._frozen, self._probes, self._device = frozen, probes, device

@@ -22,7 +22,7 @@ _TORCH_LIBRARIES = ("aten", "prim", "quantized")
 
 @dataclass(frozen=True)
 class ExportableScript:
-    """It implements `Converted` and `FileSource` of `programs.program`."""
+    """A converted ScriptModule that can be saved. It implements `Converted` and `FileSource`."""
 
     module: torch.jit.ScriptModule
     initial_state: Mapping[Path, Any]
@@ -66,7 +66,7 @@ class ExportableScript:
         return []
 
     def scripted(self) -> torch.jit.ScriptModule:
-        """With the state that the model had when it was converted."""
+        """The module, with the state that the model had when it was converted."""
         if not self.is_stateful:
             return self.module
         twin = copy.deepcopy(self.module)
