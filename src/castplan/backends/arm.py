@@ -69,7 +69,7 @@ class ForArm(Backend):
         return {"bfloat16 kernels" + (", and float16 where those miss" if len(dtypes) > 1 else ""): plan}
 
     def seconds(self, plans: Mapping[str, Plan], is_second_look: bool) -> Mapping[str, float]:
-        """Only their ratios mean anything."""
+        """Estimated cycles stand in for seconds, so only the ratios between plans mean anything."""
         graph, profile = self.program.graph, self.profile
         made = sum(profile.elements.get(root, 0) for root in graph.aliases if graph.origin(root) is Origin.COMPUTED)
         light = 1 + _CYCLES_FOR_AN_ELEMENT * made / profile.runs
@@ -86,7 +86,7 @@ class ForArm(Backend):
 
 
 class _AsOnnxRuntime(Judge):
-    """Every run is in torch, with sums that round as that runtime's do."""
+    """A judge that runs every plan in torch, with sums that round as ONNX Runtime's do on ARM."""
 
     def __init__(self, bench: Bench) -> None:
         super().__init__(bench.judge.observed, self._measurer, slow_kernels=False)
@@ -103,7 +103,7 @@ class _AsOnnxRuntime(Judge):
 
 
 class _AsLibrary(Judge):
-    """A real run is one of the very ops that the library is compiled from."""
+    """A judge whose real runs compute, in torch, the same ops that the TVM library is compiled from."""
 
     can_search_on_real_kernels = False
     has_dear_runs = True

@@ -37,7 +37,7 @@ class OpenFile:
     cases: dict[int | None, job.Case]  # By the number of the batch.
 
     def error_at_other_sizes(self) -> float:
-        """Against the module, as `save` will check it."""
+        """The worst error on resized inputs. The converted module is the reference, as it will be for `save`."""
         resized = (case for case in self.written.cases if case.number is None)
         errors = (case.error(self.written.outputs(case, case.reference, self.session.run)) for case in resized)
         return max(errors, default=0.0)
@@ -119,14 +119,14 @@ class Files(Judge):
         return drafts
 
     def sample_opened(self, path: Path) -> Session:
-        """A small file, to be timed."""
+        """Opens the small file in which one site's layers are timed."""
         return self._runtime_for(path, {}).open(path, {}, self._for_samples)
 
     def any_session(self) -> Session | None:
         return next((file.session for file in self._open.values()), None)
 
     def keep_only(self, plans: Sequence[Plan]) -> None:
-        """Each file holds a copy of the model's weights, and so does each that is open."""
+        """Closes and drops the files of other plans, since each holds a copy of the weights on disk and in memory."""
         kept = {plan.digest for plan in plans}
         self._close_all_but(kept)
         for key in [key for key in self._drafts if key[0] not in kept]:
@@ -160,13 +160,14 @@ class Files(Judge):
             file = None if case.is_emulated else self.opened(plan, self.observed.facts[case.batch].entry)
             if file is None or case.batch not in file.cases:
                 return in_torch()(case._replace(is_emulated=True))
-            own = file.cases[case.batch]
+            in_file = file.cases[case.batch]
             # A case brings its own reference if the model draws noise. That is the module's, whose error comes on top.
-            reference = self.observed.reference(case.batch) if own.reference is None else own.reference
-            judged = self._bench.metric, self.observed.scales
-            found = [compare(reference, file.written.outputs(own, reference, file.session.run), *judged)]
-            found += [] if own.reference is None else [in_torch()(case._replace(is_emulated=True))]
-            return max(found, key=lambda comparison: comparison.error)
+            reference = self.observed.reference(case.batch) if in_file.reference is None else in_file.reference
+            outputs = file.written.outputs(in_file, reference, file.session.run)
+            comparisons = [compare(reference, outputs, self._bench.metric, self.observed.scales)]
+            if in_file.reference is not None:
+                comparisons.append(in_torch()(case._replace(is_emulated=True)))
+            return max(comparisons, key=lambda comparison: comparison.error)
 
         return measure
 

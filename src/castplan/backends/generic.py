@@ -9,7 +9,8 @@ from castplan.search.backend import INTEGERS, Backend
 from castplan.search.calibration import Group
 from castplan.search.sites import Family
 
-_FOR_ACTIVATIONS = 0.05  # They take no room in a file, but among weights of one size they favour the op with most work.
+# Activations take no room in a file. They count a little, so that among weights of one size the busiest op is favoured.
+_FOR_ACTIVATIONS = 0.05
 _LARGE = 1 << 20  # An op with so many weights that needs FP32 arithmetic may still store them in float16.
 
 
@@ -40,7 +41,10 @@ class Generic(Backend):
         return Family(INTEGERS, planner, costs, _FOR_ACTIVATIONS, self.integer_sites(planner, costs_of))
 
     def _may_widen(self, op: int) -> bool:
-        """That costs a cast of the weights in each call. Over several calls errors build up, so most ops need it."""
+        """Whether an op may store float16 weights and compute in FP32, which costs a cast of them in each call.
+
+        That pays for a large weight, and in a model that is called many times, where errors build up.
+        """
         graph = self.program.graph
         weights = (graph.values[operand.value].root for operand in graph.weights_of(graph.ops[op]))
         has_large_weight = any(self.profile.weights.get(root, 0) >= _LARGE for root in weights)

@@ -53,7 +53,7 @@ _IN_BFLOAT16 = Scheme(UNIFORM[BFLOAT16.name])
 _WORTH_A_COMPILE = 1.15  # The gain on the heavy ops alone that makes a dtype worth trying in compiled code.
 _WORTH_A_BYTE_CACHE = 0.05  # The bytes that it spares a step, as a share of the weights'.
 _TIMING_SECONDS, _TIMING_ROUNDS = 2.5, 3
-_SECOND_LOOK = 6
+_SECOND_LOOK = 6  # A second look at a race times it for this many times as long.
 LARGEST_IN_A_RACE = 4 << 30  # In bytes of FP32 weights. A runtime holds up to twice as much while it runs them.
 _NO_RACE = "The model is too large to run in FP32 beside the result, so the plan goes by the times of its layers alone."
 # The ops are weighed against each other by their work, at these nominal rates. The race then times whole files.
@@ -61,7 +61,7 @@ _FLOPS_A_SECOND, _BYTES_A_SECOND, _LOW_SPEED = 1e11, 1e10, 2
 
 
 def has_race(policy: Policy, fp32_bytes: int, generates: bool) -> bool:
-    """A decoder's step is nearly all layers, so their times can choose for one that is too large to race."""
+    """Whether whole files are timed against each other. For a large decoder, the times of its layers choose instead."""
     has_low_weights = WIDENED in policy.goal.kernels and policy.dtype != BFLOAT16.name
     return fp32_bytes <= LARGEST_IN_A_RACE or not (generates and has_low_weights)
 
@@ -124,7 +124,7 @@ class InRuntime(Backend):
         return plans
 
     def _may_gain_by_byte_cache(self, plan: Plan) -> bool:
-        """A step reads all the weights and the whole cache, so that takes long prompts or many rows."""
+        """A step reads all the weights and the whole cache, so int8 gains only on long prompts or many rows."""
         is_allowed = self.policy.goal.has_byte_cache and BYTE_CACHE in self.integer_dtypes
         if not (is_allowed and self.has_race) or plan.cache not in LOW_FORMATS or plan.policy.tolerance is None:
             return False
@@ -140,7 +140,7 @@ class InRuntime(Backend):
         return plans
 
     def seconds(self, plans: Mapping[str, Plan], is_second_look: bool) -> Mapping[str, float]:
-        """On a batch of median work for each entry."""
+        """Each plan's time in its file, on a batch of median work for each entry."""
         observed, files, clock = self.judge.observed, self._files, self.bench.clock
         effort = _SECOND_LOOK if is_second_look else 1
         takeable = (n for n in range(len(observed.facts)) if all(files.takes(plan, n) for plan in plans.values()))
@@ -149,13 +149,14 @@ class InRuntime(Backend):
         def seconds_in(plan: Plan) -> float:
             return sum(files.opened(plan, observed.facts[number].entry).seconds(number) for number in numbers)
 
-        # The last plan's file is still open.
-        for names in [[name] for name in reversed([*plans])] if files.opens_one_plan else [[*plans]]:
+        # Plans that cannot be open together are timed one by one, starting with the last, whose file is still open.
+        heats = [[name] for name in reversed([*plans])] if files.opens_one_plan else [[*plans]]
+        for names in heats:
             timers = {name: partial(seconds_in, plans[name]) for name in names}
             least = effort * _TIMING_SECONDS if len(names) > 1 else 0
             seconds |= clock.compare_timers(timers, least, _TIMING_ROUNDS + effort)
             self._timings |= {plans[name].digest: self._timing(plans[name], numbers[0]) for name in names}
-        if self.program.is_torch and self.has_race:  # It decides nothing, so one round will do.
+        if self.program.is_torch and self.has_race:  # Torch's time decides nothing, so one round will do.
             batches = [part_to_time(observed.batches[number]) for number in numbers]
             in_torch = partial(clock.once, calling_all(self.program, self._fp32_model(), batches))
             seconds |= clock.compare_timers({TORCH_NAME: partial(seconds_per_call, in_torch)}, 0, 1)
@@ -168,20 +169,21 @@ class InRuntime(Backend):
         return replace(self._timings[plan.digest], seconds=seconds)
 
     def _timing(self, plan: Plan, batch: int) -> Timing:
-        """What else the report gives. It is taken in the race, while the file is open."""
+        """The pace and the memory for the report. They are measured during the race, while the file is open."""
         file = self._files.opened(plan, self.judge.observed.facts[batch].entry)
         generation = file.cases[batch].to_time
         prompt, steps = file.session.pace(generation) if generation else (None, None)
         return Timing(0, prompt, steps, file.session.memory())
 
     def size_of(self, plan: Plan) -> int:
-        """With what the runtime's form of each integer layer stores besides."""
+        """The plan's bytes, with those that this runtime stores beside each integer layer's weights."""
         groups = self.judge.observed.calibration.groups if plan.integer_dtypes else ()
         layers = ((plan.ops[op].precision, group.shapes[group.names[op]][0]) for group in groups for op in group.layers)
         return super().size_of(plan) + sum(self._integers.bytes_besides(*layer) for layer in layers)
 
     @cached_property
     def _integers(self) -> Any:
+        """The backend's module `integers`."""
         return import_module(f"castplan.backends.{FORMATS[str(self.policy.goal.format)].backend}.integers")
 
     def converted(self, plan: Plan) -> Converted | None:
@@ -231,14 +233,15 @@ class InRuntime(Backend):
         widened = min(widening, key=lambda scheme: sum(seconds[scheme] for seconds in times.values()))
         costs = dict(self._family(INTEGERS, planner, is_low=False, widening=widened.kernel).costs)
         for group, seconds in times.items():
-            own = {EXACT: max(seconds[widening[-1]], seconds[widened])}
-            own |= {scheme: seconds[scheme] for scheme in (widened, _IN_BFLOAT16) if scheme in seconds}
-            costs |= {op: {scheme: own[scheme] / len(group.layers) for scheme in own} for op in group.layers}
+            as_floats = {EXACT: max(seconds[widening[-1]], seconds[widened])}
+            as_floats |= {scheme: seconds[scheme] for scheme in (widened, _IN_BFLOAT16) if scheme in seconds}
+            for op in group.layers:
+                costs[op] = {scheme: total / len(group.layers) for scheme, total in as_floats.items()}
         return integer_family(planner, costs, 1 / _BYTES_A_SECOND, sites)
 
     @cached_property
     def _may_have_bfloat16(self) -> set[int]:
-        """The layers that may, between FP32 tensors. Such a plan shares the export of those with FP32 arithmetic."""
+        """The layers that may compute in bfloat16 between FP32 tensors. Such a plan shares the FP32 plan's export."""
         if not self.policy.goal.lowers_by_itself or BFLOAT16.name not in filter(self._computes_in, self._fast_dtypes):
             return set()
         rules = self.planner(BFLOAT16.name, costs_of_no_gain(self.program.graph))

@@ -131,7 +131,7 @@ class Session:
         return self._use("continuation", generation.kwargs, preferred)
 
     def memory(self) -> int | None:
-        """That of the whole process in which it is open, or None if that is not known."""
+        """The bytes that the file's whole worker process holds, or None if that is not known."""
         return None if self._worker.is_in_process else self._worker.ask("memory")
 
     def close(self) -> None:

@@ -31,7 +31,7 @@ class SiteTimer:
         self._runtime, self._open_file, self._clock = runtime, open_file, clock
 
     def seconds(self, workload: Workload, schemes: Sequence[Scheme]) -> dict[Scheme, float]:
-        """With the weights in the cache."""
+        """Each scheme's time for the site, with its weights already in the processor's cache."""
         key = self._runtime.__name__, self._runtime.VERSION, workload
         by_name = self._clock.remembered(
             key, [scheme.name for scheme in schemes], partial(self._time, workload, schemes)

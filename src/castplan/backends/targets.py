@@ -17,7 +17,9 @@ from castplan.search.trials import verify
 def backend_for(policy: Policy, bench: Bench) -> Backend:
     if policy.cpu:
         return ForArm(policy, bench)
-    return (InRuntime if policy.goal.format else Native if policy.goal.is_timed else Generic)(policy, bench)
+    if policy.goal.format:
+        return InRuntime(policy, bench)
+    return Native(policy, bench) if policy.goal.is_timed else Generic(policy, bench)
 
 
 def check_saved(saved: Plan, bench: Bench) -> Tuned:

@@ -21,7 +21,7 @@ _HALF = 0.5  # A cast to bytes rounds down.
 
 
 class OneDnnInt8(Kernel):
-    """It has `as_bytes` and `product` in place of `run`, so that layers which read one input round it once."""
+    """This kernel has `as_bytes` and `product` in place of `run`, so that layers which read one input round it once."""
 
     name = PREPACKED_INT8
     needs = "a linear layer or a 2-D convolution of one group, on an x86 CPU"
@@ -52,11 +52,8 @@ class OneDnnInt8(Kernel):
         """Only fixed scales allow an epilogue, since a row's step has to come before it."""
         (x, steps), scales = rounded, scales.flatten()
         zeros = scales.new_zeros([1], dtype=torch.int64)
-        then: tuple[Any, ...] = (
-            epilogue.activation or "none",
-            [],
-            epilogue.approximate if epilogue.activation == "gelu" else "",
-        )
+        algorithm = epilogue.approximate if epilogue.activation == "gelu" else ""
+        then: tuple[Any, ...] = epilogue.activation or "none", [], algorithm
         zero, own_bias = (0, bias) if steps is None else (_ZERO, None)
         operands = x.contiguous(), 1.0, zero, prepared, scales, zeros, own_bias
         result = _compat.int8_linear.default(*operands, 1.0, 0, torch.float32, *then)

@@ -23,7 +23,7 @@ from castplan.weights.store import Weight
 
 
 def find_layers(cleaned: Cleaned, index: Index) -> dict[int, Layer]:
-    """By op. Only the top level counts, because a branch or a loop cannot take a prepared weight as an operand."""
+    """The top-level layers, by op. A branch or a loop cannot take a prepared weight as an operand."""
     written = nodes.written_placeholders(cleaned.graph)
 
     def is_constant(node: fx.Node) -> bool:
@@ -56,7 +56,7 @@ def place_kernels(
     graph: fx.Graph, kernels: Mapping[int, Kernel], sums: Collection[int], prepare: Callable[[int, Layer], Any]
 ) -> list[Any]:
     """Returns what `prepare` gave for the ops, once each. The graph now takes those just before its inputs."""
-    first_input = next(node for node in graph.find_nodes(op="placeholder") if node.name.startswith("input_"))
+    first_input = _first_input(graph)
     placeholders: dict[Any, fx.Node] = {}
     tracer = GraphAppendingTracer(graph)
     for node in [node for node in graph.nodes if node.meta.get(nodes.OP) in kernels]:
@@ -78,9 +78,7 @@ def place_kernels(
         with graph.inserting_before(chain[-1]):
             fused = kernel.run(x, weight, bias, layer.geometry, epilogue._replace(addend=addend)).node
         fused.meta = {**chain[-1].meta, nodes.OP: op}
-        chain[-1].replace_all_uses_with(fused)
-        for link in reversed(chain):
-            graph.erase_node(link)
+        _replace_chain(chain, fused)
     remove_dead_code(graph)
     return list(placeholders)
 
@@ -88,8 +86,8 @@ def place_kernels(
 def place_integer_kernels(
     graph: fx.Graph, ops: Collection[int], weights: Mapping[fx.Node, Stored], prepare: Callable[[Weight], Any]
 ) -> list[Any]:
-    """The same for the ops that multiply bytes. `prepare` is given the stored integers."""
-    first_input = next(node for node in graph.find_nodes(op="placeholder") if node.name.startswith("input_"))
+    """Like `place_kernels`, for the ops that multiply bytes. `prepare` is given the stored integers."""
+    first_input = _first_input(graph)
     kernel, tracer = OneDnnInt8(), GraphAppendingTracer(graph)
     placeholders: dict[Any, fx.Node] = {}
     rounded: dict[Any, Any] = {}
@@ -115,9 +113,7 @@ def place_integer_kernels(
                 shape = weights[stored][0].tensor.shape
                 fused = kernel.convolution(rounded[x, scheme], shape, geometry, weight, scales, bias, epilogue).node
         fused.meta = {**chain[-1].meta, nodes.OP: node.meta[nodes.OP], "is_wrapped": False}
-        chain[-1].replace_all_uses_with(fused)
-        for replaced in reversed(chain):
-            graph.erase_node(replaced)
+        _replace_chain(chain, fused)
     remove_dead_code(graph)
     return list(placeholders)
 
@@ -135,6 +131,16 @@ def keep_output_layouts(graph: fx.Graph, examples: list[Any]) -> None:
     output.args = (tuple(results),)
 
 
+def _first_input(graph: fx.Graph) -> fx.Node:
+    return next(node for node in graph.find_nodes(op="placeholder") if node.name.startswith("input_"))
+
+
+def _replace_chain(chain: list[fx.Node], fused: fx.Node) -> None:
+    chain[-1].replace_all_uses_with(fused)
+    for link in reversed(chain):
+        link.graph.erase_node(link)
+
+
 def _layer_at(node: fx.Node) -> Layer | None:
     return layer_of(nodes.name_of(node), node.args, node.kwargs)
 
@@ -142,10 +148,10 @@ def _layer_at(node: fx.Node) -> Layer | None:
 def _fusable(node: fx.Node, sums: Collection[int], fuses: Callable[[Epilogue], bool]) -> tuple[list[fx.Node], Epilogue]:
     """The layer with the nodes after it that its kernel can do too, and what they come to."""
     chain, epilogue = [node], Epilogue()
-    reader = _next(node)
+    reader = _only_reader(node)
     if reader and (addend := _addend(node, reader, sums)) and fuses(Epilogue(addend)):
         chain, epilogue = [node, reader], Epilogue(addend)
-        reader = _next(reader)
+        reader = _only_reader(reader)
     if reader and nodes.name_of(reader).startswith("aten::"):
         name, approximate = plain_name(nodes.name_of(reader)), str(reader.kwargs.get("approximate", "none"))
         if fuses(longer := Epilogue(epilogue.addend, name, approximate)):
@@ -158,7 +164,7 @@ def _is_sum(node: fx.Node) -> bool:
     return is_add and not node.kwargs and len(node.args) == 2 and all(map(nodes.is_fp32, node.args))
 
 
-def _next(node: fx.Node) -> fx.Node | None:
+def _only_reader(node: fx.Node) -> fx.Node | None:
     """The only reader, if nothing is written in place before it. The fused op runs in the reader's place."""
     reader = next(iter(node.users)) if len(node.users) == 1 else None
     between = node.next

@@ -14,7 +14,7 @@ _LARGEST_SINGLE_FILE = (2 << 30) - (64 << 20)  # protobuf's limit, less room for
 
 
 def read_model(path: Path) -> ir.Model:
-    """Its external data is checked, but not yet read."""
+    """The model's external data is checked, but not yet read."""
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
         respell(proto, path)

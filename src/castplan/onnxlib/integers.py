@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy
 import onnx_ir as ir
 
-from castplan.onnxlib.nodes import FLOAT, NodeWriter
+from .nodes import FLOAT, NodeWriter
 
 DOMAIN = "castplan"
 OLDEST_OPSET = 11  # It is the first that has `Round`.
@@ -52,7 +52,7 @@ def array_of(value: ir.Value) -> numpy.ndarray:
 
 
 class Spelling(NodeWriter):
-    """With standard ops alone. The weights are small in the file, and a runtime decodes them as it loads."""
+    """Spells the layers with standard ops alone. A runtime decodes the weights as it loads the file."""
 
     def __init__(self, model: ir.Model) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class Spelling(NodeWriter):
         self._made: dict[Hashable, Any] = {}
 
     def spell_out(self) -> None:
-        """It changes the model."""
+        """Replaces each integer layer's node in the model, and drops the weights that nothing reads any more."""
         spellings = {"Linear": self.linear, "Convolution": self.convolution, "Lookup": self.lookup}
         for node in [node for node in self.graph if node.domain == DOMAIN]:
             operands: Any = (*(*node.inputs, None)[:4], node.attributes)
@@ -128,7 +128,7 @@ class Spelling(NodeWriter):
         return layer.bits == 8
 
     def signed(self, layer: Layer) -> ir.Value:
-        """As int8 or int4, with an axis for the groups if there are several."""
+        """The weight as int8 or int4, with an axis for the groups if there are several."""
         outputs, inputs, groups = layer.sizes
         shape = (outputs, inputs) if groups == 1 else (outputs, groups, inputs // groups)
         if layer.bits == 8:
@@ -140,7 +140,7 @@ class Spelling(NodeWriter):
         return self.weight(f"{layer.stored.name}/signed", with_signs)
 
     def unsigned(self, layer: Layer) -> ir.Value:
-        """As (outputs, groups, bytes), with half of the range added to each number."""
+        """The weight as (outputs, groups, bytes), with half of the range added to each number."""
         outputs, _, groups = layer.sizes
 
         def without_signs() -> ir.TensorProtocol:
@@ -150,13 +150,13 @@ class Spelling(NodeWriter):
         return self.weight(f"{layer.stored.name}/unsigned", without_signs)
 
     def scales(self, layer: Layer) -> ir.Value:
-        """In the shape that fits `signed` or `unsigned`."""
+        """The scales, in the shape that fits `signed` or `unsigned`."""
         outputs, _, groups = layer.sizes
         is_flat = groups == 1 and self.keeps_signs(layer)
         return layer.scales if is_flat else self.reshaped(layer.scales, (outputs, groups, 1))
 
     def numbers(self, stored: ir.Value, layer: Layer) -> ir.Value:
-        """As floats."""
+        """The whole numbers in `stored`, as floats with their signs."""
         numbers = self.op("Cast", stored, to=FLOAT)
         if stored.dtype != ir.DataType.UINT8:
             return numbers
@@ -173,7 +173,7 @@ class Spelling(NodeWriter):
         return self.op("Reshape", rows, self.op("Concat", shape, self.whole(layer.sizes[1]), axis=0, dtype=shape.dtype))
 
     def with_last_size(self, value: ir.Value, like: ir.Value, size: int) -> ir.Value:
-        """Reshaped to the other sizes of `like`."""
+        """`value`, reshaped to the sizes of `like` except for the last."""
         shape = self.op("Shape", like, dtype=ir.DataType.INT64)
         leading = self.op("Slice", shape, self.whole(0), self.whole(-1), dtype=shape.dtype)
         return self.op("Reshape", value, self.op("Concat", leading, self.whole(size), axis=0, dtype=shape.dtype))

@@ -62,9 +62,8 @@ class Interpreter:
     def _node(self, node: ir.Node, inputs: list[Any], scope: Scope) -> Sequence[Any]:
         match node.op_type if node.domain == "" else "":
             case "If":
-                return self.run(
-                    node.attributes["then_branch" if inputs[0].item() else "else_branch"].as_graph(), {}, scope
-                )
+                branch = node.attributes["then_branch" if inputs[0].item() else "else_branch"]
+                return self.run(branch.as_graph(), {}, scope)
             case "Loop":
                 return self._loop(node.attributes["body"].as_graph(), inputs, scope)
             case "Scan":
@@ -133,8 +132,10 @@ class Interpreter:
 
 
 def _read(value: ir.Value | None, scope: Scope) -> Any:
-    if value is None or value in scope:
-        return None if value is None else scope[value]
+    if value is None:
+        return None
+    if value in scope:
+        return scope[value]
     assert value.const_value is not None
     return array_of(value.const_value)
 

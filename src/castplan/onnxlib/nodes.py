@@ -14,8 +14,12 @@ def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
     return [attribute.as_graph() for attribute in node.attributes.values() if attribute.type is ir.AttributeType.GRAPH]
 
 
+def in_fp32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.Tensor(tensor.numpy().astype(numpy.float32), name=tensor.name)
+
+
 class NodeWriter:
-    """Each result gets a name and a type, since no inference follows. It is FP32 unless a `dtype` says otherwise."""
+    """Writes nodes whose results have names and types, since no inference follows. The default type is FP32."""
 
     def __init__(self) -> None:
         self.nodes: list[ir.Node] = []

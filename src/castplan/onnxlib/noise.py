@@ -8,12 +8,12 @@ import onnx_ir as ir
 from ..base.errors import CastplanError
 from .kernels import SIGNATURE
 
-_DRAWS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli")
+_DRAWS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 _PERIOD = 65_521  # It is prime, so that no axis repeats it in step.
 
 
 def draws_noise(model: ir.Model) -> bool:
-    return any(node.domain == "" and node.op_type in (*_DRAWS, "Multinomial") for node in model.graph.all_nodes())
+    return any(map(_is_random, model.graph.all_nodes()))
 
 
 def with_fixed_noise(model: ir.Model) -> ir.Model:
@@ -21,13 +21,15 @@ def with_fixed_noise(model: ir.Model) -> ir.Model:
     if not draws_noise(model):
         return model
     model = model.clone()
-    random = [
-        node for node in model.graph.all_nodes() if node.domain == "" and node.op_type in (*_DRAWS, "Multinomial")
-    ]
+    random = list(filter(_is_random, model.graph.all_nodes()))
     random.sort(key=lambda node: node.name or "")  # Sorting a graph may reorder them.
     for number, node in enumerate(random):
         _fix(node, number, model.opset_imports[""])
     return model
+
+
+def _is_random(node: ir.Node) -> bool:
+    return node.domain == "" and node.op_type in _DRAWS
 
 
 def _fix(node: ir.Node, number: int, opset: int) -> None:

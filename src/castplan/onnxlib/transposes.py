@@ -6,12 +6,12 @@ import onnx_ir as ir
 def part_transposes_from_matmuls(graph: ir.Graph) -> None:
     for node in [node for node in graph.all_nodes() if node.op_type == "Transpose" and "perm" in node.attributes]:
         order, value = node.attributes["perm"].as_ints(), node.outputs[0]
-        # Version 1.23 takes any transpose beside a Gemm for a real one.
+        # ONNX Runtime 1.23 takes any transpose beside a Gemm for a real one.
         if list(order) == [0, 1]:
             node.op_type = "Identity"
             del node.attributes["perm"]
-        # It crashes while loading a transpose of the batch axis that reaches a matmul through a cast, and adds such
-        # casts itself on x86 (onnxruntime issue 28392). A Concat of one tensor hides the pattern. A reshape
+        # ONNX Runtime crashes while loading a transpose of the batch axis that reaches a matmul through a cast, and
+        # adds such casts itself on x86 (onnxruntime issue 28392). A Concat of one tensor hides the pattern. A reshape
         # would be removed where the sizes are fixed.
         uses = [use for use in value.uses() if _reaches_matmul(use.node)]
         if len(order) > 2 and order[0] == 1 and uses:

@@ -9,7 +9,7 @@ from castplan.weights.feedback import Feedback, second_moments
 
 FEWEST_ROWS = 96  # Fewer say too little of a channel to shape anything by.
 _DAMPINGS = (0.1, 0.5)
-_WORTH_FEEDBACK = 0.9  # The share of the squared error that it must stay below.
+_WORTH_FEEDBACK = 0.9  # Feedback is used only if it leaves less than this share of the squared error.
 _ROWS_TO_JUDGE_BY = 192
 _EXTREMES = 16
 _ROWS_FOR_A_MEDIAN = 255
@@ -24,7 +24,7 @@ class Channels:
     variance: Tensor
     extremes: Tensor  # The rows that lie farthest from the median.
     remaining: Tensor  # The share of each variance through which rounded weights reach the result, after feedback.
-    damping: float | None = None  # That of the feedback, or None if it does not help.
+    damping: float | None = None  # The damping for error feedback, or None if feedback does not help.
 
     @staticmethod
     def of(rows: Tensor) -> "Channels":
@@ -35,7 +35,7 @@ class Channels:
         )
 
     def with_feedback(self, rows: Tensor, unseen: Tensor) -> "Channels":
-        """With the damping that does best on rows that the moments were not made from."""
+        """A copy with the damping that does best on the `unseen` rows, unless feedback gains too little."""
         moments, centred = second_moments(rows - self.mean), unseen - self.mean
         before = centred.square().mean(0)
         after = {damping: Feedback(moments, damping).remaining(centred) for damping in _DAMPINGS}
@@ -47,7 +47,7 @@ class Channels:
 
 
 def extremes_of(rows: Tensor, median: Tensor) -> Tensor:
-    """By their largest number and by their length, both as they are and with each channel at one size."""
+    """The rows farthest from the median, by peak and by length, both as they are and with each channel at one size."""
     plain = (rows - median).abs_()
     sizes = plain.mean(0)
     alike = plain / (sizes + sizes.mean() + torch.finfo(rows.dtype).tiny)

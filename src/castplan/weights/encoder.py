@@ -62,9 +62,15 @@ def part_names(weight: str, scheme: str) -> list[str]:
 class Seen(NamedTuple):
     """The input in the samples."""
 
-    rows: Tensor  # Some of them.
-    least: Tensor  # These are of all.
+    rows: Tensor  # Some of the input's rows.
+    least: Tensor  # Each channel's least and greatest value are over all the rows.
     most: Tensor
+
+
+class _Learnt(NamedTuple):
+    from_some: Channels  # What most of the rows show.
+    unseen: Tensor  # Some of the other rows, to judge that by.
+    from_all: Channels
 
 
 class Encoder:
@@ -90,7 +96,7 @@ class Encoder:
         return noise_of(matrix, rows, self.shaping(integers), channels, integers)
 
     def noise_in_lookups(self, rows: Tensor, integers: Integers) -> Tensor:
-        """The same for each column of these rows of a table."""
+        """The mean square of the error in each column of these rows of a table."""
         shaping = self.shaping(integers)
         matrix = shaping.made_up_for(rows[:, None])
         steps = scales_for(matrix, integers).square().mean(0).repeat_interleave(integers.group or rows.shape[1])
@@ -112,11 +118,10 @@ class Encoder:
 
     @property
     def _channels(self) -> Channels | None:
-        return self._learnt and self._learnt[2]
+        return None if self._learnt is None else self._learnt.from_all
 
     @cached_property
-    def _learnt(self) -> tuple[Channels, Tensor, Channels] | None:
-        """What most of the rows show, some of the others to judge that by, and what all of them show."""
+    def _learnt(self) -> _Learnt | None:
         seen = self._read() if self._read else None
         if seen is None or len(seen.rows) < FEWEST_ROWS:
             return None
@@ -126,7 +131,7 @@ class Encoder:
         from_some = from_some if self._is_table else from_some.with_feedback(learning, unseen)
         extremes = extremes_of(seen.rows, from_some.median)
         from_all = replace(from_some, least=seen.least, most=seen.most, mean=seen.rows.mean(0), extremes=extremes)
-        return from_some, unseen.clone(), from_all
+        return _Learnt(from_some, unseen.clone(), from_all)
 
     @cached_property
     def _columns(self) -> Columns:

@@ -65,11 +65,10 @@ def integer_lookup(indices: Tensor, stored: Tensor, scales: Tensor, scheme: str)
 
 
 def attributes_of(scheme: str, geometry: Geometry = ()) -> dict[str, Any]:
-    """Those of the layer's node in an ONNX graph."""
+    """The attributes of an integer layer's node in an ONNX graph."""
     integers = integers_of(scheme)
-    return {"bits": integers.bits, "inputs": integers.inputs.name} | (
-        convolution_attributes(geometry) if geometry else {}
-    )
+    convolution = convolution_attributes(geometry) if geometry else {}
+    return {"bits": integers.bits, "inputs": integers.inputs.name, **convolution}
 
 
 def convolution_attributes(geometry: Geometry) -> dict[str, Any]:

@@ -37,15 +37,13 @@ class Recipe(NamedTuple):
         reach = above + below if is_fixed else torch.maximum(above, below)
         # Where the input is not rounded, only what gets past the feedback matters.
         variance = channels.variance * (channels.remaining if integers.inputs is Inputs.FP32 else 1)
-        theirs, own = (columns.peaks, reach) if self.by_peaks else (columns.sizes, variance.sqrt())
-        gain = (_floored(theirs) / _floored(own)) ** self.strength
+        of_weights, of_input = (columns.peaks, reach) if self.by_peaks else (columns.sizes, variance.sqrt())
+        gain = (_floored(of_weights) / _floored(of_input)) ** self.strength
         gain = gain / gain.log().mean().exp()
+        if is_fixed and rotation is not None:
+            return _rotated_onto_bytes(gain, channels, rotation)
         if is_fixed:
-            return (
-                _onto_bytes(gain, channels, reach)
-                if rotation is None
-                else _rotated_onto_bytes(gain, channels, rotation)
-            )
+            return _onto_bytes(gain, channels, reach)
         return Shaping(gain if self.strength else None, -centre * gain if self.is_centred else None, rotation)
 
 

@@ -12,6 +12,7 @@ LARGEST_PAIR = 128
 _INT4_OFFSET = 8
 _INT4_SHRINKING = (1.0, 0.92, 0.84)  # With 16 levels, clipping the largest weight can gain more than it loses.
 _SMALLEST_FLOAT16 = 2.0**-24
+_SMALLEST_FP32_SCALE = 2.0**-120
 
 
 def limits_of(integers: Integers) -> tuple[int, int]:
@@ -24,7 +25,7 @@ def in_groups(matrix: Tensor, integers: Integers) -> Tensor:
 
 
 def scales_for(matrix: Tensor, integers: Integers) -> Tensor:
-    """As (outputs, groups). None is zero, and those of groups are exact in float16."""
+    """The scales, as (outputs, groups). No scale is zero, and those of groups are exact in float16."""
     groups = in_groups(matrix, integers)
     least, most = groups.amin(-1), groups.amax(-1)
     if integers.bits == 4:
@@ -35,7 +36,8 @@ def scales_for(matrix: Tensor, integers: Integers) -> Tensor:
         scales = torch.maximum(scales, _pair_sums(matrix).abs().amax((1, 2))[:, None] / LARGEST_PAIR)
     if integers.group:
         scales = scales.clamp(-FLOAT16.largest, FLOAT16.largest).half().float()
-    return scales.masked_fill(scales.abs() < _SMALLEST_FLOAT16 ** (1 if integers.group else 5), _SMALLEST_FLOAT16)
+    smallest = _SMALLEST_FLOAT16 if integers.group else _SMALLEST_FP32_SCALE
+    return scales.masked_fill(scales.abs() < smallest, _SMALLEST_FLOAT16)
 
 
 def _best_int4_scales(groups: Tensor, widest: Tensor) -> Tensor:

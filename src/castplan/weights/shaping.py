@@ -46,7 +46,7 @@ def rotation_for(integers: Integers) -> Tensor | None:
 
 @cache
 def _hadamard() -> Tensor:
-    """It is its own inverse."""
+    """The Hadamard matrix, scaled so that it is its own inverse."""
     with torch.inference_mode(False), torch.device("cpu"):
         matrix, step = torch.ones(1, 1, dtype=torch.float32), torch.tensor([[1, 1], [1, -1]], dtype=torch.float32)
         while len(matrix) < ROTATION:

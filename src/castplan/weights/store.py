@@ -141,5 +141,5 @@ def weight_tree(weights: Iterable[Weight]) -> nn.Module:
 
 
 def writes_to(module: torch.nn.Module) -> list[int]:
-    """It changes when one of the module's parameters is written or replaced."""
+    """A stamp that changes when one of the module's parameters is written or replaced."""
     return [number for weight in module.parameters() for number in (weight.data_ptr(), version_of(weight))]

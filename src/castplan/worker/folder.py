@@ -30,9 +30,10 @@ class Session(BaseSession):
 
         self._encoder, self._cross = opened(names.encoder), opened(names.cross)
         self._first = opened(names.merged_decoder, names.decoder, names.alone)
-        is_whole = names.merged_decoder and (path / names.merged_decoder).is_file()
-        self._later = (None if is_whole else opened(names.decoder_with_past)) or self._first
+        is_merged = names.merged_decoder and (path / names.merged_decoder).is_file()
+        self._later = (None if is_merged else opened(names.decoder_with_past)) or self._first
         self._has_cache = self._later.session.has_state or any(name.startswith(PAST) for name in self._later.inputs)
+        # A simulation is slow, so it gets most tokens in one call if the decoder takes any number of them.
         self._is_quick = options["is_simulation"] and self._later.inputs[TOKENS][1][1] is None
 
     @property

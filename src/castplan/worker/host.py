@@ -44,7 +44,7 @@ class Host:
         self._sessions.pop(number, None)
 
     def memory(self) -> int | None:
-        """What this process holds in memory now, in bytes. Only Linux says."""
+        """What this process holds in memory now, in bytes. It is None on any system but Linux."""
         pages = Path("/proc/self/statm")
         return int(pages.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if pages.exists() else None
 

@@ -7,7 +7,7 @@ import numpy
 
 
 class Message(NamedTuple):
-    """It is read whole before it is unpickled, so that a bad one leaves the pipe in order."""
+    """A request or a reply. It is read whole before it is unpickled, so that a bad one leaves the pipe in order."""
 
     pickled: bytes
     buffers: list[Any]

@@ -10,7 +10,7 @@ from ..base.errors import CastplanError
 Options = dict[str, Any]
 Input = tuple[str, str | None, bool]  # its name or "", its dtype's name if that is declared, and whether it is optional
 
-_SHORT_ROUND = 0.03
+_SHORT_ROUND = 0.03  # A short call is repeated for this many seconds.
 _LONG_CALL = 0.3  # Waking threads and refilling caches is a negligible part of this many seconds.
 
 
@@ -67,7 +67,7 @@ class BaseSession:
 
 
 def least_seconds(function: Callable[[], object]) -> float:
-    """For a short call. The first calls outlast the spinning of other threads, and only the best counts."""
+    """The best time of a short call, which is repeated until other threads have stopped spinning."""
     times, deadline = list[float](), time.perf_counter() + _SHORT_ROUND
     while len(times) < 3 or time.perf_counter() < deadline:
         start = time.perf_counter()

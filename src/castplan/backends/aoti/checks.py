@@ -14,7 +14,7 @@ from castplan.inputs.sizes import shapes_of
 
 
 def fixed_sizes(interface: Interface, shapes: Sequence[Sequence[int | None]]) -> list[guards.Guard]:
-    """The compiler may fix more sizes than the model does: it unrolls an RNN."""
+    """A guard for each size that the compiler fixed. It may fix more than the model does, as when it unrolls an RNN."""
     slots = [(index, slot) for index, slot in enumerate(interface.slots) if slot.dtype]
     conditions = [
         operation("Eq", SIZE[index, axis], size)

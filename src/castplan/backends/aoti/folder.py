@@ -31,15 +31,16 @@ def _compile(job: Job[Generating]) -> dict[str, Package]:
     source = job.source
     files = {ENCODER: _NAMES.encoder, CROSS: str(_NAMES.cross), DECODER: _NAMES.decoder}
     files = files if ENCODER in source.entries else {DECODER: _NAMES.alone}
-    tensors, side = len(source.layout.cache_shapes), "decoder" if ENCODER in source.entries else ""
+    cache_count = len(source.layout.cache_shapes)
+    side = "decoder" if ENCODER in source.entries else ""
     packages = {}
     for name, entry in source.entries.items():
         inputs = [port for port in entry.interface.names if not port.endswith("]")]
         outputs = [port for port, _ in named_outputs(entry.outputs) if not port.endswith("]")]
         if name == DECODER:
-            inputs += cache_names(PAST, tensors, side)
+            inputs += cache_names(PAST, cache_count, side)
             inputs += cache_names(PAST, len(entry.interface.names) - len(inputs), "encoder")
-            outputs += cache_names(PRESENT, tensors, side)
+            outputs += cache_names(PRESENT, cache_count, side)
         if name == CROSS:
             outputs += cache_names(PRESENT, len(named_outputs(entry.outputs)), "encoder")
         metadata: dict[str, Sequence[object]] = {

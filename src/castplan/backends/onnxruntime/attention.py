@@ -26,7 +26,8 @@ def attention(
     result = _attend(query, key, value, attn_mask, is_causal, scale)
     if attn_mask is None:
         return result
-    return op.Mul(result, op.Cast(_sees_a_key(attn_mask), to=query.dtype))  # Torch gives zeros for one that does not.
+    # Torch gives zeros for a query whose keys are all masked.
+    return op.Mul(result, op.Cast(_sees_a_key(attn_mask), to=query.dtype))
 
 
 def attention_with_padding_unread(
@@ -39,7 +40,7 @@ def attention_with_padding_unread(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> TFloat:
-    """In a generation, only padding sees no key, and nothing reads what it gives."""
+    """The same without the zeros. In a generation, only padding has all its keys masked, and nothing reads it."""
     if enable_gqa:
         key, value = _with_heads_repeated(query, key), _with_heads_repeated(query, value)
     return _attend(query, key, value, attn_mask, is_causal, scale)
@@ -75,7 +76,7 @@ def _attend(query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale:
 
 
 def _sees_a_key(mask: Any) -> Any:
-    """For each query, 1 or 0."""
+    """For each query, 1 if the mask leaves it a key, or else 0."""
     if mask.dtype != ir.DataType.BOOL:
         mask = op.Greater(mask, _constant(-math.inf, mask.dtype))
     return op.ReduceMax(op.Cast(mask, to=ir.DataType.INT32), [-1], keepdims=1)

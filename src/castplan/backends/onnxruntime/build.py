@@ -101,11 +101,12 @@ def _exported(
     with quiet():
         _tidy(model)
     part_transposes_from_matmuls(model.graph)
-    # A file should declare the sizes of its state, since its user has to make the first values.
-    for back, tensor in enumerate(reversed(list(source.state.values())) if isinstance(source, Stateless) else (), 1):
-        model.graph.inputs[-back].shape = ir.Shape(tensor.shape)
+    # The last inputs are the state. A file should declare its sizes, since the user has to make the first values.
+    state = list(source.state.values()) if isinstance(source, Stateless) else []
+    for position, tensor in enumerate(state, start=-len(state)):
+        model.graph.inputs[position].shape = ir.Shape(tensor.shape)
     enforce_sizes(model.graph, source.interface, source.assumed_since(program, guards_before), matched)
-    _name(model, inputs, outputs)
+    _name_ports_and_sizes(model, inputs, outputs)
     return model, notes
 
 
@@ -145,7 +146,7 @@ def _widen_indices(graph: ir.Graph) -> None:
             node.replace_input_with(1, cast.outputs[0])
 
 
-def _name(model: ir.Model, inputs: list[str], outputs: list[str]) -> None:
+def _name_ports_and_sizes(model: ir.Model, inputs: list[str], outputs: list[str]) -> None:
     graph = model.graph
     for position, value in enumerate(graph.outputs):  # Each needs a value of its own to bear its name.
         if value.producer() is None or value in graph.outputs[:position]:

@@ -14,7 +14,7 @@ from castplan.ops.aten import real_name
 
 
 def translations_for_experts(program: ExportedProgram) -> dict[Any, Any]:
-    """By operator. One of them exists only once transformers has defined it."""
+    """The operators are taken from the program, because one of them exists only once transformers has defined it."""
     found = (node for node in nodes_of(program.graph_module) if real_name(nodes.name_of(node)) == "aten::_grouped_mm")
     return {node.target: grouped_matmul for node in found}
 

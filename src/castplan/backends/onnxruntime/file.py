@@ -33,7 +33,7 @@ from castplan.onnxlib.integers import Spelling
 from castplan.process._compat import pytree
 from castplan.programs.onnx_source import OnnxSource
 
-_BFLOAT16_EVERYWHERE = 22
+_BFLOAT16_EVERYWHERE = 22  # Older opsets allow bfloat16 in few ops, or in none.
 ADVICE = "ONNX rounds in a few more places than torch. Convert with a tighter tolerance, or name layers in keep_fp32."
 
 _BFLOAT16_NOTE = (
@@ -97,7 +97,6 @@ def _is_valid(path: Path) -> bool:
 
 
 def _with_opset_for_its_dtypes(model: ir.Model) -> ir.Model:
-    """Older opsets allow bfloat16 in few ops, or in none."""
     if not _has_bfloat16(model) or model.opset_imports[""] >= _BFLOAT16_EVERYWHERE:
         return model
     try:
@@ -129,9 +128,7 @@ def _has_bfloat16(model: ir.Model) -> bool:
 def build_for(
     job: Job[Any], source: Exportable, batches: Callable[[], Sequence[Batch]], **options: Any
 ) -> tuple[ir.Model, list[str]]:
-    """The model and its notes. The batches show which attention ops can keep their scores low, and
-    which products their sums.
-    """
+    """The model and its notes. The batches show which attention scores, and which sums of products, can stay low."""
 
     def low_inside(program: ExportedProgram) -> LowInside:
         attention = low_attention(program)
@@ -151,7 +148,10 @@ def build_for(
 def _safe_on_arm(
     job: Job[Any], model: ir.Model, args: Callable[[], Sequence[Any]], kwargs: Mapping[str, Any]
 ) -> list[str]:
-    """A generic file for CPUs may meet any of them. One for the target `onnxruntime` was measured on its own."""
+    """Widens the sums that ARM would round too much, since a generic file may run on any CPU. Gives the notes.
+
+    A file for the target `onnxruntime` is left alone, because it was measured for the CPU that it is for.
+    """
     if job.device.type != "cpu" or job.plan.policy.goal.format or job.plan.policy.dtype != FLOAT16.name:
         return []
     names = (str(value.name) for value in model.graph.inputs if not value.is_initializer())

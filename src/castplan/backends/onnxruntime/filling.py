@@ -99,7 +99,8 @@ class _Filler(NodeWriter):
         return self.op("Reshape", x, self.whole(*args[1]))
 
     def _float_layer(self, layer: Layer, is_linear: bool) -> ir.Value:
-        (x, weight, bias), marked, convolution = map(self._value, layer[:3]), self._marker.attributes, {}
+        x, weight, bias = map(self._value, layer[:3])
+        marked, convolution = self._marker.attributes, {}
         if layer.geometry:
             taps = self._outline.cuts[marked["number"].as_int()].shape[2:]
             convolution = {"kernel_shape": taps, **convolution_attributes(layer.geometry)}

@@ -28,10 +28,10 @@ FOR_DECODERS = (*FOR_LINEAR_LAYERS, Scheme(INT4_BY_WIDE_GROUP))
 FOR_CONVOLUTIONS = (Scheme(INT8_FIXED),)
 WIDENING = (WIDENED,)
 _EIGHT_BITS_IN_GROUPS = "1.23"  # 1.22 has the kernel for some x86 CPUs and shapes, and fails on the others.
-_OWN = "com.microsoft"
+_CONTRIB_DOMAIN = "com.microsoft"
 _INPUTS_AS_BYTES = 4  # An `accuracy_level`.
-_ZERO = 128
-_END = 2**62  # Of a slice that has no end.
+_ZERO = 128  # The byte that stands for zero in a signed input.
+_END = 2**62  # It stands for the end of an axis in a slice.
 
 
 def why_missing(scheme: Scheme) -> str | None:
@@ -57,9 +57,9 @@ class ForOnnxRuntime(Spelling):
         return self._in_groups(layer) if layer.inputs == "BY_GROUP" else self._of_bytes(layer)
 
     def convolution(self, layer: Layer) -> ir.Value:
-        """A product over each pixel's window. Of its own integer convolutions, one is slow and one rounds its result.
+        """Writes the layer as a product over each pixel's window. The runtime drops the transposes between such layers.
 
-        The runtime drops the transposes between such layers.
+        ONNX Runtime has two integer convolutions of its own, but one is slow and the other rounds its result.
         """
         if layer.inputs != "FIXED" or layer.attributes.get_int("group") > 1:
             return super().convolution(layer)
@@ -81,12 +81,12 @@ class ForOnnxRuntime(Spelling):
         scales = self.op("Reshape", self.cast(self.scales(layer)), self.whole(outputs, groups))
         sizes = {"K": inputs, "N": outputs, "bits": layer.bits, "block_size": inputs // groups}
         operands = layer.x, self.unsigned(layer), scales
-        product = self.op("MatMulNBits", *operands, domain=_OWN, accuracy_level=_INPUTS_AS_BYTES, **sizes)
+        product = self.op("MatMulNBits", *operands, domain=_CONTRIB_DOMAIN, accuracy_level=_INPUTS_AS_BYTES, **sizes)
         return self.plus(product, layer.bias)
 
     def _of_bytes(self, layer: Layer) -> ir.Value:
         x, peaks = self._as_bytes(layer)
-        matrix = self.op("Transpose", layer.stored, perm=[1, 0], dtype=ir.DataType.INT8)  # It is done at loading.
+        matrix = self.op("Transpose", layer.stored, perm=[1, 0], dtype=ir.DataType.INT8)  # The runtime folds this.
         if peaks is None:
             return self._product(x, matrix, layer)
         return self.plus(self.op("Mul", self._product(x, matrix, layer._replace(bias=None)), peaks), layer.bias)
@@ -107,7 +107,7 @@ class ForOnnxRuntime(Spelling):
 
     def _product(self, x: ir.Value, matrix: ir.Value, layer: Layer) -> ir.Value:
         (step, zero), scales = self._step_and_zero(layer), self.op("Reshape", layer.scales, self.whole(-1))
-        return self.op("MatMulIntegerToFloat", x, matrix, step, scales, zero, None, layer.bias, domain=_OWN)
+        return self.op("MatMulIntegerToFloat", x, matrix, step, scales, zero, None, layer.bias, domain=_CONTRIB_DOMAIN)
 
     def _windows(self, pixels: ir.Value, layer: Layer) -> ir.Value:
         """What the filters see from each pixel of the result, along the last axis."""

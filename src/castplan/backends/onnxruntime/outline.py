@@ -57,7 +57,7 @@ class Outline:
 
     @property
     def key(self) -> Hashable:
-        """It is equal for the outlines whose exports differ only in the values of their float weights."""
+        """Two outlines have the same key if their exports differ only in the values of their float weights."""
         places = {node: f"%{place}" for place, node in enumerate(self._graph.nodes)}
         body = (node for node in places if node.op != "placeholder")
         steps = ((node.target, repr(fx.map_arg((node.args, node.kwargs), places.get))) for node in body)
@@ -114,7 +114,8 @@ class Outline:
         while x.meta.get(nodes.SHAPES_INPUT):
             if x.target is aten.constant_pad_nd.default:
                 geometry = ((x.args[1][2], x.args[1][0]), *geometry[1:])
-            x = x.args[x.target in (aten.reshape_as.default, aten.addcmul.default)]
+            has_input_second = x.target in (aten.reshape_as.default, aten.addcmul.default)
+            x = x.args[1 if has_input_second else 0]
         return Cut(node, node, self._from_outside(x, args[3]), _FILTER if geometry else _LINEAR, shape, geometry)
 
     def _float_layer(self, node: fx.Node) -> Cut | None:
@@ -137,7 +138,7 @@ class Outline:
 
 
 def has_markers(graph: fx.Graph) -> bool:
-    """Of an exported outline. It cannot be run, since a marker computes nothing."""
+    """Whether this is the graph of an exported outline, which cannot be run because a marker computes nothing."""
     return any(nodes.name_of(node).startswith("onnx_symbolic::") for node in graph.nodes)
 
 
@@ -163,7 +164,7 @@ def _parts_of(node: fx.Node, inputs: Sequence[fx.Node]) -> set[fx.Node]:
 
 
 def _lookup(node: Any, indices: fx.Node, shape: tuple[int, ...], dtype: torch.dtype) -> Cut:
-    """It takes in what turns the rows of a table into the model's own."""
+    """The cut for a table, with the shaping and the cast that turn its stored rows into the model's own."""
     end = node
     while shaping := [user for user in end.users if user.meta.get(nodes.SHAPES_ROWS)]:
         end = max(shaping)
@@ -173,7 +174,7 @@ def _lookup(node: Any, indices: fx.Node, shape: tuple[int, ...], dtype: torch.dt
 
 
 def _cast_to_fp32(node: fx.Node) -> fx.Node | None:
-    """The cast, if nothing else reads the node's values."""
+    """The cast of this node to FP32, if nothing else reads its values."""
     readers = [user for user in node.users if not _reads_only_sizes(user, node)]
     is_alone = [(reader.target, reader.args[1:]) for reader in readers] == [(aten.to.dtype, (torch.float32,))]
     return readers[0] if is_alone else None

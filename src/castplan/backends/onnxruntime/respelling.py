@@ -18,7 +18,7 @@ def respelled(node: fx.Node) -> Callable[..., Any] | None:
 
 
 def _for_complex_numbers(node: fx.Node) -> Callable[..., Any] | None:
-    """The exporter cannot add an axis to them, which a rotary embedding does."""
+    """The exporter cannot add an axis to a complex tensor, which a rotary embedding does."""
 
     def unsqueeze(x: Tensor, dim: int) -> Tensor:
         if not x.is_complex():

@@ -31,7 +31,7 @@ def low_attention(program: ExportedProgram) -> set[str]:
 
 
 def harmed_by_low_scores(program: ExportedProgram, batches: Sequence[Batch], limit: float) -> set[str]:
-    """The names of those whose scores come near overflow on these batches, or lose too much by rounding."""
+    """The names of the attention ops whose scores come near overflow on these batches, or lose too much by rounding."""
     if has_markers(program.graph):
         return low_attention(program)
     module = program.module()

@@ -15,12 +15,12 @@ from castplan.inputs.sentences import sentence, sentences
 
 EXPORTER_LIMITS = "castplan_exporter_limits"  # A key of the graph's `meta`, which is not saved.
 
-_OPS = {"eq": "Equal", "lt": "Less"}  # the other primitives have their own names, capitalised
+_OPS = {"eq": "Equal", "lt": "Less"}  # Any other primitive's op is its name with a capital.
 _KEEP_INTEGERS = "Add Sub Mult FloorDiv Mod USub min max abs Eq NotEq Lt LtE Gt GtE And Or Not IfExp".split()
 _LARGEST_INTEGER = 2**31 - 1  # OpenVINO computes integers in 32 bits.
 _MULTIPLIED = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.INT32, ir.DataType.INT64)
-_USUAL_FREE_SIZE = 64
-_CHEAP_TO_COPY = 1 << 16  # elements
+_USUAL_FREE_SIZE = 64  # It stands for any free size where the costs of copies are compared.
+_CHEAP_TO_COPY = 1 << 16  # Tensors of up to this many elements all count as equally cheap.
 
 
 class _Nodes:
@@ -113,9 +113,9 @@ def _language(inputs: dict[int, ir.Value], nodes: _Nodes, in_integers: bool) -> 
 
 
 def _attach(graph: ir.Graph, one: ir.Value, nodes: _Nodes) -> None:
-    """Makes a result depend on the guards, so that no optimiser drops them. That copies a tensor, so a small one.
+    """Makes a result depend on the guards, so that no optimiser drops them.
 
-    An input is preferred, because then the guards fail before the model does.
+    That copies a tensor, so a small one is chosen. An input is preferred, since the guards then fail before the model.
     """
 
     def readers(value: ir.Value) -> list[Any]:

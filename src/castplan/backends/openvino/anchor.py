@@ -20,9 +20,10 @@ _WIDTH = 32
 
 
 def anchor_in_fp32(model: Any) -> None:
-    for layer in [] if model.get_variables() else model.get_ordered_ops():
-        if layer.get_type_name() == "ScaledDotProductAttention":
-            _keep_in_parts(layer)
+    if not model.get_variables():
+        for layer in model.get_ordered_ops():
+            if layer.get_type_name() == "ScaledDotProductAttention":
+                _keep_in_parts(layer)
     ends = ends_of(model)
     x = ops.broadcast(reduce(ops.add, (_corner_sign(end.get_source_output()) for end in ends)), [1, 1, 1, _WIDTH])
 

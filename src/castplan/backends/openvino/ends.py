@@ -10,7 +10,7 @@ ops = openvino.opset13
 
 
 def ends_of(model: Any) -> list[Any]:
-    """For each output, the port that reads it. Logits are far larger than what the head reads, so there it is that."""
+    """For each output, the port that reads it. For logits it is the input of the head, which is far smaller."""
     return [_port_before(output.get_node()) for output in model.outputs]
 
 
@@ -26,7 +26,7 @@ def add_to(end: Any, number: Any) -> None:
 
 
 def _port_before(result: Any) -> Any:
-    """A head that has a bias is not passed, since the clamp that keeps its mark would not let NaN through."""
+    """A head with a bias does not count, since the clamp that keeps its mark would not let NaN through."""
     head = source_of(result)
     is_head = head.get_type_name() == "MatMul" and is_weight(source_of(head, 1))
     return (head if is_head else result).input(0)

@@ -25,10 +25,10 @@ _FAILURE = "An index is out of range"
 
 
 def check_indices(model: Any, is_body: bool = False, fails: bool = False, spared: Collection[str] = ()) -> None:
-    """A branch or a loop has only its own results to answer with, so it fails instead.
+    """Adds the checks to the model. The `spared` inputs have their own check.
 
-    So does a model with `fails`. It is for logits, since a sampler would turn NaN into tokens. The `spared` inputs
-    have their own check.
+    A branch or a loop has only its own results to answer with, so it fails instead of giving NaN. So does a model
+    with `fails`, which is for logits, since a sampler would turn NaN into tokens.
     """
     layers, faults = model.get_ordered_ops(), []
     integer_inputs, read_values = _inputs_behind(layers, integers_only=True), _inputs_behind(layers)
@@ -88,7 +88,7 @@ def _sizes_indexed_by(layer: Any) -> Any:
 
 
 def _is_too_wide(given: Any) -> Any:
-    """A cast that reads the input itself still sees all 64 bits."""
+    """Whether an input holds a number beyond 32 bits. A cast that reads the input itself still sees all 64."""
     return _any(ops.greater_equal(ops.abs(ops.convert(given, numpy.float32)), _LARGEST_INDEX))
 
 

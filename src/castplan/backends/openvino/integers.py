@@ -36,11 +36,11 @@ FOR_LINEAR_LAYERS = (Scheme(INT8_BY_GROUP), Scheme(INT8_ROWS_BY_GROUP), *_BYTES,
 FOR_DECODERS = (*FOR_LINEAR_LAYERS, Scheme(INT4_BY_WIDE_GROUP), Scheme(INT4_ROWS_BY_GROUP))
 FOR_CONVOLUTIONS = (Scheme(INT8_FIXED),)
 WIDENING = (WIDENED, WIDENED_ONCE)
-_ZERO = 128
+_ZERO = 128  # The byte that stands for zero in a signed input.
 
 
 def why_missing(scheme: Scheme) -> str | None:
-    """The oldest OpenVINO that castplan takes has them all."""
+    """The oldest OpenVINO that castplan takes has a kernel for every scheme."""
     return None
 
 

@@ -131,7 +131,7 @@ def _first_softmax(layer: Any, options: Mapping[str, Any]) -> Any:
 
 
 def _first_pooling(layer: Any, options: Mapping[str, Any]) -> Any:
-    """It has no indices, no dilation and no rounding of torch's."""
+    """None if the layer needs what the first version lacks: indices, dilation, or torch's way of rounding sizes."""
     gives_indices = any(output.get_target_inputs() for output in layer.outputs()[1:])
     if gives_indices or set(options.get("dilations", ())) != {1} or options["rounding_type"] not in ("floor", "ceil"):
         return None

@@ -69,7 +69,7 @@ def _cache_of(attention: Any, port: int) -> Any:
 
 
 def _count_rows_from(tokens: Any, model: Any) -> None:
-    """The graph reads the number of rows from whichever input has it."""
+    """Makes the graph read the number of rows from the tokens, since paging drops the mask and the state."""
     shape = ops.shape_of(tokens)
     for layer in model.get_ordered_ops():
         if layer.get_type_name() != "Gather" or source_of(layer).get_type_name() != "ShapeOf":

@@ -6,8 +6,9 @@ layers that it could have fused.
 
 import copy
 
-import numpy
 import onnx_ir as ir
+
+from castplan.onnxlib.nodes import in_fp32
 
 _LOW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _FP32 = ir.DataType.FLOAT
@@ -54,7 +55,7 @@ def _retype_node(node: ir.Node) -> None:
         if name in _TYPE_ATTRIBUTES and attribute.value in _LOW:
             node.attributes[name] = ir.AttrInt64(name, _FP32)
         elif attribute.type is ir.AttributeType.TENSOR and attribute.as_tensor().dtype in _LOW:
-            node.attributes[name] = ir.AttrTensor(name, _widened(attribute.as_tensor()))
+            node.attributes[name] = ir.AttrTensor(name, in_fp32(attribute.as_tensor()))
     for value in node.outputs:
         if value.dtype in _LOW:
             _widen_type(value)
@@ -69,12 +70,8 @@ def _widen_weight(value: ir.Value, tensor: ir.TensorProtocol) -> None:
     if len(tensor.shape) > 1:
         _read_through_cast(value)
     else:  # A bias or a scale takes no room, and OpenVINO's patterns expect a plain constant there.
-        value.const_value = _widened(tensor)
+        value.const_value = in_fp32(tensor)
         _widen_type(value)
-
-
-def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    return ir.Tensor(tensor.numpy().astype(numpy.float32), name=tensor.name)
 
 
 def _read_through_cast(value: ir.Value) -> None:

@@ -18,7 +18,7 @@ _TEXTS = ("The cat sat on the mat.", "It's 1234, isn't it?\nYes:  café")
 
 
 def write_tokenizer(folder: Path) -> list[str]:
-    """Gives a note if it cannot. A folder with no tokenizer at all has one already."""
+    """Gives a note if it cannot write them. A folder with no tokenizer at all already has a note about that."""
     if not (folder / TOKENIZER_CONFIG).is_file():
         return []
     if importlib.util.find_spec(_PACKAGE) is None:

@@ -21,7 +21,7 @@ COMPILED = "compiled"
 
 
 class Compiled(nn.Module):
-    """New sizes may compile again, which takes as long as the first time."""
+    """A module under `torch.compile`. New sizes may compile it again, which takes as long as the first time."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()

@@ -33,9 +33,8 @@ def write(job: Job[Exportable]) -> Written:
         program = move_to_device_pass(program, job.device)
     _loosen_data_dependent_sizes(program)
     drop_text(program)  # The stock loader fails on it.
-    archive = job.path.with_name(
-        "program.pt2" if job.path.name != "program.pt2" else "draft.pt2"
-    )  # Torch insists on this suffix.
+    # Torch insists on this suffix, and the name must differ from the draft's.
+    archive = job.path.with_name("program.pt2" if job.path.name != "program.pt2" else "draft.pt2")
     try:
         with ArchiveFile(archive) as file:
             torch.export.save(program, file)
@@ -88,7 +87,7 @@ def _relabel(archive: Path, result: Path, old: torch.device, new: torch.device) 
         return json.dumps(json.loads(content, object_hook=relabel)).encode()
 
     def in_examples(content: bytes) -> bytes:
-        """They may be unpickled, since castplan has just saved them."""
+        """The example inputs are safe to unpickle, since castplan has just saved them."""
         return content and saved_as_if_on(torch.load(io.BytesIO(content), weights_only=False), new)
 
     copy_archive(archive, result, {"*.json": in_json, "*/sample_inputs/*": in_examples})

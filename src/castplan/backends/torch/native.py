@@ -22,7 +22,7 @@ from castplan.search.shapes import Shapes
 from castplan.search.sites import Family, with_ties_settled
 
 TIMING_SECONDS = 1.5
-_SECOND_LOOK = 3
+_SECOND_LOOK = 3  # A second look at a race times it for this many times as long.
 _PACKED, _PREPACKED = "packed float16 weights", "prepacked FP32 weights"
 _DECODING = 0.6  # The share of FP32's time that a decoding step takes with packed weights, since it waits for them.
 
@@ -32,9 +32,8 @@ class Native(Backend):
 
     def families(self) -> Sequence[Family]:
         times = self._times
-        families = (
-            [self._family(_PACKED, None)] if any(len(kernels) for kernels in self._timer.kernels.values()) else []
-        )
+        has_own_kernels = any(self._timer.kernels.values())
+        families = [self._family(_PACKED, None)] if has_own_kernels else []
         for dtype in self.dtypes:
             family = self._family(f"{dtype} kernels", dtype)
             if any(family.planner.plan().ops[op].dtype != FP32 for op in times.keys() - family.planner.forced):

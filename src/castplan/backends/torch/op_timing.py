@@ -24,7 +24,8 @@ from castplan.search.observe import RangeProbe
 _SECONDS_PER_OP = 0.03
 _HOPELESS = 5  # A kernel that is this many times slower than FP32 is not timed any further.
 _STRIKES = 3  # After this many hopeless ops of one name, their precision is no longer tried for that name.
-_LAYOUT_BONUS = 2
+_LAYOUT_BONUS = 2  # A convolution keeps the default kernel only if that is this many times as fast as the others.
+_LONG_ENOUGH_TO_JUDGE = 1e-4  # In seconds. The ratio of two shorter times is mostly noise.
 _LARGE_CAST = 1 << 18
 _BEYOND_CACHES = 1 << 25
 _CACHE_BYTES = 32 << 20
@@ -109,7 +110,7 @@ class OpTimer(RangeProbe):
         if min(self._clock.once(bound), self._clock.once(bound)) <= _HOPELESS * baseline:
             self._strikes[name, precision] = 0
             return bound
-        if baseline > 1e-4:  # The ratio of two tiny times is mostly noise.
+        if baseline > _LONG_ENOUGH_TO_JUDGE:
             self._strikes[name, precision] += 1
         return None
 
@@ -143,12 +144,10 @@ def default_call(call: Call, precision: Precision) -> Callable[[], Any]:
 
 def kernel_call(kernel: Kernel, precision: Precision, layer: Layer) -> Callable[[], Any]:
     """The layer's FP32 tensors, cast and prepared as a converted module would have them."""
-    dtype, layout = (
-        getattr(torch, precision.arithmetic),
-        torch.channels_last if layer.geometry else torch.preserve_format,
-    )
-    weight, bias = layer.weight.t() if layer.is_transposed else layer.weight, layer.bias
-    bias = None if bias is None else bias.to(dtype)
+    dtype = getattr(torch, precision.arithmetic)
+    layout = torch.channels_last if layer.geometry else torch.preserve_format
+    weight = layer.weight.t() if layer.is_transposed else layer.weight
+    bias = None if layer.bias is None else layer.bias.to(dtype)
     prepared = kernel.prepare(weight.to(dtype), bias if kernel.prepares_bias else None, layer.geometry)
     activation = layer.activation.to(dtype, memory_format=layout)
     return partial(kernel.run, activation, prepared, None if kernel.prepares_bias else bias, layer.geometry, Epilogue())

@@ -21,9 +21,8 @@ class Session(TorchSession):
         self._examples = [
             example for example, kind in zip(examples, kinds, strict=True) if kind is InputKind.USER_INPUT
         ]
-        return program.module(), next(
-            (example.device for example in examples if isinstance(example, torch.Tensor)), None
-        )
+        devices = (example.device for example in examples if isinstance(example, torch.Tensor))
+        return program.module(), next(devices, None)
 
     def inputs(self) -> list[Input]:
         args, kwargs = self._program.call_spec.in_spec.unflatten(self._examples)

@@ -86,7 +86,7 @@ def _is_product(node: fx.Node, *dtypes: torch.dtype) -> bool:
 
 
 def _work_of(product: fx.Node) -> float:
-    """It goes by the second operand, which is the weight where there is one. A free size counts as 1."""
+    """The size of the second operand, which is the weight where there is one. A free size counts as 1."""
     sizes = nodes.example_of(product.all_input_nodes[:2][-1]).shape
     return math.prod(size for size in sizes if isinstance(size, int))
 

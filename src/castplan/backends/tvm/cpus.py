@@ -35,7 +35,7 @@ class Cpu:
         return "fullfp16" in self.features
 
     def loop_for(self, dtype: str) -> Loop:
-        """The fastest that takes this dtype and sums in FP32."""
+        """The fastest inner loop that takes this dtype and sums in FP32."""
         if dtype == "float16" and "fp16fml" in self.features:
             return Loop.FMLAL
         if dtype == "bfloat16" and self.features & {"bf16", "avx512bf16"}:

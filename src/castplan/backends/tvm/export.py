@@ -63,17 +63,17 @@ def export(given: Job[Exportable], cpu_name: str | None, fixed_sizes: bool) -> W
         return with_state(Written([], [unknown, *notes]), job)
 
     def complete(reference: Any, tensors: Any) -> Any:
-        """The state has been taken off the end of the tensors."""
-        leaves, state = pytree.tree_leaves(tensors), len(getattr(job.source, "state", ()))
-        outputs = program.with_fixed_outputs([*leaves, *[torch.empty(0)] * state])
-        return outputs[: len(outputs) - state]
+        """Puts back the outputs that are not tensors. The caller has taken the state off the end of `tensors`."""
+        leaves, state_count = pytree.tree_leaves(tensors), len(getattr(job.source, "state", ()))
+        outputs = program.with_fixed_outputs([*leaves, *[torch.empty(0)] * state_count])
+        return outputs[: len(outputs) - state_count]
 
     # The blocks were chosen on the samples. A made-up input, such as a lone token, may have outputs near zero.
     scales = None if given.first.play else scales_of([given.with_reference(given.first).reference])
     fitting = (as_given(case, job) for case in _cases_that_fit(job, program))
     cases = [case if case.is_sample else replace(case, scales=scales) for case in fitting]
     written = Written(
-        _few(cases) if model else cases,
+        _cases_for_qemu(cases) if model else cases,
         notes,
         options={"cpu": cpu.name, "qemu_model": model},
         arranged=lambda batch: Batch(tuple(batch.tensors()), {}),
@@ -112,14 +112,14 @@ def _unmet(program: FlatProgram, case: Case) -> list[Condition]:
     return [part for part in program.assumed or () if not holds(part, shapes)]
 
 
-def _few(cases: Sequence[Case]) -> list[Case]:
-    """The worst, and the smallest if that differs. qemu takes a minute for a tenth of a second's work."""
+def _cases_for_qemu(cases: Sequence[Case]) -> list[Case]:
+    """The worst case, and the smallest if that differs. qemu takes a minute for a tenth of a second's work."""
     smallest = min(cases, key=lambda case: sum(tensor.numel() for tensor in case.batch.tensors()))
     return [cases[0]] if smallest is cases[0] else [cases[0], smallest]
 
 
 def _cases_that_fit(job: Job[Exportable], program: FlatProgram) -> list[Case]:
-    """The worst first."""
+    """The cases whose sizes the library takes, the worst first."""
     if program.assumed is not None:
         return [case for case in job.cases if not _unmet(program, case)]
 

@@ -25,6 +25,7 @@ from castplan.inputs.samples import Batch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _OTHER_FORMAT = 'save in another format, such as "pt2".'
+_ALWAYS_FOLDED_BYTES = 4096  # A result this small is computed in advance, even if it is larger than its operands.
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ def _fold(node: fx.Node, constants: dict[fx.Node, Any]) -> None:
     """Computes an op on constants now, unless its result would make the library larger."""
     if all(source in constants for source in node.all_input_nodes):
         read = sum(_bytes(source) for source in node.all_input_nodes)
-        if _bytes(node) <= max(read, 4096):
+        if _bytes(node) <= max(read, _ALWAYS_FOLDED_BYTES):
             constants[node] = run_node(node, constants)
 
 

@@ -121,7 +121,7 @@ class _Importer:
         return self._with_shape(self._cast(result, _dtype(node)), nodes.example_of(node).shape)
 
     def _with_shape(self, value: relax.Expr, shape: Sequence[Any]) -> relax.Expr:
-        """The virtual machine checks that the sizes agree."""
+        """Declares that the value has this shape. The virtual machine checks that when it runs."""
         named = list(map(self.symbols.named, shape))
         if list(map(str, map(plain, value.ty.shape))) == list(map(str, named)):
             return value

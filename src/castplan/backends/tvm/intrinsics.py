@@ -120,7 +120,7 @@ def _with_fmlal(add: tirx.Add) -> Any:
 
 
 def _keeping_nan(extreme: Any, name: str, cpu: Cpu) -> Any:
-    """TVM's own drops a NaN on its left, so that ReLU would turn one into 0."""
+    """TVM's own maximum and minimum drop a NaN on their left, so that ReLU would turn one into 0."""
     a, b = extreme.a, extreme.b
     if not str(extreme.ty).startswith("float"):
         return extreme

@@ -152,12 +152,12 @@ def _staged(left: te.Tensor, product: Product, padding: Sequence[int]) -> te.Ten
 
 
 def _bits(value: Any) -> Any:
-    """TVM would keep a stage of bfloat16 numbers in FP32."""
+    """A bfloat16 number as its 16 bits, because TVM would keep a stage of such numbers in FP32."""
     return tirx.reinterpret("uint16", value) if str(value.ty) == "bfloat16" else value
 
 
 def _word(halves: Sequence[Any]) -> Any:
-    """LLVM makes one load of neighbours."""
+    """Joins 16-bit parts into one integer, the first lowest. LLVM reads neighbouring parts with a single load."""
     dtype = f"uint{16 * len(halves)}"
     word = halves[0].astype(dtype)
     for number, half in enumerate(halves[1:], 1):

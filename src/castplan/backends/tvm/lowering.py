@@ -45,7 +45,7 @@ class _Products(relax.PyExprMutator):
     def visit_call_(self, call: relax.Call) -> relax.Expr:
         call = self.builder_.normalize(self.visit_expr_post_order(call))
         name = getattr(call.op, "name", "")
-        # It is a bias that is being made channels-last.
+        # A bias that is being made channels-last is transposed now, and not in each call.
         if name == "relax.permute_dims" and _is_constant(call.args[0]) and call.ty.ndim > 2:
             return _constant(call.args[0].value.numpy().transpose([int(axis) for axis in call.attrs.axes]))
         is_product = name == "relax.matmul" or name in CHANNELS_LAST
@@ -96,7 +96,7 @@ class _Products(relax.PyExprMutator):
         return self._call("convolution", kernel, image, panels)
 
     def _weight(self, operand: relax.Expr) -> relax.Expr | None:
-        """The constant that it is, or that it is widened from. The kernel then widens it as it reads."""
+        """The constant that the operand is, or is widened from. The kernel then widens it as it reads."""
         call = self._call_behind(operand, "relax.astype")
         operand = call.args[0] if call is not None and str(call.ty.dtype) == "float32" else operand
         return operand if _is_constant(operand) and "float" in str(operand.ty.dtype) else None

@@ -59,7 +59,7 @@ class Symbols:
         return variable
 
     def usual(self, size: Size) -> int:
-        """Its value in the sample."""
+        """The value that a size has in the sample."""
         if isinstance(size, int):
             return size
         constant = tvm_ffi.structural_map(

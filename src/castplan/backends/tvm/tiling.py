@@ -54,7 +54,7 @@ def best_tile(
 
 
 def terms_in_a_block(window: Sequence[int], channels: int, is_free: bool) -> tuple[int, int]:
-    """For one call: how many there are, and the channels with their padding."""
+    """For one call, the number of terms in each block, and the number of channels with their padding."""
     if is_free:
         return _FREE_BLOCK_TERMS, channels + -channels % _FREE_BLOCK_TERMS
     blocks = blocks_of(window, channels)

@@ -47,7 +47,7 @@ def put_in_place_with_side_files(format: Format, draft: Path, path: Path, side_d
 
 
 def add_receipt(format: Format, draft: Path, side_drafts: Sequence[Path]) -> None:
-    """It goes after the end of the file, in a form that the format's loader passes over."""
+    """Appends the receipt for the side files to the draft, in a form that the format's loader passes over."""
     if not side_drafts:
         return
     receipt = receipt_for(side_drafts).encode()

@@ -156,7 +156,10 @@ def format_for(path: Path, name: str | None) -> Format:
 
 
 def names_a_folder(path: Path, format: Format) -> bool:
-    """For a transformers model that does not generate. A folder's name may have a dot where no file's could."""
+    """Whether a transformers model that does not generate is to be saved there as a folder.
+
+    For a format whose files need their suffix, a name with any other suffix is a folder's too.
+    """
     is_no_file = path.suffix.lower() != format.suffix if format.needs_its_suffix else not path.suffix
     return format.name in ("onnx", "openvino") and is_no_file and not path.is_file()
 

@@ -27,7 +27,8 @@ class Graphs(NamedTuple):
 def graphs_of(source: Generating, build: Build) -> Graphs:
     def built(name: str) -> ir.Model:
         entry = source.entries[name]
-        return build(name, entry, [n for n, argument in enumerate(entry.interface.names) if argument.endswith("]")])
+        cache_inputs = [position for position, argument in enumerate(entry.interface.names) if argument.endswith("]")]
+        return build(name, entry, cache_inputs)
 
     decoder = built(DECODER)
     encoder, cross = (built(ENCODER), built(CROSS)) if ENCODER in source.entries else (None, None)

@@ -16,7 +16,7 @@ _ALONG_A_DIMENSION = "index_select gather scatter scatter_add scatter_reduce ind
 
 
 def checked_classes(node: fx.Node) -> Callable[..., Any] | None:
-    """Exporters write `one_hot` as a comparison, which gives a row of zeros for a class that there is not."""
+    """Exporters write `one_hot` as a comparison, which gives a row of zeros for a class that is out of range."""
 
     def one_hot(classes: Tensor, num_classes: Any) -> Tensor:
         known = torch.arange(num_classes, device=classes.device)

@@ -81,7 +81,7 @@ class Job(Generic[S]):
     cases: Sequence[Case]  # A few samples that are affordable on slow kernels, the worst first.
     first: Case  # The first sample, for a format that fixes sizes.
     plan: Plan
-    references: Callable[[int], Any] | None = None  # It gives those of the cases that have a number instead.
+    references: Callable[[int], Any] | None = None  # Gives the reference of a case that has only its number.
     exports: dict[Hashable, Any] = field(default_factory=dict)  # What the format keeps for the jobs of other plans.
 
     def with_reference(self, case: Case) -> Case:

@@ -86,7 +86,7 @@ class LibraryFolder:
         return [f"from optimum.{package} import {name}", f"model = {name}.from_pretrained(path)"]
 
     def _saved(self, sentence_model: Any) -> Checkpoint:
-        """All but the transformer's weights. Its prompts, limit and modules may differ from any checkpoint's."""
+        """Saves the model without the transformer's weights. Its prompts, limit and modules may be no checkpoint's."""
         self._scratch = Scratch()
         folder = str(self._scratch.path / "model")
         vars(self._model)["save_pretrained"] = lambda path, **_: self._model.config.save_pretrained(path)

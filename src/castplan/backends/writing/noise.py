@@ -17,6 +17,7 @@ from castplan.onnxlib.noise import with_fixed_noise
 from castplan.programs.onnx_source import OnnxSource
 
 _PERIOD = 4093  # It is prime, so that no axis repeats it in step.
+_DRAW_ONLY_IN_TRAINING = ("aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu", "aten::rrelu", "aten::rrelu_")
 _NOTE = "The model draws random numbers, so a twin of the file that has fixed ones was verified in its place."
 
 
@@ -58,6 +59,3 @@ def _with_fixed_numbers(node: fx.Node) -> Callable[..., Any] | None:
         return drawn.copy_(numbers) if name.endswith("_") else numbers
 
     return fixed
-
-
-_DRAW_ONLY_IN_TRAINING = ("aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu", "aten::rrelu", "aten::rrelu_")

@@ -24,7 +24,7 @@ class File:
         return drafts.enter_context(drafting(self.path))
 
     def finish(self, draft: Path, written: Written) -> Written:
-        """For a draft that was verified. The result has just the notes that this step adds."""
+        """Puts a verified draft in place. The result has only the notes that this step adds."""
         put_in_place_with_side_files(self.format, draft, self.path, written.companions)
         return replace(written, notes=())
 
@@ -33,7 +33,7 @@ class File:
 
 
 class Folder(File):
-    """The format fills it by itself."""
+    """The folder of a model that generates, which the format fills by itself."""
 
     def open(self, drafts: ExitStack) -> Path:
         check_output(self.format, self.path, is_folder=True)
@@ -47,6 +47,8 @@ class Folder(File):
 
 
 class FileInAFolder(Folder):
+    """The folder of a library. The format writes the model's file, and `library` adds the rest."""
+
     def __init__(self, path: Path, format: Format, library: LibraryFolder) -> None:
         super().__init__(path, format)
         self._library = library

@@ -28,8 +28,9 @@ class Draft:
         return type(None), ()
 
     def stands_for(self, job: Job[Any], format: Format) -> bool:
-        """An ONNX file holds the name of its file of weights, and a twin with fixed noise has cases of its own."""
+        """Whether a copy of this draft can take the place of the file that the job would write."""
         written = self.written
+        # An ONNX file holds the name of its file of weights, and a twin with fixed noise has cases of its own.
         is_movable = not (written.state or written.stand_in) and (format.needs_its_suffix or not written.companions)
         is_same = job.source.module is self.module and job.device == self.device
         return is_movable and is_same and writes_to(job.source.module) == self.writes and self.path.exists()

@@ -16,7 +16,7 @@ _STATE = "Tuple[List[Tensor], List[Optional[Tensor]]]"  # The matrices, and thei
 
 
 def prepared_module(weights: Sequence[PreparedWeight]) -> torch.jit.ScriptModule:
-    """It has each weight as the attribute that `attribute_name` gives for its position."""
+    """A module that holds each weight under the name that `attribute_name` gives for its position."""
     holder = nn.Module().eval()
     for position, weight in enumerate(weights):
         setattr(holder, attribute_name(position), weight.packed)

@@ -55,9 +55,8 @@ class StandIns:
             if nodes.name_of(node) == STAND_IN:
                 arguments: Any = node.args
                 call = self._calls[arguments[0]]
-                operands = dict(zip(call.operands, arguments[1], strict=True)) | {
-                    call.prepared: prepared[call.position]
-                }
+                operands = dict(zip(call.operands, arguments[1], strict=True))
+                operands[call.prepared] = prepared[call.position]
                 node.target = call.node.target
                 node.args, node.kwargs = fx.map_arg((call.node.args, call.node.kwargs), operands.__getitem__)
 

@@ -148,7 +148,7 @@ class Writer:
         going = self.assign(test())
         with self._indented(f"while {going}:"):
             outputs = self.block(body.meta[nodes.ATTRIBUTE], carried + constant)
-            self._set(carried, [self.assign(code) for code in outputs])  # they may swap places
+            self._set(carried, [self.assign(code) for code in outputs])  # Copied first, since they may swap.
             self._set([going], [test()])
         return carried
 
@@ -170,7 +170,7 @@ class Writer:
         if isinstance(value, tuple | list):
             return f"[{', '.join(self._code(item, names) for item in value)}]"
         if isinstance(value, torch.device) and value in (self._device, torch.device(self._device.type)):
-            return self.device_name  # so that the file follows map_location and .to()
+            return self.device_name  # The file then follows map_location and .to().
         return literal(value)
 
 
