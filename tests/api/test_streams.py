@@ -143,6 +143,27 @@ def test_a_format_with_no_state_takes_the_buffer_and_returns_it(smoothing, tmp_p
         assert relative_error(own(x), torch.from_numpy(output)) < 1e-2
 
 
+class TwoSums(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read, self.a = nn.Linear(16, 4), nn.Module()
+        self.a.register_buffer("b", torch.ones(1, 16))
+        self.register_buffer("a_b", torch.full((1, 16), -2.0))
+
+    def forward(self, x):
+        return self.read(self.a.b.add_(x) + self.a_b.mul_(0.5))
+
+
+def test_buffers_that_are_spelled_alike_get_an_input_each(tmp_path):
+    model = TwoSums().eval()
+    saved = castplan.convert(model, Stream(steps(5))).save(tmp_path / "m.onnx")
+    state = {name: tensor.numpy() for name, tensor in saved.initial_state.items()}
+    assert {name: array[0, 0] for name, array in state.items()} == {"a_b": 1, "state_a_b": -2}
+    (x,) = steps(1)
+    output, *_ = onnxruntime.InferenceSession(saved.path).run(None, {"x": x.numpy(), **state})
+    assert relative_error(model(x), torch.from_numpy(output)) < 1e-2
+
+
 def test_a_torch_file_keeps_its_own_state(smoothing, tmp_path):
     model, result = smoothing
     unseen = steps(30)

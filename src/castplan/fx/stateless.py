@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -24,20 +24,27 @@ class Stateless(Exportable):
     state: Mapping[str, torch.Tensor] = field(default_factory=dict)  # The first values, by the names of the inputs.
 
 
-def state_name(buffer: str, taken: Collection[str] = ()) -> str:
-    """The name of the input for this buffer."""
-    name = re.sub(r"\W", "_", buffer)
-    return f"state_{name}" if name in taken or not name.isidentifier() else name
+def state_names(buffers: Iterable[str], taken: Collection[str] = ()) -> dict[str, str]:
+    """The name of each buffer's input. `a.b` and `a_b` are spelled alike, so the second gets a prefix."""
+    names: dict[str, str] = {}
+    used = set(taken)
+    for buffer in sorted(buffers):
+        name = re.sub(r"\W", "_", buffer)
+        name = name if name.isidentifier() else f"state_{name}"
+        while name in used:
+            name = f"state_{name}"
+        names[buffer] = name
+        used.add(name)
+    return names
 
 
 def without_state(source: Exportable) -> Stateless:
     parts, interface = parts_of(source.module), source.interface
     written = {number: weight for number, weight in enumerate(parts.weights) if weight.names[0] in source.initial_state}
     outputs = dict(named_outputs(source.outputs))
-    state = {
-        state_name(weight.names[0], {*interface.arguments, *outputs}): source.initial_state[weight.names[0]]
-        for weight in written.values()
-    }
+    buffers = [weight.names[0] for weight in written.values()]
+    names = state_names(buffers, {*interface.arguments, *outputs})
+    state = {names[buffer]: source.initial_state[buffer] for buffer in buffers}
     outputs |= state
     interface = replace(
         interface,

@@ -13,7 +13,7 @@ from castplan.backends.runtimes import Runtime, Session
 from castplan.base.errors import CastplanError
 from castplan.base.log import caught, tolerating
 from castplan.capture.model import load
-from castplan.fx.stateless import state_name
+from castplan.fx.stateless import state_names
 from castplan.inputs.samples import Batch
 from castplan.metrics.outputs import difference
 from castplan.worker.process import RunError, Worker
@@ -46,11 +46,9 @@ class OpenFile:
 
     def offer_state(self, buffers: Mapping[str, torch.Tensor]) -> None:
         """A format that holds no state takes the model's buffers, under their names."""
-        known = {
-            spelling: buffer
-            for name, buffer in buffers.items()
-            for spelling in (state_name(name), state_name(name, [state_name(name)]))
-        }
+        plain = state_names(buffers)
+        prefixed = state_names(buffers, taken=plain.values())  # An argument or an output may have had the plain name.
+        known = {name: buffers[buffer] for names in (prefixed, plain) for buffer, name in names.items()}
         self._state = {port.name: known[port.name] for port in self._declared or () if port.name in known}
 
     @property
