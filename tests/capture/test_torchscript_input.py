@@ -273,6 +273,26 @@ def test_without_control_flow_it_reaches_other_formats_with_free_sizes(how, suff
     assert error_of(load(result.save(tmp_path / f"m{suffix}").path), model, torch.randn(3, 3, 8, 7)) < 1e-2
 
 
+class Pyramid(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
+
+    def forward(self, x):
+        levels: dict[str, torch.Tensor] = {}
+        for layer in self.layers:
+            x = layer(x)
+            levels[f"p{len(levels)}"] = x
+        return levels
+
+
+def test_keys_that_are_made_by_formatting_stay_apart():
+    model, x = Pyramid().eval(), torch.randn(4, 8)
+    levels = castplan.convert(scripted(model), x, outputs="p*").module(x)
+    assert list(levels) == ["p0", "p1"]
+    assert all(relative_error(want, levels[name]) < 1e-2 for name, want in model(x).items())
+
+
 def test_an_autocast_region_that_the_author_disabled():
     class Guarded(nn.Module):
         def __init__(self):

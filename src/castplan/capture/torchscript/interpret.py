@@ -51,6 +51,20 @@ def _is_instance(value: Any, types: str) -> bool:
     return re.search(rf"\b{name}\b(?!\[)", types) is not None
 
 
+class _Unfilled(str):
+    """A text whose blanks are not known while it is traced. It can serve as a message, but not as a key."""
+
+    def __hash__(self) -> int:
+        raise TypeError(f'the key "{self}" is made from a size, a float or a tensor')
+
+
+def _format(template: str, *values: Any) -> str:
+    if not all(type(value) in (str, int, bool) for value in values):
+        return _Unfilled(template)
+    first, *parts = template.split("{}")
+    return first + "".join(f"{value}{part}" for value, part in zip(values, parts, strict=False))
+
+
 def _append(items: list[Any], item: Any) -> list[Any]:
     items.append(item)
     return items
@@ -112,7 +126,7 @@ _STRUCTURE: dict[str, Callable[..., Any]] = {
     "aten::_set_item": lambda items, key, item: (operator.setitem(items, key, item), items)[1],
     "aten::__is__": operator.is_,
     "aten::__isnot__": operator.is_not,
-    "aten::format": lambda text, *_: text,
+    "aten::format": _format,
     "aten::len": lambda x: x.shape[0] if isinstance(x, torch.Tensor) else len(x),
     "aten::size": lambda x, dim=None: list(x.shape) if dim is None else x.shape[dim],
     "aten::dim": lambda x: x.dim(),
@@ -149,7 +163,8 @@ class _Interpreter:
                 cause = "depends on a tensor's values" if needs_values else f"fails ({error})"
                 raise CastplanError(f"Its {node.kind()} ({ir.source_of(node)}) {cause}.") from error
             is_several = node.outputsSize() != 1 or node.kind() in (ir.IF, ir.LOOP) or "Unpack" in node.kind()
-            known |= dict(zip(node.outputs(), (results or ()) if is_several else [results], strict=True))
+            if node.outputsSize():  # Setting an item gives its list back, but not its dict.
+                known |= dict(zip(node.outputs(), results if is_several else [results], strict=True))
         return [
             _as_tensor(known[value]) if ir.is_tensor(value) and block is self.graph else known[value]
             for value in block.outputs()
