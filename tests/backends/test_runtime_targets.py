@@ -132,3 +132,13 @@ def test_a_file_has_the_weights_that_the_module_has_when_it_is_saved(tmp_path, m
     result.module.head.weight = nn.Parameter(torch.zeros_like(result.module.head.weight))
     with pytest.raises(castplan.ToleranceError):
         result.save(tmp_path / "m.onnx")
+
+
+def test_a_buffer_that_is_changed_before_saving_reaches_the_file_too(tmp_path, monkeypatch):
+    Machine(monkeypatch, widened=2)
+    model, x = Wrapped(lambda m, x: m.layer(x) * m.gain, layer=nn.Linear(64, 64)), torch.randn(4, 64)
+    model.register_buffer("gain", torch.rand(64) + 1)
+    result = castplan.convert(model, x, target="onnxruntime")
+    result.module.gain.mul_(2)
+    with pytest.raises(castplan.ToleranceError, match="was not written"):
+        result.save(tmp_path / "m.onnx")

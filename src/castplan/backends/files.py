@@ -22,7 +22,7 @@ from castplan.programs.program import Converted
 from castplan.search.backend import Bench
 from castplan.search.judge import Judge
 from castplan.search.objectives import Case
-from castplan.weights.store import writes_to
+from castplan.weights.store import writes_to_any_weight
 from castplan.worker.process import Worker, with_operators
 from castplan.worker.session import Options
 
@@ -109,7 +109,7 @@ class Files(Judge):
         drafts, known = [], self._known.get(plan.digest, {})
         for entry, numbers in self.observed.by_entry.items():
             module = self.converted(plan).source_for(self._format.name, entry).module
-            draft = replace(self._draft(plan, entry), module=module, writes=writes_to(module))
+            draft = replace(self._draft(plan, entry), module=module, writes=writes_to_any_weight(module))
             real = [known[n, False] for n in numbers if (n, False) in known and self.takes(plan, n)]
             if len(real) >= min(len(numbers), job.BATCHES_FOR_SAVING):
                 error = max(overall(real), self._errors_at_other_sizes[plan.digest, entry])

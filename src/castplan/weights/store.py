@@ -142,4 +142,13 @@ def weight_tree(weights: Iterable[Weight]) -> nn.Module:
 
 def writes_to(module: torch.nn.Module) -> list[int]:
     """A stamp that changes when one of the module's parameters is written or replaced."""
-    return [number for weight in module.parameters() for number in (weight.data_ptr(), version_of(weight))]
+    return _stamp(module.parameters())
+
+
+def writes_to_any_weight(module: torch.nn.Module) -> list[int]:
+    """The same for buffers too, which the calls of a model with state also change."""
+    return _stamp([*module.parameters(), *module.buffers()])
+
+
+def _stamp(weights: Iterable[torch.Tensor]) -> list[int]:
+    return [number for weight in weights for number in (weight.data_ptr(), version_of(weight))]

@@ -11,7 +11,7 @@ import torch
 from castplan.backends.writing.formats import Format
 from castplan.backends.writing.job import Job, Written
 from castplan.base.scratch import Scratch
-from castplan.weights.store import writes_to
+from castplan.weights.store import writes_to_any_weight
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Draft:
         # An ONNX file holds the name of its file of weights, and a twin with fixed noise has cases of its own.
         is_movable = not (written.state or written.stand_in) and (format.needs_its_suffix or not written.companions)
         is_same = job.source.module is self.module and job.device == self.device
-        return is_movable and is_same and writes_to(job.source.module) == self.writes and self.path.exists()
+        return is_movable and is_same and writes_to_any_weight(job.source.module) == self.writes and self.path.exists()
 
     def copied(self, job: Job[Any]) -> Written:
         if self.path.is_dir():
