@@ -70,11 +70,11 @@ class Request:
 
     @property
     def steps(self) -> int:
-        """Those that the progress shows. Capturing and observing come first."""
+        """How many steps the progress shows. Capturing and observing come first."""
         return 2 + (Tuner.steps(self.policy) if self.plan is None else 1) + bool(self.loss) + self.compile
 
     def fitted_to(self, captured: Captured) -> "Request":
-        """With the metric that suits the model, if the caller named none."""
+        """This request with the metric that suits the model, if the caller named none."""
         program = captured.program
         log.info("Captured %d ops in %s, on %s.", len(program.graph.ops), ", ".join(program.entries), program.device)
         if self.plan is None:

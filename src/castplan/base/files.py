@@ -57,7 +57,7 @@ def check_place(path: Path) -> None:
 
 
 def identity_of(path: Path) -> Hashable:
-    """It is equal for any two names of one file, whether or not that file exists yet."""
+    """A key that is equal for any two names of one file, whether or not that file exists yet."""
     if not os.path.exists(path):
         return os.path.normcase(os.path.realpath(path))
     status = path.stat()

@@ -27,7 +27,7 @@ def check_memory(needed: float, for_what: str, way_out: str) -> None:
 
 
 def memory_here() -> float:
-    """Windows does not say, and lets its swap file grow."""
+    """The bytes of memory that this process may use. Windows does not say, and lets its swap file grow."""
     if not hasattr(os, "sysconf"):
         return float("inf")
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else ""

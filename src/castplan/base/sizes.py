@@ -18,7 +18,7 @@ def size(count: float) -> str:
 
 
 def bytes_in(max_size: object) -> float:
-    """None means no limit."""
+    """A user's `max_size` as a number of bytes. None means no limit."""
     count = math.inf if max_size is None else math.nan
     if isinstance(max_size, Real) and not isinstance(max_size, bool):
         count = float(max_size)

@@ -50,12 +50,12 @@ _thread = _Thread()
 
 
 def contract_of(operator: str) -> OperatorContract | None:
-    """By `library::name`, with no overload."""
+    """`operator` is `library::name`, with no overload."""
     return _contracts.get(operator)
 
 
 def planning_contract(operator: str) -> Contract | None:
-    """The same, for `Op.contract`. A low op with a contract may still give FP32 results, so cast them before use."""
+    """The contract as the planner reads it. A low op may still give FP32 results, so cast them before use."""
     if (contract := _contracts.get(operator)) is None:
         return None
     fixed = frozenset(name for name in contract.arguments if contract.terms.kind_of(name) not in (ANY, MATCH))

@@ -1,4 +1,4 @@
-"""What a cast costs and what a low op saves: in bytes for `generic`, in measured time for `native`."""
+"""What a cast costs and what a low op saves: in bytes for `generic`, and otherwise in measured time."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -37,14 +37,14 @@ def byte_costs(graph: Graph, profile: Profile) -> Costs:
 
 
 def costs_of_no_gain(graph: Graph) -> Costs:
-    """With these, nothing is low unless it is forced to be."""
+    """Costs under which nothing is low unless it is forced to be."""
     verdicts = dict.fromkeys(range(len(graph.ops)), "low arithmetic would not make it faster on this device")
     casts = dict.fromkeys(range(len(graph.values)), 1)
     return Costs(casts, {}, dict.fromkeys(graph.aliases, 0), verdicts=verdicts)
 
 
 def costs_of_lookups_alone(graph: Graph, profile: Profile, low_cache: bool) -> Costs:
-    """With these, tables are low, the cache may be, and all arithmetic is FP32."""
+    """Costs under which tables are low, the cache may be, and all arithmetic is FP32."""
     costs = byte_costs(graph, profile)
     never = dict.fromkeys(range(len(graph.ops)), -sum(costs.casts.values()) - sum(costs.stored.values()))
     savings = never | _lookup_savings(graph, costs.casts)

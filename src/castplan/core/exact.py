@@ -1,9 +1,9 @@
 """The ops whose every rounding counts, that of their weights too, however far they are from where it does harm."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 
 from castplan.core.graph import Graph, Op, Profile, Trait, plain_name
-from castplan.core.ranges import Reason
+from castplan.core.ranges import Reason, upstream
 from castplan.core.rules import Kind
 
 _SIZE = Reason("exact-path", "leads to a size, which any rounding could change")
@@ -18,10 +18,10 @@ def exact_ops(graph: Graph, profile: Profile) -> dict[int, Reason]:
     sizing = (index for index, op in enumerate(graph.ops) if Trait.SETS_SIZES in op.traits)
     angles = (operand.value for op in graph.ops if op.rule is Kind.ANGLE for operand in op.operands)
     long_angles = (value for value in angles if profile.peaks.get(value, 0) > _LONG_PHASE)
-    nearby = (graph.ops[index] for index in _upstream(graph, long_angles, lambda op: not op.rule.is_heavy))
+    nearby = (graph.ops[index] for index in upstream(graph, long_angles, lambda op: not op.rule.is_heavy))
     phases = (value for op in nearby if _is_running_sum(op) for value in op.results)
     found = dict.fromkeys(_routers(graph, profile), ROUTER)
-    return found | dict.fromkeys(_upstream(graph, phases, lambda op: True), _PHASE) | dict.fromkeys(sizing, _SIZE)
+    return found | dict.fromkeys(upstream(graph, phases, lambda op: True), _PHASE) | dict.fromkeys(sizing, _SIZE)
 
 
 def _routers(graph: Graph, profile: Profile) -> Iterator[int]:
@@ -34,7 +34,7 @@ def _routers(graph: Graph, profile: Profile) -> Iterator[int]:
         if choice.rule is not Kind.DECISION or plain_name(choice.key.name) not in _CHOICES:
             continue
         scores = [operand.value for operand in choice.operands]
-        on_the_way = _upstream(graph, scores, lambda op: not op.rule.is_heavy)
+        on_the_way = upstream(graph, scores, lambda op: not op.rule.is_heavy)
         scores += [operand.value for index in on_the_way for operand in graph.ops[index].operands]
         makers = {index for value in scores for index in graph.makers(value)}.intersection(layers)
         # Scores that many layers add up to are features, such as a residual stream.
@@ -52,14 +52,3 @@ def _is_narrow(graph: Graph, profile: Profile, index: int) -> bool:
 
 def _is_running_sum(op: Op) -> bool:
     return plain_name(op.key.name) in ("cumsum", "onnx::CumSum")
-
-
-def _upstream(graph: Graph, values: Iterable[int], passes: Callable[[Op], bool]) -> list[int]:
-    """The ops that these values are computed by, as far as `passes` accepts them."""
-    pending, seen = list(values), set[int]()
-    while pending:
-        for index in graph.makers(pending.pop()):
-            if index not in seen and passes(graph.ops[index]):
-                seen.add(index)
-                pending += (operand.value for operand in graph.ops[index].operands)
-    return sorted(seen)

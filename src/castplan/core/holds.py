@@ -41,10 +41,8 @@ def find_holds(
 def _by_contract(graph: Graph) -> Holds:
     for index, op in enumerate(graph.ops):
         if op.contract and not op.contract.accepts_low:
-            yield (
-                index,
-                Reason("contract" if Trait.CUSTOM in op.traits else "author", f"{op.contract.owner} asks for FP32"),
-            )
+            rule = "contract" if Trait.CUSTOM in op.traits else "author"
+            yield index, Reason(rule, f"{op.contract.owner} asks for FP32")
 
 
 def _state(graph: Graph) -> Holds:

@@ -78,7 +78,7 @@ class Plan:
 
     @property
     def integer_dtypes(self) -> list[str]:
-        """Those that its weights have, the widest first."""
+        """The integer dtypes of its weights, the widest first."""
         used = {decision.precision.weights for decision in self.ops if decision.scheme}
         return [dtype for dtype in INTEGER_DTYPES if dtype in used]
 
@@ -86,7 +86,7 @@ class Plan:
         return replace(self, policy=replace(self.policy, tolerance=tolerance))
 
     def renamed(self, module: Callable[[str], str], weight: Callable[[str], str]) -> "Plan":
-        """For a model that has the same layers and weights under other paths."""
+        """This plan for a model that has the same layers and weights under other paths."""
         ops = (
             replace(op, key=op.key._replace(module=module(op.key.module)), reads=tuple(map(weight, op.reads)))
             for op in self.ops
@@ -111,7 +111,7 @@ class Plan:
 
     @cached_property
     def digest(self) -> bytes:
-        """It is equal for plans of one graph that mean the same, whatever their reasons are."""
+        """A digest that is equal for plans of one graph that mean the same, whatever their reasons are."""
         ops = [(op.dtype, op.scheme, op.kernel, op.scales) for op in self.ops]
         return hashlib.sha256(repr((ops, self.cache)).encode()).digest()
 

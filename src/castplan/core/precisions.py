@@ -127,7 +127,7 @@ class Scheme(NamedTuple):
 
     @property
     def bytes_in_memory(self) -> int:
-        """Of each weight of a float scheme."""
+        """The bytes that one weight of a float scheme takes once it is loaded."""
         return 4 if self.precision.weights == FP32 or self.kernel == WIDENED_ONCE else 2
 
     @property

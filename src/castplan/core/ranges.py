@@ -48,15 +48,20 @@ def misfit(peak: float, low: LowFormat, role: Role = Role.DATA, headroom: int = 
     return None
 
 
+def peak_as_read(graph: Graph, profile: Profile, value: int) -> float:
+    """The largest magnitude that a reader may see, which includes what was written through any other view."""
+    root = graph.values[value].root
+    views = graph.aliases[root] if root in graph.writers else [value]
+    return max(profile.peaks.get(view, 0.0) for view in views)
+
+
 def _magnitudes(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
     for value, peak in profile.peaks.items():
         if reason := misfit(peak, low):
             for op in _holders(graph, value):
                 yield op, reason._replace(text=f"output {reason.text}")
-    for value, peak in profile.peaks.items():
-        root = graph.values[value].root
-        if root in graph.writers:  # A reader may see what was written through any other view.
-            peak = max(profile.peaks.get(alias, 0.0) for alias in graph.aliases[root])
+    for value in profile.peaks:
+        root, peak = graph.values[value].root, peak_as_read(graph, profile, value)
         is_weight = graph.origin(value) is Origin.WEIGHT
         noun, headroom = ("weight", 1) if is_weight and root not in graph.writers else ("input", HEADROOM)
         for op, operand in graph.readers[value]:
@@ -107,14 +112,8 @@ def _masks(graph: Graph, profile: Profile, low: LowFormat) -> Holds:
 def _ops_before_softmax(graph: Graph, carries: Callable[[Op], bool]) -> set[int]:
     """The ops that `carries` accepts, and whose results reach a softmax or a mask of attention through only such."""
     operands = ((op, operand) for op in graph.ops for operand in op.operands)
-    pending = [operand.value for op, operand in operands if op.rule is Kind.SOFTMAX or operand.role is Role.MASK]
-    found: set[int] = set()
-    while pending:
-        for index in graph.makers(pending.pop()):
-            if index not in found and carries(graph.ops[index]):
-                found.add(index)
-                pending += [operand.value for operand in graph.ops[index].operands]
-    return found
+    scores = (operand.value for op, operand in operands if op.rule is Kind.SOFTMAX or operand.role is Role.MASK)
+    return set(upstream(graph, scores, carries))
 
 
 def _epsilons(graph: Graph, low: LowFormat) -> Holds:
@@ -240,3 +239,14 @@ def downstream(graph: Graph, seeds: Iterable[int], carries: Callable[[Op], bool]
             yield index, operand
             if carries(graph.ops[index]):
                 pending += graph.ops[index].results
+
+
+def upstream(graph: Graph, values: Iterable[int], passes: Callable[[Op], bool]) -> list[int]:
+    """The ops that these values are computed by, as far as `passes` accepts them."""
+    pending, seen = list(values), set[int]()
+    while pending:
+        for index in graph.makers(pending.pop()):
+            if index not in seen and passes(graph.ops[index]):
+                seen.add(index)
+                pending += (operand.value for operand in graph.ops[index].operands)
+    return sorted(seen)

@@ -5,12 +5,13 @@ until they and the result fit, and the result is scaled back in FP32.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from castplan.core.edits import is_own_weight, reads_for
 from castplan.core.graph import Graph, Op, Operand, Origin, Profile
 from castplan.core.precisions import UNIFORM, LowFormat
-from castplan.core.ranges import HEADROOM, misfit
+from castplan.core.ranges import HEADROOM, misfit, peak_as_read
 from castplan.core.rules import Kind
 
 RESCALED = "rescaled"
@@ -42,11 +43,7 @@ def find_scalings(graph: Graph, profile: Profile, low: LowFormat) -> dict[int, S
 
 
 def _scaling(graph: Graph, profile: Profile, low: LowFormat, op: Op) -> Scaling | None:
-    def peak_of(value: int) -> float:
-        root = graph.values[value].root  # A reader may see what was written through any other view.
-        return max(
-            profile.peaks.get(alias, 0.0) for alias in (graph.aliases[root] if root in graph.writers else [value])
-        )
+    peak_of = partial(peak_as_read, graph, profile)
 
     def is_weight(operand: Operand) -> bool:
         return graph.origin(operand.value) is Origin.WEIGHT

@@ -35,7 +35,7 @@ class Target:
     runtime: str = "torch"  # Where it runs, as a report calls that.
     lowers_by_itself: bool = False  # Whether that runtime by default lowers every op, where the CPU is fast at it.
     reads_low_cache: bool = False  # Whether its FP32 attention reads a low cache with no cast before it.
-    has_byte_cache: bool = False
+    has_byte_cache: bool = False  # Whether it can hold the key-value cache in int8.
     takes_cpu: bool = False  # Whether it can plan for a named ARM CPU.
     # A runtime that widens the weights as it loads them runs the very same code, so a smaller loss than this is noise.
     smaller_may_lose: float = 0.93

@@ -15,7 +15,7 @@ _MOST_NUMBERS = 1 << 21  # Every trial is compared, so a larger output is not go
 
 @dataclass(frozen=True, eq=False)
 class Answers:
-    """It is far smaller than the outputs, so it is kept for every batch."""
+    """What each row answered. This is far smaller than the outputs, so it is kept for every batch."""
 
     rows: int
     errors: Tensor | None = None  # Each row's own, if the metric has one.

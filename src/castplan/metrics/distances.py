@@ -14,7 +14,7 @@ _FEWEST_MOVES = 3  # If no row of n moves, the true share may still be 3 / n.
 
 
 def _kl(want: Tensor, got: Tensor) -> Tensor:
-    """In nats. A class that FP32 rules out counts for nothing, and so does a row that rules out all."""
+    """The divergence in nats. A class that FP32 rules out counts for nothing, and so does a row that rules out all."""
     exact, rounded = (logits.double().log_softmax(-1) for logits in (want, got))
     return (exact.exp() * (exact - rounded)).nan_to_num(0.0).sum(-1)
 

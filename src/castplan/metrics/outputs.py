@@ -134,7 +134,7 @@ def _compare_call(
 def _answers(
     judged: Sequence[tuple[str, Any, Any]], errors: Sequence[OutputError], metric: Metric, logits: Sequence[str]
 ) -> Answers | None:
-    """Those of the embedding, or else of the first logits, or else of the output with the most error."""
+    """The answers of the embedding, or else of the first logits, or else of the output with the most error."""
     logits = logits or logits_among([name for name, _, _ in judged], "auto")
     ranked = [
         ((name == EMBEDDING, name in logits, 0.0 if name in logits else output.error), name, want, got)
@@ -229,7 +229,7 @@ def _compare_detections(reference: Any, outputs: Any) -> Comparison:
 
 
 def difference(expected: Any, actual: Any) -> float:
-    """Between two FP32 runs. NaN from the model has an error of its own, later."""
+    """The L2 error between two FP32 runs. NaN from the model has an error of its own, later."""
     expected, actual = pytree.tree_map_only(
         torch.Tensor,
         lambda tensor: tensor.masked_fill(tensor.isnan(), 0) if tensor.sum().isnan() else tensor,

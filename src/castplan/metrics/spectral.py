@@ -12,7 +12,7 @@ _LOUDEST = 2.0  # Sound lies within ±1, give or take some clipping.
 
 
 def is_waveform(leaf: Any) -> bool:
-    """One or a few long rows."""
+    """Whether this output is one or a few long rows of floats."""
     is_floats = isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and leaf.dim() > 0
     return is_floats and leaf.shape[-1] >= _SHORTEST and all(size <= 2 for size in leaf.shape[1:-1])
 

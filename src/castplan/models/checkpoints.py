@@ -44,7 +44,7 @@ class Checkpoint(NamedTuple):
         return {"revision": self.revision, "subfolder": self.subfolder}
 
     def file(self, name: str) -> Path | None:
-        """It is downloaded if need be."""
+        """The path of this file of the checkpoint, which is downloaded if need be."""
         from transformers.utils import cached_file
 
         lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}

@@ -49,7 +49,7 @@ class Override:
 
 
 def overrides_of(module: nn.Module, method: str = Override.method) -> Iterator[Override]:
-    """The latest first."""
+    """The overrides of this method, the latest first."""
     current = override_in(vars(module).get(method))
     while current:
         yield current

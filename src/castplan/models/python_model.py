@@ -28,7 +28,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def signature_of(model: nn.Module) -> inspect.Signature:
-    """Without annotations, which may not survive pickling."""
+    """That of `forward`, without annotations, which may not survive pickling."""
     parameters = inspect.signature(model.forward).parameters.values()
     return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
 
@@ -55,7 +55,7 @@ def shapes_digest(parameters: Mapping[str, torch.Tensor]) -> str:
 
 
 def parameters_digest(parameters: Mapping[str, torch.Tensor], as_fp32: bool = False) -> str:
-    """Of their values. A tied parameter counts once, under its first name. `as_fp32` widens the low ones first."""
+    """A digest of the values. A tied parameter counts once, under its first name. `as_fp32` widens low ones first."""
     first_names = {
         (weight.data_ptr(), weight.shape, weight.stride()): name for name, weight in reversed(list(parameters.items()))
     }

@@ -19,7 +19,7 @@ _LOW = ("F16", "BF16")
 
 @needing_temporary_room()
 def widened_weights(checkpoint: Checkpoint) -> dict[str, torch.Tensor] | None:
-    """They are in mapped files. None if the checkpoint is small, or in FP32, which transformers maps by itself."""
+    """The FP32 weights in mapped files. None for a small checkpoint, or an FP32 one, which transformers maps itself."""
     shards: list[Any] = [safe_open(file, "pt") for file in _files_of(checkpoint)]
     slices = [shard.get_slice(name) for shard in shards for name in shard.keys()]  # noqa: SIM118
     fp32_bytes = sum(4 * math.prod(weight.get_shape()) for weight in slices if weight.get_dtype() in _LOW)

@@ -22,7 +22,7 @@ class HalfSums(TorchDispatchMode):
         if name in ("aten::addmm", "aten::baddbmm"):
             return _product(*args[1:]) * kwargs.get("alpha", 1) + args[0] * kwargs.get("beta", 1)
         if name == "aten::convolution" and not args[6]:
-            return _convolution(*(*args[:6], args[8]))
+            return _convolution(*args[:6], groups=args[8])
         if name == "aten::_scaled_dot_product_flash_attention_for_cpu":
             return _attention(function, *args, **kwargs)
         return function(*args, **kwargs)
@@ -41,7 +41,7 @@ def patches(image: torch.Tensor, weight: torch.Tensor, given: dict[str, Any]) ->
     """Both operands of a convolution as `[groups, pixels or filters, *window, channels]`."""
     window = weight.shape[2:]
     padding, stride, dilation = ((list(given[name]) * 3)[: len(window)] for name in ("padding", "stride", "dilation"))
-    image = functional.pad(image, [border for border in reversed(padding) for _ in "ab"])
+    image = functional.pad(image, [border for border in reversed(padding) for _side in range(2)])
     for axis, size in enumerate(window):
         image = image.unfold(2 + axis, (size - 1) * dilation[axis] + 1, stride[axis])[..., :: dilation[axis]]
     pixels = image.unflatten(1, (given["groups"], -1)).movedim((1, 2), (0, -1)).flatten(1, 1 + len(window))
@@ -64,7 +64,7 @@ def _attention(kernel: Any, query: Any, key: Any, value: Any, *args: Any, **kwar
     return result.copy_(_product(scores.softmax(-1).nan_to_num().half(), value)), *others
 
 
-def _convolution(image: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:
+def _convolution(image: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, *, groups: int) -> Any:
     given = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     shape = torch.convolution(
         image.to("meta"), weight.to("meta"), None, stride, padding, dilation, False, [0], groups

@@ -13,7 +13,7 @@ from castplan.process.tf32 import true_fp32
 SEED = 0
 
 # Tracing sets flags and patches functions for the whole process, and the default generator is shared too.
-_ONE_AT_A_TIME = threading.RLock()  # Tracing sets flags for the whole process.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 @contextmanager

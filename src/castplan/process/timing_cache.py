@@ -15,6 +15,7 @@ from castplan.base.errors import CastplanError
 from castplan.base.files import replacing
 from castplan.base.log import tolerating
 from castplan.base.tools import cache_folder
+from castplan.process.processor import first_core_described, usable_cores
 
 _METHOD = 2  # It changes whenever the workloads or the way to time them do.
 
@@ -47,13 +48,11 @@ def timings_folder() -> Path:
 
 def this_machine() -> tuple[object, ...]:
     """The runtimes use every core that the process may, and torch as many as it was told to."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return _processor(), cores, torch.get_num_threads(), os.environ.get("ONEDNN_MAX_CPU_ISA")
+    return _processor(), usable_cores(), torch.get_num_threads(), os.environ.get("ONEDNN_MAX_CPU_ISA")
 
 
 @cache
 def _processor() -> str:
-    described = Path("/proc/cpuinfo")
-    first = described.read_text().partition("\n\n")[0].splitlines() if described.exists() else []
+    first = first_core_described().splitlines()
     lasting = [line for line in first if line.startswith(("model", "cpu family", "flags", "Features", "CPU part"))]
     return hashlib.sha256(repr((platform.machine(), platform.processor(), lasting)).encode()).hexdigest()[:16]

@@ -53,7 +53,7 @@ class Tuner:
 
     @staticmethod
     def steps(policy: Policy) -> int:
-        """Those that `tune` shows in its progress."""
+        """How many steps `tune` shows in its progress."""
         return 3 if policy.goal.is_timed else 2
 
     def tune(self, tolerance: float | None, most_size: float = math.inf) -> Tuned:
@@ -83,7 +83,7 @@ class Tuner:
             return self._reported(found, chosen, seconds)
 
     def _is_fp32_too_dear(self, most_size: float) -> bool:
-        """Whether it cannot win, and timing it would take a second export of a decoder."""
+        """Whether FP32 cannot win, and timing it would take a second export of a decoder."""
         backend = self._backend
         is_exported_decoder = backend.judge.has_dear_runs and bool(backend.program.graph.cache)
         return is_exported_decoder and backend.size_of(backend.fp32_plan) > most_size
