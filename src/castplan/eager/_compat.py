@@ -20,13 +20,13 @@ _SELECTIVE_MODES = (torch.utils.checkpoint._CachingTorchDispatchMode, torch.util
 
 
 def is_in_selective_checkpoint() -> bool:
-    """True in its forward pass and in its recomputation."""
+    """This is true both in the checkpoint's forward pass and in its recomputation."""
     has_modes = torch._C._len_torch_dispatch_stack() > 0
     return has_modes and any(isinstance(mode, _SELECTIVE_MODES) for mode in _get_current_dispatch_mode_stack())
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call it when the backward pass that is running ends. What it raises comes out of `backward()`."""
+    """Calls `callback` when the running backward pass ends. What it raises comes out of `backward()`."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -36,7 +36,7 @@ def never_compiled() -> AbstractContextManager[Any]:
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """After a graph break, the compiler would trace whatever is called next."""
+    """Hides the function from the compiler, which after a graph break would trace whatever is called next."""
     return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 
@@ -51,12 +51,12 @@ def can_give_real(values: tuple[Any, ...]) -> bool:
 
 
 def object_with_id(address: int) -> Any:
-    """An older compiler gives such a function an object's `id`, but not the object. The caller must keep it alive."""
+    """An older compiler can pass on an object's `id`, but not the object. The caller must keep the object alive."""
     return ctypes.cast(address, ctypes.py_object).value
 
 
 def drop_users_hooks(module: torch.nn.Module) -> None:
-    """torch's own stay, such as the one that computes the weight under `weight_norm`."""
+    """The hooks of torch and castplan stay, such as the one that computes the weight under `weight_norm`."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in list(hooks.items()):
             if not str(getattr(hook, "__module__", "")).startswith(("torch.", "castplan.")):
@@ -64,5 +64,5 @@ def drop_users_hooks(module: torch.nn.Module) -> None:
 
 
 def registries(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The live dicts of its own parameters and of its children."""
+    """Gives the live dicts of the module's own parameters and of its children."""
     return module._parameters, module._modules

@@ -22,7 +22,7 @@ _METADATA_CALLS = (torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torc
 
 
 def linear_layer(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any, bool] | None:
-    """The activation, the weight, the bias, and whether the weight is (in, out)."""
+    """For a linear layer's call, gives the activation, the weight, the bias, and whether the weight is (in, out)."""
     if function is functional.linear and not kwargs:
         return args[0], args[1], args[2] if len(args) > 2 else None, False
     if function is torch.addmm and not kwargs:
@@ -63,7 +63,7 @@ def on_weights(cls: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> An
 
 
 def value_of(weight: Any) -> torch.Tensor:
-    """In FP32. The compiler drops a cast up that a cast down follows."""
+    """Gives the weight in FP32. This costs a low op nothing: the compiler drops a cast up that a cast down follows."""
     if weight.plain is None:
         return _OPERATORS.value(weight.handle, weight.shape, weight.device)
     return weight.plain.float() if weight.scale == 1 else weight.plain.float() / weight.scale

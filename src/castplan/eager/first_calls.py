@@ -127,7 +127,7 @@ def _rehearse(module: nn.Module, run: Callable[..., Any], call: Any, is_bare: bo
 
 
 def check_before_graph(forward: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """For code that torch.compile is tracing."""
+    """Arranges the check of a first call from code that torch.compile is tracing."""
     values = (*args, *kwargs.values())
     if can_give_real(values):
         _check_when_graph_runs(id(forward), tuple(kwargs), *values)

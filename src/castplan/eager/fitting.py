@@ -67,7 +67,7 @@ def _check_policy(plan: Plan, classes: Mapping[str, tuple[str, ...]]) -> None:
 
 
 def decisions_by_module(model: nn.Module, ops: Iterable[Decision]) -> dict[nn.Module, list[Decision]]:
-    """A module that has none gives an empty list."""
+    """A module that has no decisions gives an empty list."""
     modules = {plain_path(path): module for path, module in model.named_modules(remove_duplicate=False)}
     found = defaultdict(list)
     for op in ops:
@@ -85,5 +85,5 @@ def tied_names(weights: Iterable[tuple[str, torch.Tensor]]) -> list[list[str]]:
 
 
 def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
-    """By every name."""
+    """Gives the parameters by name. A tied one is listed under each of its names."""
     return {plain_path(name): weight for name, weight in model.named_parameters(remove_duplicate=False)}

@@ -34,7 +34,7 @@ def integer_names(model: nn.Module, plan: Plan) -> dict[str, list[str]]:
 def integer_weights(
     model: nn.Module, plan: Plan, encoded: Mapping[str, Encoded], checkpoint: Checkpoint | None
 ) -> dict[str, torch.Tensor]:
-    """By every name."""
+    """Gives the new integer weights by name. A tied one is listed under each of its names."""
     weights: dict[str, torch.Tensor] = {}
     for name, names in integer_names(model, plan).items():
         old, scheme = model.get_parameter(name), plan.weights[name]

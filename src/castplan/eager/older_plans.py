@@ -1,4 +1,4 @@
-"""Before version 4 a plan did not say which op reads which weight, so for those it is told from the model's layout."""
+"""Works out from a model's layout which op reads which weight, since plans before version 4 did not say."""
 
 from collections import defaultdict
 from collections.abc import Mapping

@@ -18,7 +18,7 @@ _NOTHING_AFTER = Epilogue()
 
 
 class Packed(Protocol):
-    """Its matrix is (out, in)."""
+    """A weight matrix of shape (out, in), held in a kernel's own form."""
 
     def linear(self, activation: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor: ...
 

@@ -16,6 +16,6 @@ def restored(stored: torch.Tensor, remainder: torch.Tensor) -> torch.Tensor:
 
 
 def _steps(stored: torch.Tensor) -> torch.Tensor:
-    """Each is at least the distance to the next low number."""
+    """Gives, for each element, a step that is at least the distance to the next number of its dtype."""
     low = torch.finfo(stored.dtype)
     return stored.float().abs_().clamp_(low.smallest_normal, low.max).mul_(low.eps)

@@ -91,7 +91,7 @@ def serve(
 
 
 def _digest_of(model: nn.Module, checkpoint: Checkpoint | None) -> str | None:
-    """Of the weights that will be served. It is None if there are none yet."""
+    """Gives the digest of the weights that will be served, or None if some are missing or are no plain parameters."""
     if checkpoint is not None:
         return checkpoint.digest(parameters_of(model))
     if any(weight.is_meta or type(weight) is not nn.Parameter for weight in model.parameters()):
@@ -100,7 +100,10 @@ def _digest_of(model: nn.Module, checkpoint: Checkpoint | None) -> str | None:
 
 
 def _check(model: nn.Module, plan: Plan, slots: list[Slot], may_be_rounded: bool) -> None:
-    """Low weights are of use if they will be replaced, or if their rounding is a part of the plan's reference."""
+    """Refuses a model that cannot be served.
+
+    `may_be_rounded` allows low weights, which will be replaced or are the ones that the plan was measured on.
+    """
     for path, module in model.named_modules():
         if _Served.is_on(module):
             raise CastplanError("The model already follows a plan. Apply the new one to the FP32 model.")
@@ -176,7 +179,7 @@ def _copy_with(model: Model, new: dict[str, torch.Tensor]) -> Model:
 
 @stored_as("served forward")
 class _Served(Override):
-    """Any module may be the first to be called: `generate()` calls the encoder on its own."""
+    """A served module's forward. Any module may be called first, as when `generate()` calls the encoder on its own."""
 
     reads_a_cache = False  # Whether its low ops have no weights, and were chosen for their speed on many rows.
     standing: Standing | None = None  # An old pickle has none.
@@ -271,7 +274,7 @@ def _is_one_token(args: Any, kwargs: dict[str, Any]) -> bool:
 
 @stored_as("served casting")
 class _NoCasts(Override):
-    """Refuses before the first child is reached."""
+    """Refuses a cast of the whole model before any of its children has been changed."""
 
     method = "_apply"
 

@@ -17,13 +17,13 @@ from castplan.models.sharding import is_sharded
 from castplan.process._compat import version_of
 
 _ONE_AT_A_TIME = threading.RLock()
-Registries = tuple[list[dict[str, Any]], list[dict[str, Any]]]  # Those of parameters, and those of children.
+Registries = tuple[list[dict[str, Any]], list[dict[str, Any]]]  # The modules' parameters, and their children.
 Stamp = tuple[list[int], list[int]]
 
 
 @stored_as("served standing")
 class Standing(Override):
-    """Each served module has one, for its own weights and for those of the adapters that are put inside it."""
+    """Notices changes to one served module's weights, and to those of the adapters that are put inside it."""
 
     method = MODULE_LOAD
 
@@ -33,7 +33,7 @@ class Standing(Override):
         self.is_due = is_due  # Whether the next call must be checked against FP32.
         self.failure: str | None = None  # It is repeated until the weights change, since other inputs may hide it.
         self._stamp: Stamp | None = None
-        self._known: tuple[Registries, Stamp] | None = None  # For all that is inside, when that was last found sound.
+        self._known: tuple[Registries, Stamp] | None = None  # It covers all submodules, as of the last check.
 
     def __call__(self, *args: Any) -> None:
         self.is_due, self.failure, self._known = True, None, None
@@ -125,6 +125,6 @@ def _members(of: Registries) -> tuple[list[torch.Tensor], list[nn.Module]]:
 
 
 def _stamp_of(weights: Sequence[torch.Tensor], children: Sequence[nn.Module]) -> Stamp:
-    """It changes when a weight is written or replaced, or a layer is replaced."""
+    """A stamp changes when a weight is written or replaced, or a layer is replaced."""
     with without_modes():
         return [*map(id, weights), *map(id, children)], list(map(version_of, weights))

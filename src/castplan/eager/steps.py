@@ -55,7 +55,7 @@ Steps = Mapping[str | tuple[str, str], Step]
 
 
 def heavy_decisions(model: nn.Module, plan: Plan) -> dict[nn.Module, list[Decision]]:
-    """Those with integers are left out, since such a weight runs its layer itself."""
+    """Gives each module's heavy ops. Ops with integer weights are left out, since such a weight runs its own layer."""
     return decisions_by_module(model, (op for op in plan.ops if kind_of(op.key.name).is_heavy and not op.scheme))
 
 
@@ -133,7 +133,7 @@ class PlanMode(TorchFunctionMode):
 
 
 def _are_as_planned(operands: Iterable[torch.Tensor]) -> bool:
-    """False where the author chose another precision."""
+    """Whether all the operands are FP32 or planned weights. If not, the model's author chose another precision."""
     with plain_tensors():
         return all(operand.dtype == torch.float32 or isinstance(operand, PlannedWeight) for operand in operands)
 

@@ -100,7 +100,7 @@ def _store_for(readers: list[Decision], slot: Slot, is_matrix: bool, is_sole: bo
 
 
 def _use_of(model: nn.Module, slot: Slot, decisions: Mapping[nn.Module, list[Decision]]) -> Use | None:
-    """It has one if all its owners are tables, or linear layers that have nothing else and are planned alike."""
+    """A weight has a `Use` if all its owners are tables, or linear layers with no other op that are planned alike."""
     owners = [model.get_submodule(name.rpartition(".")[0]) for name in slot.names]
     ops = [op for owner in owners for op in decisions.get(owner, ())]
     if len({(op.precision, op.kernel) for op in ops}) != 1 or not all(slot.planned_as in op.reads for op in ops):

@@ -19,7 +19,7 @@ from castplan.process.tracing import only_inlined, traceable
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.steps: Steps | None = None  # Those of the innermost module that is running.
+        self.steps: Steps | None = None  # The steps of the innermost module that is running.
 
 
 tracing = _Thread()

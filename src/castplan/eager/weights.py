@@ -64,7 +64,7 @@ class Use(NamedTuple):
     """How every linear layer that reads a weight runs. The weight then runs them itself, which needs no mode."""
 
     kernel: str
-    dtype: torch.dtype  # Of the arithmetic.
+    dtype: torch.dtype  # The dtype of the arithmetic.
     is_table: bool  # Whether an embedding reads it too.
 
 
@@ -82,7 +82,7 @@ class PlannedWeight(nn.Parameter):
     plain: torch.Tensor | None  # Compiled code reads this view of it, if it is never packed.
     lost_digits: torch.Tensor | None  # What rounding took, until a first call has been checked against FP32.
     _packs: dict[Any, tuple[int, Packed]]
-    _only_copy: tuple[bool, Packed] | None  # With whether the weight is stored as (in, out).
+    _only_copy: tuple[bool, Packed] | None  # Whether the weight is (in, out), and the pack that alone holds it.
     _is_read_plainly: bool  # Whether the model's forward needs the plain copy too.
 
     def __new__(
@@ -156,7 +156,7 @@ class PlannedWeight(nn.Parameter):
         )
 
     def _packed(self, is_transposed: bool, use: Use) -> Packed | None:
-        """It is made on first use, and again after a change."""
+        """Gives the kernel's packed copy, which is made on first use and again after the weight changes."""
         kernel, precision = KERNELS[use.kernel], SPELLINGS[use.kernel, str(use.dtype).removeprefix("torch.")]
         with _REPACKING, plain_tensors(), torch.inference_mode(False):
             self._unpack()

@@ -62,7 +62,7 @@ class ReportData:
     integer_ops: tuple[Decision, ...] = ()
 
     samples: int = 0
-    unseen_samples: int = 0  # Those in the batches that were kept out of the search.
+    unseen_samples: int = 0  # The samples in the batches that were kept out of the search.
     agreement: Agreement | None = None
     worst_samples: tuple[WorstSample, ...] = ()
     timing: Timing | None = None  # Both are given for a timed target, in its own runtime.

@@ -54,7 +54,7 @@ class JudgedSamples:
         self._answers = {batch: answers for batch in self._own if (answers := self._answers_of(batch))}
 
     def count(self, batches: Iterable[int] | None = None) -> int:
-        """Of the samples in these batches, or in all."""
+        """Counts the samples in these batches, or in all."""
         own = self._own if batches is None else set(batches).intersection(self._own)
         return sum(self._answers[batch].rows if batch in self._answers else len(self._sources[batch]) for batch in own)
 
@@ -79,7 +79,7 @@ class JudgedSamples:
         return tuple(WorstSample(self._source(batch, row).origin, error) for error, batch, row in self._worst)
 
     def worst_shown(self, labels: Mapping[int, str], answering: Answering | None = None) -> tuple[WorstSample, ...]:
-        """With their text and their answers. `labels` are the names of a classifier's classes."""
+        """Gives the worst samples with their text and their answers. `labels` names a classifier's classes."""
         shown = []
         for error, batch, row in self._worst:
             source, answers = self._source(batch, row), ("", "")
@@ -96,7 +96,7 @@ class JudgedSamples:
 
     @cached_property
     def _kind(self) -> str | None:
-        """It is None unless every batch has answers of one kind, and its embeddings one width."""
+        """The kind of the answers is None unless all batches have the same kind, and embeddings of one width."""
         forms = {(own.kind, own.kind == "embedding" and own.expected.shape[1]) for own in self._answers.values()}
         return forms.pop()[0] if len(forms) == 1 and len(self._answers) == len(self._own) else None
 

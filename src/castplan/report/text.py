@@ -180,7 +180,7 @@ def precision(decision: Decision) -> str:
 
 
 def is_pin(decision: Decision) -> bool:
-    """Of an op that is FP32 or rescaled: whether it matters enough to be listed on its own."""
+    """Whether an op that is FP32 or rescaled matters enough to be listed on its own."""
     return decision.rule in _ALWAYS_LISTED or (_is_heavy(decision) and decision.rule != "timing")
 
 

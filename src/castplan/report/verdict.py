@@ -39,7 +39,7 @@ def milliseconds(seconds: float) -> str:
 
 
 def pace(prompt_seconds: float | None, tokens_per_second: float | None) -> str:
-    """For a folder that generates."""
+    """Describes the speed of a folder that generates."""
     steps = f"{tokens_per_second:.1f} tokens a second, after " if tokens_per_second else ""
     return f"{steps}{milliseconds(prompt_seconds or 0)} for the prompt"
 

@@ -28,7 +28,7 @@ from castplan.search.sites import Family
 
 FP32_NAME = "FP32"
 TORCH_NAME = "torch"
-INTEGERS = "integers"  # The name of their family.
+INTEGERS = "integers"  # The name of the family of integer plans.
 # With fewer weights and less work in a call, rounding the input takes longer than the product could save.
 _WEIGHTS_WORTH_INTEGERS, _FLOPS_WORTH_INTEGERS = 1 << 16, 2e7
 
@@ -91,7 +91,7 @@ class Backend:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around all that asks the judge or the clock."""
+        """Every use of the judge or the clock happens inside this block."""
         yield
 
     def integer_sites(self, planner: Planner, costs_of: Callable[[Group], Mapping[Scheme, float]]) -> list[IntegerSite]:
@@ -118,7 +118,7 @@ class Backend:
 
     @cached_property
     def integer_dtypes(self) -> Sequence[str]:
-        """Those that may be used. It is empty if the model has nothing to use them for."""
+        """The integer dtypes that may be used. There are none if the model has nothing to use them for."""
         policy, program = self.policy, self.program
         allowed = policy.allowed_integers(INTEGER_DTYPES if policy.goal.is_timed else ())
         if policy.integers and not program.encodable:
@@ -142,7 +142,7 @@ class Backend:
         return self._sizes[plan.digest]
 
     def families(self) -> Iterable[Family]:
-        """From the most exact to the least."""
+        """Gives the target's families of plans, from the most exact to the least."""
         raise NotImplementedError
 
     @cached_property
@@ -165,11 +165,11 @@ class Backend:
         raise NotImplementedError
 
     def timing(self, plan: Plan, seconds: float) -> Timing:
-        """For the report, from the plan's time in the race."""
+        """Gives the timing for the report, from the plan's time in the race."""
         return Timing(seconds)
 
     def why_no_gain(self) -> str:
-        """For a race in which FP32 had no rival, although the tolerance ruled out none."""
+        """Gives the note for a race in which FP32 had no rival, although the tolerance ruled out none."""
         return "The model has nothing that the rules allow to be lowered."
 
     def as_reported(self, tuned: Tuned) -> Tuned:
@@ -179,14 +179,14 @@ class Backend:
         return None
 
     def keep_only(self, plans: Sequence[Plan]) -> None:
-        """Frees what was built for any other."""
+        """Frees what was built for any plan but these."""
 
     def planner(self, dtype: str, costs: Costs, **options: Any) -> Planner:
         policy = replace(self.policy, dtype=dtype)
         return Planner(self.program.graph, self.profile, policy, self.program.fingerprints, costs, **options)
 
     def weights_read_by(self, op: int) -> int:
-        """The number of their elements."""
+        """Counts the elements of the weights that the op reads."""
         graph = self.program.graph
         return sum(self.profile.weights.get(graph.values[operand.value].root, 0) for operand in graph.ops[op].operands)
 
@@ -204,7 +204,7 @@ class Backend:
 def integer_family(
     planner: Planner, costs: Mapping[int, Mapping[Scheme, float]], byte_cost: float, sites: Sequence[IntegerSite]
 ) -> Family:
-    """For a timed target."""
+    """Makes a timed target's family of integer plans. If no layer is faster so, it serves only a size limit."""
 
     def gains(site: IntegerSite) -> bool:
         return min(site.costs.values()) <= NEAR_TIE * sum(min(costs[op].values()) for op in site.group.layers)

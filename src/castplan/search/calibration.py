@@ -31,7 +31,7 @@ from castplan.programs.program import Call, Inputs, Probe, Program
 from castplan.weights.channels import evenly
 from castplan.weights.encoder import Encoded, Encoder, Seen
 
-_MOST_ROWS = 4096  # Of each input. More add little to its second moments.
+_MOST_ROWS = 4096  # The rows that are kept of each input. More add little to its second moments.
 _UNSEEN_EVERY = 4
 _ENCODINGS_KEPT = 0.6  # As a share of the FP32 weights' bytes. One plan's take about a quarter.
 
@@ -46,7 +46,7 @@ class Group:
     """Layers that share an input or a weight, and so a scheme and a shaping."""
 
     names: Mapping[int, str]  # For each op, the name of its weight.
-    layers: Mapping[int, Layer]  # Those that are no lookups. Their activations are left out.
+    layers: Mapping[int, Layer]  # The ops that are not lookups, without their activations.
     shapes: Mapping[str, torch.Size]  # Each weight's, as (outputs, inputs, ...).
     encoder: Encoder
 
@@ -108,7 +108,7 @@ class Calibration:
         return found
 
     def some_rows(self, group: Group, op: int) -> torch.Tensor:
-        """Of the op's input, or for a lookup of its table."""
+        """Gives a few rows of the op's input, or of its table if it is a lookup."""
         if op not in group.layers:
             return evenly(self._probe.layers[op].weight.detach(), 128).cpu()
         return evenly(self._probe.read([op]).rows, 128)

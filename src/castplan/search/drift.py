@@ -13,7 +13,7 @@ _KEPT_ELEMENTS = 2048  # This many of each value are compared.
 
 
 class Drift:
-    """It runs the batch in FP32 once, however many plans it is asked about."""
+    """Compares each op's result with FP32's. The batch runs in FP32 once, however many plans are compared."""
 
     def __init__(self, program: Program, inputs: Inputs) -> None:
         self._program, self._inputs = program, inputs

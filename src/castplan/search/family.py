@@ -17,12 +17,12 @@ from castplan.search.trials import PlanTrials
 _NOMINAL_SECONDS = 60  # Roughly what the trials of an effort of 1 take on two cores.
 _FEWEST_TRIALS, _MOST_TRIALS = 32, 2000
 _LITTLE = 0.5  # Less of the tolerance than this leaves pins that need explaining.
-_POINTS = 8  # On each family's frontier.
+_POINTS = 8  # The number of points on each family's frontier.
 _SIZE_ROUNDS = 4  # The sizes of the sites leave out folding and padding, so a plan may need a second try to fit.
 
 
 class FamilySearch:
-    """It keeps what it has measured, for any later tolerance or size."""
+    """Searches one family, and keeps what it has measured for any later tolerance or size."""
 
     def __init__(self, family: Family, backend: Backend, sensitivity: Sensitivity | None) -> None:
         self.family, self._backend, self._sites = family, backend, Sites(family)
@@ -180,7 +180,7 @@ def _share(share: float) -> str:
 
 
 def _number_of_trials(observed: Observed, effort: float) -> int:
-    """It goes by rough costs for the FLOPs, the casts and each op's Python work, so that it needs no clock."""
+    """Rough costs for the FLOPs, the casts and each op's Python work give the number, so that it needs no clock."""
     batch, ops = observed.facts[observed.typical()[0]], len(observed.program.graph.ops)
     weights = sum(observed.profile.weights.values())
     seconds = batch.flops / 1e11 + (batch.elements + weights * batch.calls) / 2e9 + ops * (1e-4 * batch.calls + 3e-4)

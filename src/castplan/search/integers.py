@@ -23,11 +23,11 @@ class Influence(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class IntegerSite:
     group: Group
-    costs: Mapping[Scheme, float]  # Of all its layers in one call, in the unit of its family.
+    costs: Mapping[Scheme, float]  # What all its layers cost in one call, in the unit of its family.
     calibration: Calibration
 
     def error(self, precision: Precision, influences: Mapping[int, Influence] | None) -> float:
-        """With no `influences`, it is the square of the relative error in the layers' own results."""
+        """With no `influences`, the error is the square of the relative error in the layers' own results."""
         if influences is None:
             return sum(self._error(op, precision, self._own_influence(op)) for op in self.group.names)
         return sum(self._error(op, precision, influences[op]) for op in self.group.names if op in influences)

@@ -38,7 +38,7 @@ class BatchFacts:
     convolution_flops: int
     records: int  # How many values reach their peak in this batch.
     entry: str
-    elements: int  # Those of all its activations.
+    elements: int  # The number of elements in all its activations.
     calls: int  # It is more than 1 for an episode.
 
 
@@ -84,7 +84,7 @@ class Observed:
 
     @property
     def most_calls(self) -> int:
-        """In one sample. Over several calls, each one's error feeds the next."""
+        """The most calls that one sample makes. Over several calls, each one's error feeds the next."""
         return max(batch.calls for batch in self.facts)
 
     @cached_property

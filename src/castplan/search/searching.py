@@ -10,8 +10,8 @@ from typing import Protocol
 
 from castplan.search.solving import Choice, Measurements, Option, cost_of, error_of, least, size_of, solve, total
 
-_MOST_TRIES = 12  # Of whole choices for one aim. Nearly all searches end within four.
-_MOST_RETRIES = 2  # After one has passed, for the room that it left.
+_MOST_TRIES = 12  # The whole choices that are tried for one aim. Nearly all searches end within four.
+_MOST_RETRIES = 2  # The further tries after a choice has passed, to use the room that it left.
 _NEAR_ENOUGH = 0.7  # A choice that uses this share of the aim is not worth another try.
 _STEP_BACK = 0.9  # A choice that missed only just must not be followed by one that does too.
 _BELOW_A_MISS = 0.85

@@ -33,7 +33,7 @@ _ELEMENTS_ROUNDED = 4096  # So many show how well a format holds a tensor.
 
 
 def sensitivity_of(observed: Observed, metric: Metric, batch: int, with_layers: bool) -> Sensitivity | None:
-    """None if gradients cannot tell it."""
+    """Gives None if gradients cannot tell how much each rounding matters."""
     program, facts = observed.program, observed.facts
     # One batch has the gradients of one entry alone. Over several calls, trials tell floats' errors better.
     is_telling = len(program.entries) == 1 and (with_layers or observed.most_calls == 1)

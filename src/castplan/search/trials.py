@@ -34,7 +34,7 @@ class PlanTrials:
         policy, facts = sites.planner.policy, judge.observed.facts
         self.tolerance, self._power = policy.tolerance, power_of(policy.metric)
         self.advance: Callable[[], None] = lambda: None
-        self.verdict = Verdict((), frozenset())  # That of the last choice to be checked.
+        self.verdict = Verdict((), frozenset())  # The verdict on the last choice to be checked.
         self.usable = 1.0  # The share of the tolerance that the samples may use, if a choice has missed for that alone.
         self.flipped: set[str] = set()  # The discrete outputs that some trial changed.
         self._emulate, self._broken = judge.slow_kernels, dict[int, Reason]()

@@ -27,8 +27,8 @@ from castplan.worker.session import UnsupportedFileError
 
 GAIN = 1.03  # A less exact plan of the same size must be this many times as fast as the one in hand.
 _SMALLER = 0.9  # A plan that has this share of another's bytes or less wins a near-tie with it.
-_INTEGERS_MAY_LOSE = 0.98  # They run other code than floats do, so a loss is no noise.
-_INTEGERS_MUST_GAIN = 1.05  # Over 16-bit arithmetic, which has a small share of their error.
+_INTEGERS_MAY_LOSE = 0.98  # Integers run other code than floats do, so a loss of speed is no noise.
+_INTEGERS_MUST_GAIN = 1.05  # Integers must beat 16-bit arithmetic by this much, since it has far less error.
 _SAME_KERNELS = 0.02  # The order of a sum changes an error by less.
 _SAME_ERROR = 1.1  # Kernels for one precision differ by less.
 _OUT_OF_THE_RACE = (ToleranceError, UnsupportedFileError, RunError, OpFailure)
@@ -44,7 +44,7 @@ class _Field:
 
 
 class Tuner:
-    """What it measures for one budget serves the next."""
+    """Finds the best plan for a tolerance and a size, and keeps its measurements for the next ones."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._has_race = backend, backend.has_race

@@ -38,8 +38,8 @@ _AUTHORS = "_castplan_is_the_authors"
 
 class _Running(threading.local):
     def __init__(self) -> None:
-        self.mode: LowValuesMode | None = None  # Any other that is on torch's stack is suspended.
-        self.orders: Orders | None = None  # Those of the module that is running. None suspends the mode.
+        self.mode: LowValuesMode | None = None  # Any other such mode on torch's stack is suspended.
+        self.orders: Orders | None = None  # The running module's orders. None suspends the mode.
 
 
 running = _Running()
@@ -176,7 +176,7 @@ def _without_orders(graph: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _names_a_dtype(name: str, args: Any) -> bool:
-    """True for a view of the bits."""
+    """Whether the call is `view(dtype)`, which reads the tensor's bits as another dtype."""
     return name == "aten::view" and isinstance(args[-1], torch.dtype)
 
 

@@ -69,7 +69,7 @@ class Following:
 
 @contextmanager
 def followed(orders: Mapping[nn.Module, Orders], first: FirstCall | None = None) -> Iterator[None]:
-    """In this thread alone."""
+    """Makes the modules follow their orders inside the block, in this thread alone."""
     following = Following(orders, Block(is_open=False), first)
     following.block.is_open, outer, _thread.open = True, _thread.open, (*_thread.open, orders)
     try:

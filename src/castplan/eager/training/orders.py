@@ -19,10 +19,10 @@ _ONLY_CHEAPER = ("placement", "timing")  # Under these rules an op may be low, w
 
 
 class Orders(NamedTuple):
-    """It is a tuple of constants, which torch.compile lets a checkpointed function swap and restore."""
+    """How one module runs its ops. As a tuple of constants, it can be swapped inside a compiled checkpoint."""
 
     heavy: tuple[tuple[str, torch.dtype], ...] = ()  # The low heavy ops, by name.
-    mixed: tuple[str, ...] = ()  # Those of them that are low only where they read one of `low_weights`.
+    mixed: tuple[str, ...] = ()  # The heavy ops that are low only where they read one of `low_weights`.
     low_weights: tuple[torch.Tensor, ...] = ()
     low: tuple[str, ...] = ()  # The light ops that the plan lowers.
     held: tuple[str, ...] = ()  # The light ops that must be FP32.

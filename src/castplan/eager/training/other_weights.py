@@ -23,7 +23,7 @@ _ONE_AT_A_TIME = threading.RLock()
 
 
 class FirstCall:
-    """One model's standing with one plan. It holds no module, which would keep the model alive."""
+    """Knows whether a model's next call under a plan must be checked. Holding the model would keep it alive."""
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         standard = Standard.of(plan.policy)

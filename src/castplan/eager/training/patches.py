@@ -13,7 +13,7 @@ Route = Callable[[Callable[..., Any], Any, dict[str, Any]], Any]
 
 class SharedPatch:
     def __init__(self, apply: Callable[[], Callable[[], None]]) -> None:
-        """`apply` returns its own undoing."""
+        """`apply` makes the patch, and returns a function that undoes it."""
         self._apply, self._lock, self._users = apply, threading.Lock(), 0
 
     def __enter__(self) -> None:

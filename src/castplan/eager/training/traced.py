@@ -30,7 +30,7 @@ def as_low(tensor: torch.Tensor, key: Any = None) -> torch.Tensor:
 
 
 def takes(name: str, treatment: int, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether it is a light op on stand-ins. Any other op may read them as the FP32 tensors that they are."""
+    """Whether the call is a light op on stand-ins. Any other op may read them as the FP32 tensors that they are."""
     is_light = treatment in (*_MAY_BE_LOW, Treatment.LEAVE) or name in (*TAKE_MIXED, "aten::relu_")
     return is_light and len(args) > 0 and "out" not in kwargs and any(map(tracing.is_copy, operands_of(args, kwargs)))
 
@@ -60,7 +60,7 @@ def run(mode: Any, treatment: int, function: Callable[..., Any], args: Any, kwar
 
 @constant_while_tracing
 def _position_of_inplace(function: Any) -> int:
-    """It is past the arguments if the function has none."""
+    """Gives a position past all the arguments if the function has no `inplace` parameter."""
     code = getattr(function, "__code__", None)
     names = code.co_varnames[: code.co_argcount] if code else ()
     return names.index("inplace") if "inplace" in names else 1 << 16

@@ -15,7 +15,7 @@ from castplan.process._compat import constant_while_tracing, is_higher_order, is
 
 
 class Treatment:
-    """These are plain numbers, because every call of torch looks some of them up, and an enum is slow at that."""
+    """The ways to treat a torch function. They are plain numbers, since an enum is too slow for every call of torch."""
 
     LEAVE = 0  # It is a view, or reads no values.
     HEAVY = 1
@@ -46,7 +46,7 @@ _PROMOTING = "add sub rsub mul div".split()
 
 def treatment_of(function: Callable[..., Any]) -> tuple[str, int]:
     """The op's name in a plan, and its treatment."""
-    if torch.compiler.is_dynamo_compiling():  # It takes a string or an int as a constant, but not a pair of them.
+    if torch.compiler.is_dynamo_compiling():  # The compiler takes a string or an int as a constant, but no pair.
         return _traced_name(function), _traced_treatment(function)
     return _treatment_of(function)
 
@@ -106,7 +106,7 @@ def is_aten_operator(name: str) -> bool:
 
 
 def operands_of(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The float tensors. It looks one level into lists, which is as deep as torch's functions take them."""
+    """Gives a call's float tensors. It looks one level into lists, which is as deep as torch's functions take them."""
     found = []
     for value in (*args, *kwargs.values()):
         if isinstance(value, torch.Tensor):
@@ -164,7 +164,7 @@ def may_stay_low(name: str, treatment: int, dtype: torch.dtype, args: Any, kwarg
 
 
 def saturated(value: Any, dtype: torch.dtype) -> Any:
-    """A mask's constant, for writing into a low tensor."""
+    """Brings a mask's huge negative constant into the range of `dtype`, and leaves any other value as it is."""
     largest = _LIMITS[dtype][1]
     return -largest / 2 if isinstance(value, int | float) and -float("inf") < value < -largest else value
 

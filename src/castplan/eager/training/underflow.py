@@ -32,7 +32,7 @@ _MOST_BLANK_PASSES = 1  # A first loss may truly have no gradient. When the next
 
 @dataclass
 class History:
-    """The backward passes of one model that have given only zeros. It is None once any has given more."""
+    """Counts a model's backward passes that have given only zeros. The count is None once any has given more."""
 
     blank_passes: int | None = 0
 
@@ -237,7 +237,7 @@ def _record_norm(scalings: int, name: str, of_inputs: Sequence[Any], of_results:
 
 
 def _record_graph(scalings: int, of_inputs: Sequence[Any], of_results: Sequence[Any]) -> None:
-    """They are judged as one, since nothing here tells a gradient that is mere noise from one that is lost."""
+    """A compiled graph's gradients are judged as one, since nothing here tells mere noise from a lost gradient."""
     if scalings != _Scalings.count:
         return
     _record(scalings, False, None, of_results)
