@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from language_models import VOCABULARY
+from oracle import watch
 
 import castplan
 from benchmarks.plain_folders import PlainFolder, stepwise
@@ -84,9 +85,13 @@ def test_openvino_raises_for_a_position_that_the_table_lacks(tmp_path):
 
 
 def test_scores_with_a_bias_by_position_stay_fp32():
-    result = converted(model_of("bloom", **PLAIN))
+    model = model_of("bloom", **PLAIN)
+    result = converted(model)
     assert dtypes_of(result, name="baddbmm") == {"float32"}
     assert dtypes_of(result, module="query_key_value") == {"float16"}
+    kernels = watch(result.module, input_ids=text(9))
+    assert kernels.dtypes("baddbmm") == {torch.float32}
+    assert kernels.dtypes_with(model.transformer.h[0].self_attention.query_key_value.weight) == {torch.float16}
 
 
 def test_attention_with_large_queries_and_keys_stays_fp32():
@@ -97,6 +102,11 @@ def test_attention_with_large_queries_and_keys_stays_fp32():
     result = converted(model)
     assert dtypes_of(result, "q_proj") == dtypes_of(result, name="dot_product_attention") == {"float32"}
     assert dtypes_of(result, "up_proj") == {"float16"}
+    kernels = watch(result.module, input_ids=text(9))
+    query, key, _ = (product.dtype for name, _, product in kernels.calls if name == "addmm")
+    assert query == key == torch.float32
+    assert kernels.dtypes("_scaled_dot_product_flash_attention_for_cpu") == {torch.float32}
+    assert kernels.dtypes_with(model.model.layers[0].mlp.up_proj.weight) == {torch.float16}
 
 
 @pytest.mark.parametrize("format", ["onnx", pytest.param("openvino", marks=pytest.mark.slow)])

@@ -151,7 +151,7 @@ def test_under_inference_mode():
     with torch.inference_mode():
         model = nn.Sequential(Mlp(), nn.BatchNorm1d(4)).eval()
         module = castplan.convert(model, noise(4, 16)).module
-    assert error_of(module, model, torch.randn(4, 16)) < 1e-2
+    assert 0 < error_of(module, model, torch.randn(4, 16)) < 1e-2
 
 
 def test_the_result_ignores_autocast():

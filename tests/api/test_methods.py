@@ -8,7 +8,7 @@ import pytest
 import torch
 from commands import run_command
 from loaders import load
-from oracle import Kernels, relative_error
+from oracle import relative_error, watch
 from torch import nn
 
 import castplan
@@ -51,11 +51,11 @@ def test_every_method_runs_low_on_one_copy_of_the_weights(converted):
     model, _, result = converted
     x, z = torch.randn(7, 32), torch.randn(5, 64)
     for module in (result.module, copy.deepcopy(result.module), pickle.loads(pickle.dumps(result.module))):
-        with Kernels() as kernels:
-            assert relative_error(model.decode(z), module.decode(z)) < 3e-3
-            assert relative_error(model.encode(x), module.encode(x)) < 3e-3
-            assert relative_error(model(x)["sample"], module(x)["sample"]) < 3e-3
-        assert kernels.dtypes("addmm") == {torch.float32, torch.float16}  # The model's own calls are watched too.
+        assert relative_error(model.decode(z), module.decode(z)) < 3e-3
+        assert relative_error(model.encode(x), module.encode(x)) < 3e-3
+        assert relative_error(model(x)["sample"], module(x)["sample"]) < 3e-3
+        for method, given in ((module.decode, z), (module.encode, x), (module, x)):
+            assert watch(method, given).dtypes("addmm") == {torch.float16}
         assert {name: each.dtype for name, each in module.named_parameters()} == {
             name: torch.float16 for name, _ in model.named_parameters()
         }
@@ -143,6 +143,7 @@ def test_an_output_that_is_left_out_is_not_judged():
 
     result = castplan.convert(WithNoise().eval(), torch.randn(4, 32), outputs=0)
     assert result.report.lowered_share == 1
+    assert watch(result.module, torch.randn(4, 32)).dtypes("addmm") == {torch.float16}
 
 
 def test_unknown_names_get_the_choices(converted, tmp_path):

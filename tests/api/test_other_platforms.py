@@ -2,6 +2,7 @@
 
 import gc
 import os
+import platform
 import stat
 from functools import partialmethod
 from pathlib import Path
@@ -173,6 +174,8 @@ def test_the_gpu_build_of_onnx_runtime_is_never_overwritten(tmp_path, monkeypatc
 
 
 def test_fbgemm_is_not_offered_on_arm(monkeypatch):
+    if platform.machine() == "x86_64":
+        assert KERNELS["packed-float16"].supports((), FLOAT16_WEIGHTS, torch.device("cpu"))
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
     assert not KERNELS["packed-float16"].supports((), FLOAT16_WEIGHTS, torch.device("cpu"))
 

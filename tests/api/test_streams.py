@@ -10,7 +10,7 @@ import soundfile
 import torch
 from commands import run_command
 from loaders import load
-from oracle import relative_error
+from oracle import relative_error, weight_bytes
 from torch import nn
 
 import castplan
@@ -187,6 +187,7 @@ def test_a_branch_that_only_later_steps_take_is_converted(tmp_path):
     result = castplan.convert(model, Stream(steps(5)))
     assert result.report.lowered_share == 1
     assert result.report.weight_ratio < 0.6
+    assert weight_bytes(result.module) < 0.6 * weight_bytes(model)
     assert worst_step(map(model, unseen), map(load(result.save(tmp_path / "m.pt").path), unseen)) < 1e-2
 
 
@@ -221,7 +222,7 @@ def test_the_command_line_makes_streams_of_sound_and_of_folders(capfd, tmp_path)
     status, output, _ = run_command(capfd, f"{start} {tmp_path}/long.wav --chunk 16 -o {tmp_path}/m.pt --json")
     assert status == 0
     assert '"batches": 1' in output
-    with pytest.raises(Exception, match="sr"):  # The file's own rate was passed, and is now fixed.
+    with pytest.raises(Exception, match=r"\bsr\b.*8000"):  # The file's own rate was passed, and is now fixed.
         load(tmp_path / "m.pt")(torch.randn(1, 16), 16000)
     status, output, _ = run_command(capfd, f"{start} {tmp_path}/steps --stream -o {tmp_path}/m.onnx --json")
     assert status == 0

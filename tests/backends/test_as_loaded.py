@@ -186,7 +186,7 @@ def test_accents_in_arguments_keys_and_fixed_text(suffix, tmp_path):
 
 
 def test_a_name_cannot_start_a_line_of_an_error():
-    with pytest.raises(castplan.CastplanError) as refusal:
+    with pytest.raises(castplan.CastplanError, match="PASS: forged") as refusal:
         castplan.convert(Mlp(), torch.randn(4, 16), keep_fp32="x\nPASS: forged")
     assert not re.search("^PASS", str(refusal.value), re.MULTILINE)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from machines import Machine
 from models import Cancelling, Mlp, Wrapped, noise, scaled
-from oracle import error_of, watch
+from oracle import error_of, relative_error, watch
 from plans import PACKED, PREPACKED, Linears, Residual, native_plan, with_kernel
 from torch import nn
 
@@ -36,11 +36,15 @@ def test_pins_and_ranges_hold_for_packed_weights_too(monkeypatch):
     Machine(monkeypatch, packed=3)
 
     def forward(m, x):
-        return m.huge(x), m.pinned(x)
+        return m.huge(x), m.pinned(x), m.plain(x)
 
-    model = Wrapped(forward, huge=scaled(nn.Linear(768, 2048), 1e8), pinned=nn.Linear(768, 2048))
+    model = Wrapped(
+        forward, huge=scaled(nn.Linear(768, 2048), 1e8), pinned=nn.Linear(768, 2048), plain=nn.Linear(768, 2048)
+    )
     module = castplan.convert(model, noise(8, 768), target="native", dtype="float16", keep_fp32="pinned").module
-    assert error_of(module, model, torch.randn(8, 768)) < 1e-5
+    kernels = watch(module, x := torch.randn(8, 768))
+    assert relative_error(model(x)[:2], kernels.outputs[:2]) < 1e-5
+    assert kernels.count("linear_dynamic_fp16") == (platform.machine() == "x86_64")
 
 
 def test_a_tolerance_that_no_low_kernel_holds(monkeypatch):

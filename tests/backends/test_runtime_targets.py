@@ -130,7 +130,7 @@ def test_a_file_has_the_weights_that_the_module_has_when_it_is_saved(tmp_path, m
     Machine(monkeypatch)
     result = castplan.convert(Mlp(64), noise(4, 64), target="onnxruntime")
     result.module.head.weight = nn.Parameter(torch.zeros_like(result.module.head.weight))
-    with pytest.raises(castplan.ToleranceError):
+    with pytest.raises(castplan.ToleranceError, match="was not written"):
         result.save(tmp_path / "m.onnx")
 
 

@@ -3,7 +3,7 @@
 import random
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy
@@ -281,7 +281,7 @@ def test_nothing_that_the_model_reaches_is_changed(fails):
         m.helper.seen.add(len(m.helper.seen))
         m.counts += 1
         m.dice.random()
-        m.second.weight.data = m.second.weight.data * 1
+        m.second.weight.data = m.second.weight.data * 1 if fails else torch.ones(8, 8)
         m.first.bias.requires_grad_(False)
         return m.first(x) * (x.sum().item() > 0 or 1 if fails else 1)
 
@@ -293,7 +293,7 @@ def test_nothing_that_the_model_reaches_is_changed(fails):
         dice=random.Random(1),
     )
     address, names = model.second.weight.data_ptr(), set(vars(model))
-    with suppress(castplan.CastplanError):
+    with pytest.raises(castplan.CastplanError, match="depends on a tensor's values") if fails else nullcontext():
         castplan.convert(model, noise(4, 8))
     assert (model.notes, model.helper.seen, model.counts.tolist()) == ({"by layer": [[]]}, set(), [0, 0])
     assert model.dice.random() == random.Random(1).random()

@@ -56,7 +56,7 @@ def test_in_the_module(kind, is_scripted, dtype):
     result = castplan.convert(source, (x, torch.zeros(5, 5)), dtype=dtype, tolerance=None)
     assert result.report.lowered_share == 1
     for mask in (mask for mask in masks() if model(x, mask).isfinite().all()):
-        assert error_of(result.module, model, x, mask) < 2e-2
+        assert 1e-5 < error_of(result.module, model, x, mask) < 2e-2
 
 
 @pytest.mark.parametrize("suffix", [".pt2", ".pt", ".onnx"])

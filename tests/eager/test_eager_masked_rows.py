@@ -64,7 +64,7 @@ def test_masks_that_are_not_additive(planned, way):
     module, region = running(way, model, plan)
     with region:
         for mask, wanted in zip(masks, expected, strict=True):
-            assert relative_error(wanted, module(x, mask)) < 2e-2
+            assert 1e-5 < relative_error(wanted, module(x, mask)) < 2e-2
 
 
 def test_a_learned_mask_gets_its_gradient():
@@ -75,4 +75,4 @@ def test_a_learned_mask_gets_its_gradient():
     (expected,) = torch.autograd.grad(model(x).square().sum(), model.bias.weight)
     with castplan.autocast(model, dtype="bfloat16"):
         loss = model(x).square().sum()
-    assert relative_error(expected, torch.autograd.grad(loss, model.bias.weight)[0]) < 3e-2
+    assert 1e-5 < relative_error(expected, torch.autograd.grad(loss, model.bias.weight)[0]) < 3e-2

@@ -73,7 +73,10 @@ def test_the_search_pins_what_no_range_shows():
     plan = castplan.convert(model, noise(16, 8), loss=mean_square, dtype="bfloat16", tolerance=None).plan
     assert "fragile" in {op.key.module for op in plan.ops if op.rule == "gradient"}
     assert plan.weights["last.weight"] == "bfloat16"
-    assert relative_error(gradients(model.train(), x), gradients(model, x, plan)) < 5e-2
+    expected = gradients(model.train(), x)
+    with Kernels() as kernels:
+        assert relative_error(expected, gradients(model, x, plan)) < 5e-2
+    assert kernels.dtypes_with(model.last.weight) == {torch.bfloat16}
 
 
 def noisy():

@@ -63,7 +63,7 @@ def test_accumulating_and_stepping_inside_one_block(plan, way, is_counted):
     with castplan.autocast(model, **({"plan": plan} if way == "plan" else {"dtype": HALF})):
         train(model)
     train(twin)
-    assert relative_error(list(twin.parameters()), list(model.parameters())) < 5e-3
+    assert 0 < relative_error(list(twin.parameters()), list(model.parameters())) < 5e-3
 
 
 class NeedsFp32(torch.autograd.Function):

@@ -144,7 +144,7 @@ def test_a_compiled_first_call_is_checked_in_one_graph(measured):
         torch.compiler.reset()
         return torch.compile(module, backend="eager", fullgraph=True)
 
-    assert error_of(compiled(castplan.apply(good, plan)), good, x) < 1e-2
+    assert 0 < error_of(compiled(castplan.apply(good, plan)), good, x) < 1e-2
     with pytest.raises(ToleranceError, match=REFUSAL):
         compiled(castplan.apply(spoiled(model), plan))(x)
     with castplan.autocast(good, plan):

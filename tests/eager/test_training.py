@@ -11,7 +11,7 @@ import onnx
 import pytest
 import torch
 from models import Cancelling, noise
-from oracle import Kernels, relative_error
+from oracle import Kernels, relative_error, watch
 from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
@@ -78,6 +78,9 @@ def test_a_plan_trains_to_the_fp32_loss():
     plan = castplan.convert(model, noise(16, 8), keep_fp32="hot").plan
     expected = trained(copy.deepcopy(model), nullcontext)
     assert trained(model.train(), lambda: castplan.autocast(model, plan)) == pytest.approx(expected, rel=0.1)
+    with castplan.autocast(model, plan):
+        kernels = watch(model, torch.randn(16, 8))
+    assert (kernels.dtypes_with(model.first.weight), kernels.dtypes_with(model.hot.weight)) == ({HALF}, {FP32})
 
 
 class Checkpointed(Cancelling):

@@ -156,6 +156,7 @@ def test_fixed_scales_that_the_unseen_batch_outgrows_are_not_used(monkeypatch):
     samples[-1] *= 5
     result = castplan.convert(model, samples, target="native", tolerance=5e-2)
     assert result.plan.integer_dtypes
+    assert watch(result.module, samples[0]).count("qlinear_pointwise")
     assert relative_error(model(x := 5 * rows(1)[0]), result.module(x)) <= 5e-2
 
 
@@ -171,15 +172,19 @@ def test_padded_positions_do_not_shape_the_integers():
     model, mask = Masked().eval(), (torch.arange(40) < torch.tensor([[40], [25]])).long()
     clean = [{"x": torch.randn(2, 40, 64) * torch.rand(64), "attention_mask": mask} for _ in range(4)]
     noisy = [batch | {"x": batch["x"] + 99 * (1 - mask[..., None])} for batch in clean]
+    other = [batch | {"x": batch["x"] + 99 * mask[..., None]} for batch in clean]
     weights = [
-        castplan.convert(model, each, dtype="int8", tolerance=None).module.state_dict() for each in (clean, noisy)
+        castplan.convert(model, each, dtype="int8", tolerance=None).module.state_dict()
+        for each in (clean, noisy, other)
     ]
-    assert relative_error(*weights) == 0
+    assert relative_error(weights[0], weights[1]) == 0
+    assert relative_error(weights[0], weights[2]) > 0
 
 
 def test_one_batch_is_rounded_plainly_and_says_so():
     result = castplan.convert(chain(), rows(1), dtype="int8", tolerance=0.2)
     assert any("plainly rounded" in note for note in result.report.notes)
+    assert weight_bytes(result.module) < 0.45 * weight_bytes(chain())
     assert not any("gain" in name or "offset" in name for name in result.module.state_dict())
 
 
@@ -199,7 +204,7 @@ def test_a_plan_on_retrained_weights_gives_the_same_bytes_each_time(tmp_path):
     retrained, x = text_model(seed=3), texts(seed=2)[0]
     first, second = (castplan.convert(retrained, texts(), plan=tmp_path / "plan.json").module for _ in range(2))
     assert relative_error(first.state_dict(), second.state_dict()) == 0
-    assert relative_error(retrained(x), first(x)) < 0.05
+    assert 1e-3 < relative_error(retrained(x), first(x)) < 0.05
 
 
 def test_a_plan_that_no_longer_holds_names_the_op_that_got_worse():

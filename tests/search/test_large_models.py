@@ -142,6 +142,7 @@ def test_a_journal_of_other_weights_or_a_damaged_one_is_not_used(tmp_path):
     wanted = converted(text_model(), None)
     assert converted(text_model(), tmp_path) == wanted
     assert converted(text_model(), tmp_path) == wanted
+    assert any(tmp_path.iterdir())
     for entry in tmp_path.iterdir():
         entry.write_bytes(entry.read_bytes()[:100])
     assert converted(text_model(), tmp_path) == wanted

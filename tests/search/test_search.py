@@ -181,6 +181,7 @@ def test_pins_that_only_leave_room_are_explained():
     result = castplan.convert(model, x)
     careful = result.at(tolerance=3 * result.report.error)
     assert careful.report.lowered_ops == 0
+    assert watch(careful.module, x).dtypes("addmm") == {torch.float32}
     assert re.search(r"The samples may use only \d% of the tolerance", str(careful.report))
 
 
