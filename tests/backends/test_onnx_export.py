@@ -53,11 +53,26 @@ def test_noise_is_verified_and_stays_random(tmp_path, name):
     model = Model(lambda x, index: x * torch.rand_like(x) + 0.5 * torch.randn(x.shape))
     saved = castplan.convert(model.eval(), batch(6, 2)).save(tmp_path / name)
     assert 0 <= saved.error < 1e-2
-    if saved.format == "onnx":
-        x, index = torch.randn(1, 8).repeat(20000, 1), torch.zeros(2, dtype=torch.long)
-        assert (
-            relative_error(torch.std_mean(model(x, index), 0), torch.std_mean(load(saved.path)(x, index)[0], 0)) < 5e-2
-        )
+    x, index = torch.randn(1, 8).repeat(20000, 1), torch.zeros(2, dtype=torch.long)
+    assert relative_error(torch.std_mean(model(x, index), 0), torch.std_mean(load(saved.path)(x, index)[0], 0)) < 5e-2
+
+
+@pytest.mark.parametrize("draw", [torch.rand_like, torch.randn_like, lambda x: torch.randn(20000, 8)[: x.shape[0]]])
+def test_openvino_draws_each_noise_by_itself(tmp_path, draw):
+    model = Model(lambda x, index: x + (draw(x) - draw(x)))
+    file = load(castplan.convert(model.eval(), batch(6, 2)).save(tmp_path / "m.xml").path)
+    x, index = torch.randn(1, 8).repeat(20000, 1), torch.zeros(2, dtype=torch.long)
+    first, second = (file(x, index)[0] for _ in range(2))
+    assert relative_error(model(x, index).std(0), first.std(0)) < 5e-2
+    assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("shape", [(8,), ()])
+def test_openvino_draws_noise_of_a_fixed_shape_in_every_call(tmp_path, shape):
+    model = Model(lambda x, index: x - torch.randn(shape))
+    file, given = load(castplan.convert(model.eval(), batch(6, 2)).save(tmp_path / "m.xml").path), batch(1, 2)
+    spread = torch.cat([file(*given)[0] for _ in range(1000)]).std(0)
+    assert relative_error(torch.ones(8), spread) < 0.1
 
 
 def test_a_model_with_noise_is_tuned_in_a_runtime():

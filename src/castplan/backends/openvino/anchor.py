@@ -11,6 +11,7 @@ from typing import Any
 import numpy
 
 from castplan.backends.openvino.ends import add_to, ends_of
+from castplan.backends.openvino.signs import corner_sign
 from castplan.base.openvino_import import import_openvino
 
 openvino = import_openvino()
@@ -25,22 +26,12 @@ def anchor_in_fp32(model: Any) -> None:
             if layer.get_type_name() == "ScaledDotProductAttention":
                 _keep_in_parts(layer)
     ends = ends_of(model)
-    x = ops.broadcast(reduce(ops.add, (_corner_sign(end.get_source_output()) for end in ends)), [1, 1, 1, _WIDTH])
+    x = ops.broadcast(reduce(ops.add, (corner_sign(end.get_source_output()) for end in ends)), [1, 1, 1, _WIDTH])
 
     first, second = ops.variadic_split(x, 3, [_WIDTH // 2, -1]).outputs()
     turned = ops.concat([ops.multiply(second, numpy.float32(-1)), first], -1)
     rotated = ops.add(ops.multiply(x, ops.cos(x)), ops.multiply(turned, ops.sin(x)))
     add_to(ends[0], ops.multiply(ops.reduce_sum(rotated, [0, 1, 2, 3]), numpy.float32(0)))
-
-
-def _corner_sign(tensor: Any) -> Any:
-    """One finite number that depends on the tensor, even if that is empty or holds NaN."""
-    rank = tensor.get_partial_shape().rank
-    if rank.is_dynamic or rank == 0:
-        tensor, rank = ops.reshape(tensor, [-1], False), openvino.Dimension(1)
-    starts, ones = [0] * rank.get_length(), [1] * rank.get_length()
-    is_positive = ops.greater(ops.convert(ops.slice(tensor, starts, ones, ones), numpy.float32), numpy.float32(0))
-    return ops.reduce_sum(ops.convert(is_positive, numpy.float32), list(range(len(ones))))
 
 
 def _keep_in_parts(attention: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from castplan.backends.openvino._compat import keep_unfolded, simplify
+from castplan.backends.openvino.draws import keep_random
 from castplan.base.errors import CastplanError
 from castplan.base.openvino_import import import_openvino
 
@@ -22,6 +23,8 @@ def translate(source: ir.Model, scratch: Path, change: Callable[[Any], None] = l
             if widens_a_weight(layer):
                 keep_unfolded(layer)
             _absorb_transposed_weight(layer)
+        for part in (model, *(body for layer in layers_of(model) for body in bodies_of(layer))):
+            keep_random(part)
         change(model)
         simplify(model)
     except (RuntimeError, openvino.frontend.OpConversionFailure, openvino.frontend.GeneralFailure) as error:
