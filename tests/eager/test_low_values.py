@@ -387,3 +387,12 @@ def test_attach_holds_until_it_is_removed(plan):
     handle.remove()
     assert dtypes(model) == [FP32, FP32]
     assert "forward" not in vars(model)
+
+
+@pytest.mark.parametrize("way", ["plan", "rules"])
+@pytest.mark.parametrize("divided", [lambda h: 100 / h, lambda h: torch.div(h * 0 + 100, other=h)])
+def test_every_spelling_of_a_division_by_a_tensor_is_fp32(plan, way, divided):
+    model, x = around(lambda m, h: divided(h.relu() + 1e-3) / 1e3), torch.randn(4, 8)
+    with castplan.autocast(model, plan) if way == "plan" else castplan.autocast(model, dtype=HALF):
+        output = model(x)
+    assert relative_error(model(x), output.float()) < 1e-2

@@ -31,7 +31,8 @@ class Treatment:
 
 
 # Python's operators, where their names are not ATen's.
-_OPERATORS = {"radd": "add", "rmul": "mul", "rdiv": "div", "truediv": "div", "rtruediv": "div", "rpow": "pow"}
+_OPERATORS = {"radd": "add", "rmul": "mul", "truediv": "div", "rpow": "pow"}
+_OPERATORS |= dict.fromkeys(("rdiv", "rtruediv"), "reciprocal")  # That is how torch computes `number / tensor`.
 _OPERATORS |= {"rmatmul": "matmul", "floordiv": "floor_divide", "setitem": "index_put_", "itruediv": "div_"}
 _OPERATORS |= {f"i{name}": f"{name}_" for name in ("add", "sub", "mul", "div", "pow")}
 _CASTS = "to type type_as float double half bfloat16".split()
@@ -154,7 +155,7 @@ def may_stay_low(name: str, treatment: int, dtype: torch.dtype, args: Any, kwarg
         # A cube is GELU written out, and bfloat16 has the range for it.
         is_cube = name == "aten::pow" and len(args) == 2 and isinstance(args[1], int | float) and args[1] == 3
         return is_cube and dtype == torch.bfloat16
-    if name == "aten::div" and len(args) > 1 and isinstance(args[1], torch.Tensor):
+    if name == "aten::div" and isinstance(args[1] if len(args) > 1 else kwargs.get("other"), torch.Tensor):
         return False
     smallest, largest = _LIMITS[dtype]
     for value in (*args, *kwargs.values()):
