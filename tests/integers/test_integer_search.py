@@ -297,3 +297,16 @@ def test_times_that_are_damaged_or_foreign_are_measured_again(tmp_path, monkeypa
     assert timing_cache.remembered("work", ["a"], lambda: {"a": 3.0}) == {"a": 3.0}
     monkeypatch.setattr(timing_cache, "this_machine", lambda: ("another",))
     assert timing_cache.remembered("work", ["a"], lambda: {"a": 4.0}) == {"a": 4.0}
+
+
+def test_a_layer_that_gets_no_rows_keeps_its_floats():
+    def forward(m, x):
+        rare = torch.nonzero(x[:, 0] > 50)[:, 0]
+        return m.common(x).index_add(0, rare, m.expert(x[rare]))
+
+    model = Wrapped(forward, common=nn.Linear(128, 128), expert=nn.Linear(128, 128))
+    *samples, unseen = torch.randn(5, 16, 128)
+    result = castplan.convert(model, samples, dtype="int8", tolerance=5e-2)
+    assert [op.key.module for op in result.plan.ops if op.scheme] == ["common"]
+    unseen[0, 0] = 51
+    assert 0 < relative_error(model(unseen), result.module(unseen)) < 5e-2

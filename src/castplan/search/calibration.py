@@ -178,6 +178,8 @@ class _Inputs(Probe):
         layer = layer_in(node.key.name, call) if op in self._wanted else None
         if layer is None or not self._is_whole_weight(op, layer.weight):
             return
+        if not layer.activation.numel():  # An expert that no token is routed to shows nothing to calibrate on.
+            return
         self.layers.setdefault(op, layer._replace(activation=None))
         if node.rule is not Kind.LOOKUP:
             rows = as_rows(layer.activation, layer)
@@ -219,8 +221,6 @@ class _Inputs(Probe):
     def _keep(self, key: Hashable, rows: torch.Tensor, is_image: bool) -> None:
         real = next((mask for mask in self._masks if len(mask) == len(rows) and mask.any() and not is_image), None)
         rows = rows if real is None else rows[real.to(rows.device)]
-        if not len(rows):
-            return
         least, most = (bound.nan_to_num(0, 0, 0).cpu() for bound in (rows.amin(0), rows.amax(0)))
         # A filter also reads the zeros with which an image is padded.
         before = self._bounds.get(key, (torch.zeros_like(least),) * 2 if is_image else (least, most))
