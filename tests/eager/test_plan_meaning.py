@@ -101,3 +101,17 @@ def test_save_pretrained_gives_a_folder_that_loads_right(tmp_path):
     castplan.apply(model, castplan.convert(model, {"input_ids": ids}).plan).save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert relative_error(model(ids).logits, loaded(ids).logits) < 1e-2
+
+
+def test_a_model_in_bfloat16_is_served_with_its_batch_norm():
+    model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 4)).eval().bfloat16()
+    x = torch.randn(8, 16).bfloat16()
+    served = castplan.apply(model, castplan.convert(model, x).plan)
+    assert model[1].running_var.dtype == torch.bfloat16
+    assert 0 < relative_error(model.float()(x.float()), served(x)) < 1e-2
+
+
+def test_code_outside_forward_can_multiply_by_a_transposed_weight():
+    model, x = nn.Sequential(nn.Linear(16, 16)).eval(), torch.randn(8, 16)
+    served = castplan.apply(model, castplan.convert(model, x).plan)
+    assert 0 < relative_error(x @ model[0].weight.T, x @ served[0].weight.T) < 1e-2

@@ -60,7 +60,12 @@ def test_other_code_reads_the_weights_values_and_cannot_write_them(served):
         weight = served.get_parameter(name)
         assert weight.dtype == torch.float32
         assert relative_error(text_model().get_parameter(name), weight.detach()) < 0.05
-    for write in (lambda: served.up.weight.mul_(2), lambda: served.load_state_dict(text_model().state_dict())):
+    for write in (
+        lambda: served.up.weight.mul_(2),
+        lambda: served.up.weight.data.zero_(),
+        lambda: torch.nn.init.normal_(served.up.weight),
+        lambda: served.load_state_dict(text_model().state_dict()),
+    ):
         with pytest.raises(castplan.CastplanError, match="stored as integers"):
             write()
 

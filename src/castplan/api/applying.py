@@ -32,9 +32,10 @@ def apply(
 
     Weights:
         - If some buffers are in no checkpoint, build the model in float16, and not on the meta device.
-        - `state_dict`, and reads and writes outside `forward`, see plain unscaled weights. A write that does not fit
-          is an error. Integer weights cannot be written to or go through `save_pretrained`, and `torch.compile` reads
-          them only in linear layers and embeddings.
+        - `state_dict`, and reads and writes outside `forward`, see plain unscaled weights in their low dtype. There,
+          call `.float()` on one before you compute with it alone. A write that does not fit is an error.
+        - Integer weights cannot be written to, and a slice or a `detach()` of one is a copy. They cannot go through
+          `save_pretrained`, and `torch.compile` reads them only in linear layers and embeddings.
         - A `native` plan packs each linear layer on its first call. Layers under 256 wide then take more memory than
           FP32, since rows are padded.
         - A peft model's adapters stay FP32. So do ops of one name in one module that differ in the plan, unless each

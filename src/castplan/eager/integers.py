@@ -145,11 +145,14 @@ def _run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name, own = function.__self__.__name__ if is_attribute else function.__name__, args[0] if args else None
     if name in _TRANSPOSES and isinstance(own, IntegerWeight) and own.dim() == 2:
         return IntegerWeight(own.layer, own.shape[::-1], own.device, not own.is_turned)
+    if name == "data" and function.__name__ == "__get__":
+        return own
     if name in _METADATA or name == "requires_grad_" or (is_attribute and name != "data"):
         with plain_tensors():
             return function(*args, **kwargs)
     writes = function.__name__.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
-    if writes and isinstance(own, IntegerWeight):
+    targets = (kwargs.get("tensor", own) if writes else None, kwargs.get("out"))  # `nn.init` passes it by keyword.
+    if any(isinstance(target, IntegerWeight) for target in targets):
         raise CastplanError(f"This weight is stored as integers, so it cannot be written. {NO_CHANGES}")
     args, kwargs = pytree.tree_map_only(IntegerWeight, IntegerWeight.value, (args, kwargs))
     return function(*args, **kwargs)

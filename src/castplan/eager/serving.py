@@ -131,6 +131,10 @@ def _from_model(model: nn.Module, slots: list[Slot], inplace: bool, is_measured:
         weight = model.get_parameter(slot.names[0])
         value = weight if inplace or weight.dtype != slot.dtype else weight.clone()
         new |= dict.fromkeys(slot.names, slot.converted(value, is_measured))
+    if any(weight.dtype in LOW for weight in model.parameters()):  # Its plan was measured on an FP32 copy.
+        widened = {buffer: buffer.float() for buffer in model.buffers() if buffer.dtype in LOW}
+        named = model.named_buffers(remove_duplicate=False)
+        new |= {name: widened[buffer] for name, buffer in named if buffer in widened}
     return new
 
 

@@ -247,7 +247,7 @@ class PlannedWeight(nn.Parameter):
                     function = torch.Tensor.detach
                 if name not in _STORAGE and any(map(_is_rescaled, floats_in((args, kwargs)))):
                     return _on_values(function, args, kwargs)
-            if name in _METADATA or not (thread.is_serving or _computes_in_fp32(name, args)):
+            if name in _METADATA or not (thread.is_serving or name in _VIEWS or _computes_in_fp32(name, args)):
                 return function(*args, **kwargs)
             weights = [tensor for tensor in floats_in((args, kwargs)) if isinstance(tensor, PlannedWeight)]
             if name in _VIEWS and args[0] is weights[0]:
