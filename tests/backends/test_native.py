@@ -24,6 +24,7 @@ def test_holds_the_tolerance_and_its_plan_reproduces_it(dtype, tmp_path):
     assert all(decision.reason for decision in result.plan.ops if not decision.lowered)
     kernels, layers = watch(result.module, samples[0]), [op for op in result.plan.ops if op.key.name == "aten::linear"]
     names = {"addmm": "default", "linear_dynamic_fp16": PACKED, "_linear_pointwise": PREPACKED}
+    names["qlinear_pointwise"] = "prepacked-int8"  # By a real clock, bytes may win too.
     ran = [(names[name], floats[0].dtype) for name, floats, _ in kernels.calls if name in names]
     assert ran == [(op.kernel, getattr(torch, op.dtype)) for op in layers]
 
