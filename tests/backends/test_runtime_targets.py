@@ -8,7 +8,7 @@ import torch
 from loaders import load
 from machines import Machine
 from models import Cancelling, Mlp, Wrapped, noise, scaled
-from oracle import error_of, watch, weight_bytes
+from oracle import error_of, relative_error, watch, weight_bytes
 from torch import nn
 
 import castplan
@@ -142,3 +142,18 @@ def test_a_buffer_that_is_changed_before_saving_reaches_the_file_too(tmp_path, m
     result.module.gain.mul_(2)
     with pytest.raises(castplan.ToleranceError, match="was not written"):
         result.save(tmp_path / "m.onnx")
+
+
+def test_attention_that_is_written_out_keeps_its_precision_in_openvinos_bfloat16_mode(tmp_path):
+    def forward(m, x):
+        query, key, value = (part.unflatten(-1, (4, 16)).transpose(1, 2) for part in m.layer(x).chunk(3, -1))
+        return ((query @ key.mT).softmax(-1) @ value).transpose(1, 2).flatten(2)
+
+    model = Wrapped(forward, layer=scaled(nn.Linear(64, 192), 3))
+    path = castplan.convert(model, noise(2, 24, 64)).save(tmp_path / "m.xml").path
+    x = torch.randn(2, 24, 64).numpy()
+    exact, low = (
+        torch.from_numpy(import_openvino().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": hint})(x)[0])
+        for hint in ("f32", "bf16")
+    )
+    assert relative_error(exact, low) < 1e-4
