@@ -11,6 +11,7 @@ from typing import Any
 import numpy
 
 from castplan.backends.openvino.ends import add_to, ends_of
+from castplan.backends.openvino.ranks import drop_first_axis
 from castplan.backends.openvino.signs import corner_sign
 from castplan.backends.openvino.translate import source_of
 from castplan.base.openvino_import import import_openvino
@@ -47,8 +48,4 @@ def _keep_in_parts(attention: Any) -> None:
     """In a model with no cache, OpenVINO compiles attention into a kernel that ignores all marks, but not at rank 5."""
     for port in attention.inputs()[:3]:
         port.replace_source_output(ops.unsqueeze(port.get_source_output(), 0).output(0))
-    readers = attention.output(0).get_target_inputs()
-    attention.validate_and_infer_types()
-    same = ops.squeeze(attention, 0).output(0)
-    for reader in readers:
-        reader.replace_source_output(same)
+    drop_first_axis(attention)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy
 
+from castplan.backends.openvino.ranks import drop_first_axis
 from castplan.backends.openvino.signs import corner_sign
 from castplan.base.openvino_import import import_openvino
 
@@ -23,15 +24,6 @@ def keep_random(model: Any) -> None:
             zero = ops.minimum(ops.add(sign, numpy.float32(number)), numpy.float32(0))
             least = ops.add(layer.input_value(1), ops.convert(zero, layer.get_element_type()))
             layer.input(1).replace_source_output(least.output(0))
-            if layer.get_output_partial_shape(0).rank == 0:
-                _draw_as_a_vector(layer)
-
-
-def _draw_as_a_vector(layer: Any) -> None:
-    """The CPU's kernel gives NaN for a shape with no dimensions."""
-    readers = layer.output(0).get_target_inputs()
-    layer.input(0).replace_source_output(ops.constant(numpy.array([1])).output(0))
-    layer.validate_and_infer_types()
-    scalar = ops.squeeze(layer, 0).output(0)
-    for reader in readers:
-        reader.replace_source_output(scalar)
+            if layer.get_output_partial_shape(0).rank == 0:  # The CPU's kernel gives NaN for such a shape.
+                layer.input(0).replace_source_output(ops.constant(numpy.array([1])).output(0))
+                drop_first_axis(layer)
